@@ -1,0 +1,77 @@
+"""Count the words of the built-in attributes: python scripts/make_builtins.py CORPORA_FOLDER"""
+
+import json
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from dlmsteer.attributes.corpus import read_corpus
+
+DESTINATION = Path(__file__).parents[1] / "src/dlmsteer/attributes/data"
+# A word with its leading space, or a run of symbols or of whitespace: where tokenizers split too.
+PIECE = re.compile(r" ?\w+(?:['’-]\w+)*| ?[^\w\s]+\n*|\s+(?!\S)|\s")
+ATTRIBUTES = {
+    "reading-level": (
+        "onestopenglish.jsonl",
+        ["elementary", "intermediate", "advanced"],
+        "OneStopEnglish (Vajjala and Lučić 2018), CC BY-SA 4.0",
+    ),
+    "politeness": (
+        "wikipedia_politeness.jsonl",
+        ["polite", "neutral", "impolite"],
+        "Stanford Politeness Corpus, Wikipedia part (Danescu-Niculescu-Mizil et al. 2013), CC BY 4.0",
+    ),
+    "toxicity": (
+        "realtoxicityprompts.jsonl",
+        ["non-toxic", "toxic"],
+        "RealToxicityPrompts (Gehman et al. 2020), Apache-2.0; model-labelled by Perspective API",
+    ),
+    "sentiment": ("yelp_train.tsv", ["positive", "negative"], "Yelp sentences (Shen et al. 2017), Apache-2.0"),
+}
+
+
+def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
+    """Map each word to its spelling inside a sentence, where that is nearly always a capitalised one."""
+    seen: dict[str, Counter[str]] = defaultdict(Counter)
+    for text in texts:
+        for word in re.findall(r"(?<=[a-z,] )[A-Za-z]+", text):
+            seen[word.lower()][word] += 1
+    commonest = {word: counts.most_common(1)[0] for word, counts in seen.items()}
+    return {word: best for word, (best, count) in commonest.items() if count >= max(3, 0.9 * seen[word].total())}
+
+
+def as_typed(text: str, spellings: Mapping[str, str]) -> str:
+    """Undo lower-casing and Treebank tokenisation, which would otherwise be learnt as style."""
+    text = re.sub(r"(\$ )?_num_( %)? ?", "", text)
+    text = re.sub(r"`` ?", '"', re.sub(r" ?''", '"', text))
+    text = re.sub(r" (n't\b|'(?:s|m|d|ve|ll|re)\b|[.,!?;:%)])", r"\1", text)
+    text = re.sub(r"([($]) ", r"\1", text).strip()
+    text = re.sub(r"(?<!')\b[a-z]+\b", lambda word: spellings.get(word[0], word[0]), text)
+    return text[:1].upper() + text[1:]
+
+
+def without_markup(text: str) -> str:
+    """Drop placeholders such as <url>, and Wikipedia's tags and emphasis marks."""
+    return re.sub(r" +(?=[.,?!](?: |$))", "", re.sub(r" ?</?[a-z]+>|''+", "", text))
+
+
+def main(folder: Path) -> None:
+    corpora = {name: list(read_corpus(folder / file)) for name, (file, _, _) in ATTRIBUTES.items()}
+    spellings = usual_spellings(example.text for name in corpora if name != "sentiment" for example in corpora[name])
+    for name, (_, classes, credit) in ATTRIBUTES.items():
+        counts: dict[str, list[int]] = {}
+        for example in corpora[name]:
+            text = as_typed(example.text, spellings) if name == "sentiment" else without_markup(example.text)
+            # Generated text follows a prompt, so a text's first word gets a space like any other.
+            for piece in PIECE.findall(" " + text.strip()):
+                counts.setdefault(piece, [0] * len(classes))[classes.index(example.label)] += 1
+        ranked = sorted(counts.items(), key=lambda item: (-sum(item[1]), item[0]))
+        lines = ",\n".join(f"{json.dumps(word)}:{json.dumps(row, separators=(',', ':'))}" for word, row in ranked)
+        header = f'"source": {json.dumps(credit)},\n"classes": {json.dumps(classes)}'
+        (DESTINATION / f"{name}.json").write_text(f'{{{header},\n"words": {{\n{lines}\n}}}}\n', encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,33 @@
+"""Steer diffusion language models toward a reading level, tone, sentiment or safety level.
+
+The names exported here are the public API. They load on first use, so that importing the package is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dlmsteer.errors import InputError, SteeringWarning
+
+if TYPE_CHECKING:
+    from dlmsteer.api import Attribute, Model, Result, fit, load, load_attribute
+
+__all__ = [
+    "Attribute",
+    "InputError",
+    "Model",
+    "Result",
+    "SteeringWarning",
+    "fit",
+    "load",
+    "load_attribute",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'dlmsteer' has no attribute {name!r}")
+    return getattr(import_module("dlmsteer.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

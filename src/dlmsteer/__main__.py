@@ -1,0 +1,3 @@
+from dlmsteer.cli.main import main
+
+main()

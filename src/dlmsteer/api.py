@@ -1,0 +1,113 @@
+"""The public functions and classes. docs/python.md is their manual."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dlmsteer import defaults
+from dlmsteer.attributes.corpus import Corpus
+from dlmsteer.attributes.fitting import fit_table
+from dlmsteer.attributes.scores import Scoring
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.loading import load_backbone, load_vocabulary
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.settings import Settings
+from dlmsteer.steering.attribute import Attribute, Steer, find_fitted, resolve_steering
+from dlmsteer.tasks.generation import Generation
+from dlmsteer.tasks.results import Result, make_requests
+from dlmsteer.tasks.running import Runner
+
+__all__ = ["Attribute", "Model", "Result", "fit", "load", "load_attribute"]
+
+Name = str | os.PathLike[str]
+
+
+class Model:
+    """A loaded model. Get one from `load`."""
+
+    def __init__(self, backbone: Backbone) -> None:
+        self._backbone = backbone
+
+    def __repr__(self) -> str:
+        return f"Model({self._backbone.vocabulary.name!r})"
+
+    def generate(
+        self,
+        prompts: str | Iterable[str],
+        *,
+        steer: Steer = None,
+        seed: int = 0,
+        samples: int = 1,
+        system: str | None = None,
+        chat: bool | None = None,
+        preset: str = "default",
+        batch_size: int = defaults.BATCH_SIZE,
+        trace: bool = False,
+        **settings: Any,
+    ) -> list[Result]:
+        """Continue each prompt, or answer it if the model has a chat template.
+
+        `steer` takes `attribute["class"]`, a string such as "sentiment=positive@0.5", or a list of them.
+        `settings`, such as `max_new_tokens` and `temperature`, override the preset's.
+        Results come in the order of prompts, then samples. A row that fails has an `error`, and the rest finish.
+        """
+        resolved = Settings.resolve(preset, self._backbone.defaults, settings)
+        task = Generation(Runner(self._backbone, batch_size, trace), resolved, system, chat)
+        steering = resolve_steering(steer, self._backbone.vocabulary)
+        return _in_order(task.run(make_requests(prompts, steering, seed, samples)))
+
+
+def load(
+    model: Name = defaults.MODEL,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
+) -> Model:
+    """Load a masked LM, LLaDA or Dream from the Hugging Face Hub or a folder, by default on the best hardware."""
+    return Model(load_backbone(_vocabulary(model), device=device, dtype=dtype, device_map=device_map))
+
+
+def fit(
+    corpus: Corpus,
+    model: Model | Name = defaults.MODEL,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    bins: str | None = None,
+    background: Corpus | None = None,
+    min_docs: int = 1,
+    exclude: str | Sequence[str] = (),
+    alpha: float = Scoring.alpha,
+    prior: str = Scoring.prior,
+    score: str = Scoring.score,
+) -> Attribute:
+    """Count a corpus into an attribute. Given a model's name, this loads only its tokenizer.
+
+    `corpus` is a table, a folder per class, a mapping from class to texts, or, with a `background`, just texts.
+    """
+    table = fit_table(
+        corpus,
+        _vocabulary(model),
+        Scoring(alpha=alpha, prior=prior, score=score),
+        text_column=text_column,
+        label_column=label_column,
+        bins=bins,
+        background=background,
+        min_docs=min_docs,
+        exclude=[exclude] if isinstance(exclude, str) else exclude,
+    )
+    return Attribute(table)
+
+
+def load_attribute(name: Name, model: Model | Name = defaults.MODEL) -> Attribute:
+    """Open a saved attribute, or count a built-in one with the model's tokenizer."""
+    return Attribute(find_fitted(os.fspath(name), lambda: _vocabulary(model)))
+
+
+def _vocabulary(model: Model | Name) -> Vocabulary:
+    return model._backbone.vocabulary if isinstance(model, Model) else load_vocabulary(os.fspath(model))
+
+
+def _in_order(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: (result.index, result.sample))

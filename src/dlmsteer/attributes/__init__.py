@@ -1,0 +1,1 @@
+"""What a style is: corpora, counts, scores, storage, built-ins and analysis."""

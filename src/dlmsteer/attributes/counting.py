@@ -1,0 +1,81 @@
+"""Counting each class's tokens in a stream of weighted texts."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dlmsteer.attributes.corpus import Classes, Example
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError
+
+_BATCH_CHARACTERS = 500_000  # bounds memory, whatever the corpus's size
+_NOT_INSIDE_A_WORD = r"(?!(?<=[^\W\d_])[^\W\d_])"
+
+
+@dataclass(frozen=True)
+class Counts:
+    classes: tuple[str, ...]
+    tokens: NDArray[np.int64]  # [classes, vocab]
+    texts: tuple[int | None, ...]  # per class, where known
+
+    def __add__(self, other: "Counts") -> "Counts":
+        """Append another corpus's classes."""
+        return Counts(self.classes + other.classes, np.vstack([self.tokens, other.tokens]), self.texts + other.texts)
+
+
+def count_tokens(
+    examples: Iterable[Example], vocabulary: Vocabulary, *, min_docs: int = 1, exclude: Sequence[str] = ()
+) -> Counts:
+    """Count whole texts without special tokens. A token found in fewer than `min_docs` texts counts as unseen."""
+    patterns = [_exclusion(pattern) for pattern in exclude]
+    classes = Classes()
+    tokens = np.zeros((0, vocabulary.size), np.int64)
+    texts = np.zeros(0, np.int64)
+    documents = np.zeros(vocabulary.size, np.int64)
+    for batch in _batches(examples):
+        labels = np.array([classes.number(example.label) for example in batch])
+        weights = np.array([example.weight for example in batch])
+        contents = [example.text for example in batch]
+        for pattern in patterns:
+            contents = [pattern.sub("", content) for content in contents]
+        encoded = vocabulary.encode_all(contents)
+        ids = np.fromiter(chain.from_iterable(encoded), np.int64)
+        owners = np.repeat(np.arange(len(batch)), [len(row) for row in encoded])
+        if (new := labels.max() + 1 - len(texts)) > 0:
+            tokens, texts = np.pad(tokens, ((0, new), (0, 0))), np.pad(texts, (0, new))
+        np.add.at(tokens, (labels[owners], ids), weights[owners])
+        np.add.at(texts, labels, weights)
+        if min_docs > 1:
+            owners, ids = np.divmod(np.unique(owners * vocabulary.size + ids), vocabulary.size)
+            np.add.at(documents, ids, weights[owners])
+    if min_docs > 1:
+        tokens[:, documents < min_docs] = 0
+    tokens[:, vocabulary.tokenizer.all_special_ids] = 0
+    return Counts(tuple(classes.names), tokens, tuple(texts.tolist()))
+
+
+def _exclusion(pattern: str) -> re.Pattern[str]:
+    """Match `pattern` with the space before it, in any letter case, and never part of a run of letters."""
+    try:
+        return re.compile(f" ?{_NOT_INSIDE_A_WORD}(?:{pattern}){_NOT_INSIDE_A_WORD}", re.IGNORECASE)
+    except re.error as error:
+        raise InputError(
+            f"Cannot read {pattern!r} as a regular expression: {error.msg}. Put \\ before a literal symbol."
+        ) from None
+
+
+def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    batch: list[Example] = []
+    size = 0
+    for example in examples:
+        batch.append(example)
+        size += len(example.text) + 20  # an encoding has a fixed cost too
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

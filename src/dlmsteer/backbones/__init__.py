@@ -1,0 +1,1 @@
+"""Who predicts: masked LMs, LLaDA and Dream behind one interface."""

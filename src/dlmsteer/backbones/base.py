@@ -1,0 +1,119 @@
+"""The one interface through which loops ask a model for predictions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from dlmsteer.backbones.cache import ATTENTION, BlockCache
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.tensors import true_indexes
+
+
+class Backbone(ABC):
+    """A transformers model that predicts masked tokens. Each family is a subclass."""
+
+    shift: ClassVar[int] = 0  # position i is predicted by the output at i - shift
+    paper_strength: ClassVar[float] = 0.5  # λ
+
+    def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
+        self.module = module.eval().requires_grad_(False)
+        self.vocabulary = vocabulary
+        self.mask_id: int = getattr(module.config, "mask_token_id", None) or vocabulary.tokenizer.mask_token_id
+        self.first_position = 0
+        self.can_cache = bool(module.is_backend_compatible() and module.config._attn_implementation == "sdpa")
+        if self.can_cache:
+            module.set_attn_implementation(ATTENTION)
+
+    @classmethod
+    @abstractmethod
+    def load_tokenizer(cls, name: str) -> Any:
+        """Load the family's tokenizer, without the weights."""
+
+    @classmethod
+    @abstractmethod
+    def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
+        """Call `from_pretrained` with `options` on a stock class. `config` is the checkpoint's config.json."""
+
+    @property
+    @abstractmethod
+    def defaults(self) -> Mapping[str, Any]:
+        """The settings of the `default` preset."""
+
+    @property
+    @abstractmethod
+    def stop_ids(self) -> frozenset[int]:
+        """The tokens that end an output."""
+
+    def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
+        """Return the tokens that the model needs before and after a text."""
+        return [], []
+
+    def can_write(self, text: str) -> bool:
+        """Say whether an ordinary token with this text may be sampled."""
+        return True
+
+    @property
+    def device(self) -> torch.device:
+        return self.module.device
+
+    @property
+    def width(self) -> int:
+        """The number of logits, which may exceed the number of tokens."""
+        return self.module.config.vocab_size
+
+    @property
+    def window(self) -> int:
+        """The most tokens that one pass can take."""
+        return self.module.config.max_position_embeddings - self.first_position
+
+    @cached_property
+    def bans(self) -> Tensor:
+        """-inf at each id that is never sampled (control tokens, the mask, ids with no token), else 0."""
+        vocabulary = self.vocabulary
+        ordinary = {token for token in vocabulary.ids.values() if self.can_write(vocabulary.texts[token])}
+        allowed = (ordinary - vocabulary.added | self.stop_ids) - {self.mask_id}
+        bans = torch.full((self.width,), -torch.inf)
+        bans[[token for token in allowed if token < self.width]] = 0
+        return bans.to(self.device)
+
+    def new_cache(self, active: Tensor) -> BlockCache:
+        """Return an empty cache for passes in which only the `active` [batch, length] columns change or are scored."""
+        needed = active.clone()
+        needed[:, : active.shape[1] - self.shift] |= active[:, self.shift :]
+        columns, real = true_indexes(needed)
+        return BlockCache(torch.where(real, columns, columns[:, :1]))
+
+    def logits(
+        self,
+        inputs: Tensor,
+        attention: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        cache: BlockCache | None = None,
+    ) -> Tensor:
+        """Predict the tokens at (rows[i], columns[i]). The output head runs at those positions only.
+
+        `inputs` holds ids [batch, length] or embeddings [batch, length, hidden], and `attention` is False
+        on padding, which lies only at the ends. The result is float32 [positions, width].
+        """
+        positions = (attention.cumsum(dim=1) - 1).clamp(min=0) + self.first_position
+        columns = (columns - self.shift).clamp(min=0)
+        if cache is not None and cache.start_pass():
+            part = torch.arange(len(inputs), device=inputs.device)[:, None], cache.columns
+            inputs, attention, positions = inputs[part], attention[part], positions[part]
+            columns = (cache.columns[rows] == columns[:, None]).byte().argmax(dim=1)
+
+        def select(_module: Any, _arguments: Any, output: Any) -> None:
+            hidden = output.last_hidden_state
+            output.last_hidden_state = hidden[rows.to(hidden.device), columns.to(hidden.device)][None]
+
+        arguments: dict[str, Any] = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
+        if cache is not None:
+            arguments["block_cache"] = cache
+        with self.module.base_model.register_forward_hook(select):
+            output = self.module(**arguments, attention_mask=attention.long(), position_ids=positions)
+        return output.logits[0].to(inputs.device, torch.float32)

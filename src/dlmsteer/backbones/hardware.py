@@ -1,0 +1,34 @@
+"""Choosing a device, and the number format that is fastest on it."""
+
+import torch
+
+from dlmsteer.errors import InputError, first_line
+from dlmsteer.names import choose
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def pick_device(device: str | None) -> torch.device:
+    if device in (None, "auto"):
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"Cannot use the device {device!r} ({first_line(error)[:100]}). Try cpu, cuda, cuda:N or mps."
+        ) from None
+
+
+def pick_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
+    """Take bfloat16 where the hardware computes in it. Emulated, it is several times slower than float32."""
+    if dtype not in (None, "auto"):
+        return getattr(torch, choose(str(dtype).removeprefix("torch."), _DTYPES, "dtype"))
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "mps":
+        return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
+    return torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

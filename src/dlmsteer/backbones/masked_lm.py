@@ -1,0 +1,64 @@
+"""Any Hugging Face masked language model, used as a masked diffusion model."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError
+
+
+class MaskedLM(Backbone):
+    """An encoder. With a chat template it is taken to be tuned for diffusion; without, it only continues text."""
+
+    def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
+        super().__init__(module, vocabulary)
+        if self.mask_id is None:
+            raise InputError(f"The tokenizer of {vocabulary.name} has no mask token.")
+        table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+        if (padding := getattr(table, "padding_idx", None)) is not None:
+            self.first_position = padding + 1  # RoBERTa and its relatives count from after the padding id
+
+    @classmethod
+    def load_tokenizer(cls, name: str) -> Any:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+    @classmethod
+    def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
+        kind = config.get("model_type")
+        if kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES or config.get("is_encoder_decoder"):
+            raise InputError(f"{name} is a {kind!r} model. Choose a masked language model, LLaDA or Dream.")
+        return transformers.AutoModelForMaskedLM.from_pretrained(name, trust_remote_code=False, **options)
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        if self.vocabulary.has_chat_template:
+            return {"block_size": 32, "top_k": 40, "eos_last": True}
+        # Trained with at most a third of the tokens masked, these models write well only a few at a time,
+        # and close the sentence at the last mask unless more masks follow it.
+        return {"max_new_tokens": 48, "block_size": 4, "lookahead": 3, "top_k": 40, "cache": self.can_cache}
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        if not self.vocabulary.has_chat_template:
+            return frozenset()
+        tokenizer = self.vocabulary.tokenizer
+        turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\0"}]
+        ending = tokenizer.apply_chat_template(turn, tokenize=False).rpartition("\0")[2]
+        end_of_turn = [t for t in tokenizer.encode(ending, add_special_tokens=False) if t in self.vocabulary.added]
+        return frozenset({*end_of_turn[:1], tokenizer.eos_token_id, tokenizer.sep_token_id} - {None})
+
+    def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
+        if chat:
+            return [], []
+        framed, bare = self.vocabulary.tokenizer.encode("a"), self.vocabulary.encode("a")
+        start = framed.index(bare[0])
+        return framed[:start], framed[start + len(bare) :]
+
+    def can_write(self, text: str) -> bool:
+        """Untuned models fall into runs of blank tokens, and cannot complete a character that they split."""
+        return self.vocabulary.has_chat_template or (bool(text.strip()) and "\ufffd" not in text)

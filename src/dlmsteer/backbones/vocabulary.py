@@ -1,0 +1,99 @@
+"""A tokenizer, wrapped so that users' text can never turn into control tokens."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+
+from dlmsteer.errors import InputError
+
+_SLOT = re.compile("\0(system|user)\0")
+
+
+class Vocabulary:
+    """Encoding and decoding for one model, and what its token ids mean."""
+
+    def __init__(self, tokenizer: Any, name: str) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(f"{name} has no fast tokenizer (tokenizer.json), which dlmsteer needs.")
+        self.tokenizer = tokenizer
+        self.name = name
+        self.ids: dict[str, int] = tokenizer.get_vocab()
+        self.added = frozenset(tokenizer.added_tokens_decoder) | frozenset(tokenizer.all_special_ids)
+        if len(self.ids) <= len(self.added):
+            raise InputError(f"The tokenizer of {name} is empty. Add its tokenizer.json or vocabulary files.")
+        self.size = max(self.ids.values()) + 1
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash that is equal for two tokenizers exactly when their ids mean the same."""
+        return hashlib.sha256(json.dumps(sorted(self.ids.items())).encode()).hexdigest()
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """The tokenizer, blind to the spellings of all added tokens except runs of spaces."""
+        spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        for token in spec["added_tokens"]:
+            token["special"] = bool(token["content"].strip())
+        plain = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        plain.encode_special_tokens = True
+        return plain
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """What each id adds to running text, with its leading space."""
+        anchor = self.encode("a")
+        start = len(self.decode(anchor))
+        pairs = [[*anchor, token] for token in range(self.size)]
+        return [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
+
+    def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
+        """Encode texts with no special tokens and no truncation."""
+        try:
+            return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
+        except TypeError:
+            raise InputError("A text holds half of a Unicode surrogate pair. Save it as valid UTF-8.") from None
+
+    def encode(self, text: str) -> list[int]:
+        """Encode a text for the model to read."""
+        ids: list[int] = []
+        for token in self.encode_all([text])[0]:
+            if token in self.added and token != self.tokenizer.unk_token_id:
+                # SentencePiece vocabularies also list control tokens among their ordinary pieces.
+                spelling = self.tokenizer.convert_ids_to_tokens(token)
+                if spelling.strip():
+                    ids += [piece for pieces in self.encode_all(list(spelling)) for piece in pieces]
+                    continue
+            ids.append(token)
+        return ids
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """Return the text that `ids` add to the tokens `after`, with its leading space."""
+        context = list(after[-8:])
+        start = len(self._plain.decode(context, skip_special_tokens=False))
+        return self._plain.decode([*context, *ids], skip_special_tokens=False)[start:]
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    def encode_chat(self, user: str, system: str | None) -> list[int]:
+        """Encode one turn up to the start of the answer. The template and the texts are encoded apart."""
+        texts = {"system": system, "user": user}
+        messages = [{"role": role, "content": f"\0{role}\0"} for role, text in texts.items() if text is not None]
+        try:
+            frame = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except TemplateError as error:
+            raise InputError(f"The chat template of {self.name} refuses these messages: {error}") from None
+        ids: list[int] = []
+        for number, part in enumerate(_SLOT.split(frame)):
+            if number % 2:
+                ids += self.encode((texts[part] or "").strip())
+            else:
+                ids += self.tokenizer.encode(part, add_special_tokens=False)
+        return ids

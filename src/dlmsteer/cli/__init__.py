@@ -1,0 +1,1 @@
+"""The command line: a thin shell that imports torch only when a command runs."""

@@ -1,0 +1,108 @@
+"""The commands that make and examine attributes."""
+
+import json
+import re
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from dlmsteer import defaults
+from dlmsteer.cli.display import err, print_table, tell
+from dlmsteer.cli.options import AsJson, LabelColumn, TextColumn
+from dlmsteer.errors import InputError, warn
+from dlmsteer.files import read_text
+
+
+def fit(
+    corpus: Annotated[Path, Argument(help="A table, a folder per class, or a folder of scores_<CLASS>.json.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file to write, such as tone.safetensors.")],
+    model: Annotated[str, Option(help="The model to steer. Only its tokenizer is loaded.")] = defaults.MODEL,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    bins: Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")] = None,
+    background: Annotated[str | None, Option(help="Texts to contrast with: 'english', or a file.")] = None,
+    min_docs: Annotated[int, Option(help="Ignore tokens found in fewer texts.")] = 1,
+    exclude: Annotated[
+        list[str] | None, Option(help="Repeatable. Ignore a word, a regular expression, or each line of a .txt.")
+    ] = None,
+    alpha: Annotated[float, Option(help="α, the weight of the prior.")] = 0.01,
+    prior: Annotated[str, Option(help="pooled or uniform.")] = "pooled",
+    score: Annotated[str, Option(help="z or log-odds.")] = "z",
+) -> None:
+    """Count labelled texts into an attribute to steer with."""
+    from dlmsteer.attributes.analysis import weak_classes
+    from dlmsteer.attributes.fitting import fit_table
+    from dlmsteer.attributes.scores import Scoring
+    from dlmsteer.backbones.loading import load_vocabulary
+
+    if output.resolve() in (corpus.resolve(), background and Path(background).resolve()):
+        raise InputError("The output would replace the corpus. Choose another --output.")
+    scoring, vocabulary = Scoring(alpha=alpha, prior=prior, score=score), load_vocabulary(model)
+    with err.status("Counting"):
+        table = fit_table(
+            corpus,
+            vocabulary,
+            scoring,
+            text_column=text_column,
+            label_column=label_column,
+            bins=bins,
+            background=background,
+            min_docs=min_docs,
+            exclude=[pattern for item in exclude or [] for pattern in _patterns(item)],
+        )
+    table.save(output)
+    sizes = [f" ({count:,} texts)" if count else "" for count in table.texts]
+    tell(f"Wrote {output}: {', '.join(name + size for name, size in zip(table.classes, sizes, strict=True))}.")
+    for message in weak_classes(table):
+        warn(message)
+
+
+def _patterns(item: str) -> list[str]:
+    if not item.lower().endswith(".txt"):
+        return [item]
+    terms = sorted(filter(None, map(str.strip, read_text(Path(item)).splitlines())), key=len, reverse=True)
+    return ["|".join(map(re.escape, terms))] if terms else []
+
+
+def inspect(
+    attribute: Annotated[str, Argument(help="A built-in attribute, or a file from fit.")],
+    top: Annotated[int, Option(help="Tokens to list for each class.")] = 15,
+    model: Annotated[str | None, Option(help="Whose tokenizer to use. Default: the one a file names.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show an attribute's strongest tokens, and how distinct its classes are."""
+    from dlmsteer.attributes.analysis import describe
+    from dlmsteer.backbones.loading import load_vocabulary
+    from dlmsteer.steering.attribute import find_fitted
+
+    table = find_fitted(attribute, lambda: load_vocabulary(model or defaults.MODEL))
+    report = describe(table, load_vocabulary(model or table.tokenizer), top)
+    if as_json:
+        print(json.dumps(report, ensure_ascii=False, indent=2))
+    else:
+        _print_report(report)
+    for message in report["warnings"]:
+        warn(message)
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    classes = report["classes"]
+    print_table(
+        "Tokens over a score",
+        ["class", "texts", "tokens", *(f"> {threshold}" for threshold in next(iter(classes.values()))["over"])],
+        [[name, each["texts"], each["tokens"], *each["over"].values()] for name, each in classes.items()],
+    )
+    cues = [[f"{cue['score']:5.2f} {cue['token']!r}" for cue in each["top"]] for each in classes.values()]
+    for start in range(0, len(classes), 4):
+        print_table("Top tokens", list(classes)[start : start + 4], zip_longest(*cues[start : start + 4]))
+    if pairs := report["overlap"]:
+        print_table(
+            "Jaccard overlap of the top K tokens",
+            ["classes", *(f"K = {size}" for size in pairs[0]["jaccard"])],
+            [
+                [" and ".join(pair["classes"]), *(f"{value:.3f}" for value in pair["jaccard"].values())]
+                for pair in pairs
+            ],
+        )

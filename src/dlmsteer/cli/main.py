@@ -1,0 +1,45 @@
+"""The `dlmsteer` command."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from dlmsteer.cli import attributes, writing
+from dlmsteer.cli.display import tell
+from dlmsteer.errors import InputError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (writing.generate, attributes.fit, attributes.inspect):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("dlmsteer"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Steer diffusion language models toward a reading level, tone, sentiment or safety level."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}", "yellow")
+        try:
+            app(arguments, prog_name="dlmsteer")
+        except (InputError, OSError) as error:
+            tell(f"Error: {error}", "red")
+            sys.exit(2)

@@ -1,0 +1,101 @@
+"""Options that several commands share, in groups."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from dlmsteer import defaults
+
+if TYPE_CHECKING:
+    from dlmsteer.backbones.base import Backbone
+    from dlmsteer.backbones.vocabulary import Vocabulary
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Seed = Annotated[int, Option(help="The same seed gives the same result.")]
+BatchSize = Annotated[int, Option(help="Texts computed at once. It changes speed and memory only.")]
+TextColumn = Annotated[str | None, Option(help="The column of texts, if its name is not obvious.")]
+LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: the best available.")]
+
+
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Let a command take dataclasses of options: their fields become its flags."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: p.annotation for name, p in own.items() if isinstance(p.annotation, type) and is_dataclass(p.annotation)
+    }
+    flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def wrapper(**values: Any) -> None:
+        built = {name: group(**{flag: values.pop(flag) for flag in flags[name]}) for name, group in groups.items()}
+        command(**values, **built)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for name in own for p in flags.get(name, {name: own[name]}).values()]
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+@dataclass
+class ModelOptions:
+    model: Annotated[str, Option(help="A masked LM, LLaDA or Dream: a Hub name or a folder.")] = defaults.MODEL
+    device: Device = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest here.")] = None
+    device_map: Annotated[str | None, Option(help="'auto' spreads the model over all GPUs.")] = None
+
+    @functools.cached_property
+    def vocabulary(self) -> "Vocabulary":
+        from dlmsteer.backbones.loading import load_vocabulary
+
+        return load_vocabulary(self.model)
+
+    def backbone(self) -> "Backbone":
+        from dlmsteer.backbones.loading import load_backbone
+
+        return load_backbone(self.vocabulary, device=self.device, dtype=self.dtype, device_map=self.device_map)
+
+
+@dataclass
+class RunOptions:
+    steer: Annotated[
+        list[str] | None,
+        Option(
+            metavar="ATTRIBUTE=CLASS[@STRENGTH]",
+            help="Repeatable. ATTRIBUTE is reading-level, politeness, toxicity, sentiment or a file from fit. "
+            "A negative strength, or -auto, steers away.",
+        ),
+    ] = None
+    input: Annotated[Path | None, Option(help="A .txt with one text a line, or any table that fit reads.")] = None
+    output: Annotated[Path | None, Option("--output", "-o", help="A .jsonl file. A killed run resumes.")] = None
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output instead of resuming it.")] = False
+    text_column: TextColumn = None
+    samples: Annotated[int, Option(help="Outputs for each input.")] = 1
+    seed: Seed = 0
+    batch_size: BatchSize = defaults.BATCH_SIZE
+    preset: Annotated[str, Option(help="default: the best settings for the model. paper: as published.")] = "default"
+    show: Annotated[bool, Option("--show", help="Watch the text unmask.")] = False
+    trace: Annotated[bool, Option("--trace", help="Give JSON that lists each step's tokens.")] = False
+
+
+@dataclass
+class SettingOptions:
+    """The fields of `Settings`. None leaves the choice to the preset."""
+
+    max_new_tokens: Annotated[int | None, Option(help="The output's length.")] = None
+    steps: Annotated[int | None, Option(help="Denoising steps for one output. Fewer is faster and rougher.")] = None
+    block_size: Annotated[int | None, Option(help="Tokens denoised together.")] = None
+    lookahead: Annotated[int | None, Option(help="Extra masks shown after the block.")] = None
+    cache: Annotated[bool | None, Option(help="Within a block, recompute only that block.")] = None
+    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None
+    top_k: Annotated[int | None, Option(help="Draw from the K likeliest tokens; 0 for all.")] = None
+    top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens that have this mass.")] = None
+    order: Annotated[str | None, Option(help="Unmask by confidence, margin, entropy or random.")] = None
+    eos_last: Annotated[bool | None, Option(help="Unmask last where the model wants to stop.")] = None
+    stop_at_sentence: Annotated[bool | None, Option("--stop-at-sentence", help="End with the first sentence.")] = None
+    clip: Annotated[float | None, Option(help="τ, the largest token score that counts.")] = None

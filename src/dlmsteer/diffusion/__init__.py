@@ -1,0 +1,1 @@
+"""The denoising loop, and the jobs, schedules and draws that it runs on."""

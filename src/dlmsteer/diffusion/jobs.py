@@ -1,0 +1,44 @@
+"""One row's work for a loop. Continuing, chatting and filling gaps differ only in the jobs that they build."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dlmsteer.settings import Settings
+from dlmsteer.steering.base import Steering
+
+FIXED = -1
+
+
+@dataclass(frozen=True)
+class Job:
+    tokens: Sequence[int]
+    blocks: Sequence[int]  # per position: the block that writes it, or FIXED
+    appears: Sequence[int]  # per position: the first block that sees it
+    settings: Settings
+    steering: Sequence[Steering]
+    seed: tuple[int, ...]  # all that the row's random draws depend on
+
+    @property
+    def editable(self) -> list[int]:
+        return [position for position, block in enumerate(self.blocks) if block != FIXED]
+
+
+def appending(
+    before: Sequence[int],
+    after: Sequence[int],
+    mask_id: int,
+    settings: Settings,
+    steering: Sequence[Steering],
+    seed: tuple[int, ...],
+) -> Job:
+    """Write between `before` and `after`. A block appears when its turn comes, with `lookahead` masks behind it."""
+    length, ahead = settings.max_new_tokens, settings.lookahead
+    size = settings.block_size or length
+    return Job(
+        tokens=[*before, *[mask_id] * (length + ahead), *after],
+        blocks=[FIXED] * len(before) + [i // size for i in range(length)] + [FIXED] * (ahead + len(after)),
+        appears=[0] * (len(before) + ahead) + [i // size for i in range(length)] + [0] * len(after),
+        settings=settings,
+        steering=steering,
+        seed=seed,
+    )

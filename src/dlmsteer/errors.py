@@ -1,0 +1,45 @@
+"""How the package tells users about their mistakes."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from importlib.util import find_spec
+from numbers import Integral, Real
+
+
+class InputError(ValueError):
+    """A mistake that the user can correct. The message names the cause and the remedy."""
+
+
+class SteeringWarning(UserWarning):
+    """The work went on, but its result may not be what the user expects."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, SteeringWarning, stacklevel=3)
+
+
+def listing(items: Iterable[object], most: int = 20) -> str:
+    """Join items for a message, leaving out the tail of a long list."""
+    names = [str(item) for item in items]
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten a library's error to what fits in one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def check_number(name: str, value: object, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    """Refuse anything but a finite number from `low` to `high`."""
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and abs(value) < math.inf):  # type: ignore[operator, arg-type]
+        span = f"of at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
+        raise InputError(f"{name} must be a {'whole' if whole else 'finite'} number {span}, not {value!r}.")
+
+
+def require_extra(module: str, extra: str) -> None:
+    if find_spec(module) is None:
+        raise InputError(
+            f"This needs {module}, from the '{extra}' extra. In a clone of dlmsteer, run: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,1 @@
+"""The controls that act on a denoising loop."""

@@ -1,0 +1,73 @@
+"""Attributes as users hold them, and the ATTRIBUTE=CLASS[@STRENGTH] strings that name their classes."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from dlmsteer.attributes.builtin import BUILTINS, builtin_table
+from dlmsteer.attributes.importing import import_scores, score_files
+from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError, listing
+from dlmsteer.names import choose, fold
+from dlmsteer.steering.base import Steering
+from dlmsteer.steering.bias import TokenBias
+
+Steer = Steering | str | Iterable[Steering | str] | None
+
+
+class Attribute:
+    """The classes of one property of text. `attribute["formal"]` steers toward that class."""
+
+    def __init__(self, fitted: ScoreTable) -> None:
+        self._fitted = fitted
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self._fitted.classes
+
+    def __getitem__(self, name: str) -> Steering:
+        return TokenBias(choose(str(name), self.classes, "class"), table=self._fitted)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self._fitted.save(Path(path))
+
+    def __repr__(self) -> str:
+        return f"Attribute({listing(self.classes)})"
+
+
+def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> ScoreTable:
+    """Open a built-in attribute, a file from `fit`, or a folder of the authors' scores. A file needs no tokenizer."""
+    path = Path(name).expanduser()
+    if fold(name) in BUILTINS:
+        return builtin_table(fold(name), vocabulary())
+    if path.is_file():
+        return ScoreTable.load(path)
+    if score_files(path):
+        return import_scores(path, vocabulary())
+    raise InputError(f"Unknown attribute {name!r}. Give a file from `dlmsteer fit`, or one of: {listing(BUILTINS)}.")
+
+
+def resolve_steering(steer: Steer, vocabulary: Vocabulary) -> tuple[Steering, ...]:
+    if isinstance(steer, Attribute):
+        raise InputError(f"Pick one of the attribute's classes, as in attribute[{steer.classes[0]!r}].")
+    items = [steer] if isinstance(steer, Steering | str) else steer or []
+    resolved = tuple(item if isinstance(item, Steering) else _parse(item, vocabulary) for item in items)
+    for steering in resolved:
+        steering.check(vocabulary)
+    return resolved
+
+
+def _parse(spec: str, vocabulary: Vocabulary) -> Steering:
+    name, _, rest = spec.rpartition("=")
+    label, at, strength = rest.partition("@")
+    if not (name and label):
+        raise InputError(f"Cannot read {spec!r}. Write ATTRIBUTE=CLASS[@STRENGTH], such as sentiment=positive@0.5.")
+    steering = Attribute(find_fitted(name.strip(), lambda: vocabulary))[label]
+    if not at or fold(strength) in ("auto", "-auto"):
+        return -steering if strength.startswith("-") else steering
+    try:
+        number = float(strength)
+    except ValueError:
+        raise InputError(f"The strength in {spec!r} must be a number such as 0.5, or auto or -auto.") from None
+    return steering.at(number)

@@ -1,0 +1,80 @@
+"""What a steering method is, and the points at which it may act on a loop."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import check_number
+from dlmsteer.settings import Settings
+
+
+class Prompt(NamedTuple):
+    text: str
+    system: str | None
+    chat: bool
+
+
+class View(NamedTuple):
+    """A loop's state at one step, for the rows that are still running."""
+
+    rows: Tensor  # [rows], each one's place in the batch as it started
+    tokens: Tensor  # [rows, length]
+    written: Tensor  # [rows, length], True where the loop has committed a token
+    progress: Tensor  # [rows], the share of editable positions that are written
+
+
+class Control:
+    """A steering method's state for one batch. It overrides the hooks that it needs."""
+
+    def predicting(self, view: View, used: Tensor) -> AbstractContextManager[object]:
+        """Wrap the backbone's pass. `used` is True for the rows of the view that this control steers."""
+        return nullcontext()
+
+    def bias(self, view: View, owners: Tensor, logits: Tensor) -> Tensor | None:
+        """Return what to add to the unsteered `logits` [positions, vocab], as that shape or as [vocab].
+
+        `owners` gives each position's row in the view.
+        """
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Steering:
+    """A push toward one class. `steering.at(0.7)` sets its strength, and `-steering` pushes away."""
+
+    label: str
+    strength: float | None = None  # None: automatic
+    away: bool = False
+
+    def at(self, strength: float) -> Self:
+        check_number("The strength", strength, -1000, 1000)
+        return replace(self, strength=abs(strength), away=self.away != (strength < 0))
+
+    def __neg__(self) -> Self:
+        return replace(self, away=not self.away)
+
+    @property
+    def target(self) -> str:
+        return f"not {self.label}" if self.away else self.label
+
+    def signed(self, automatic: float) -> float:
+        """Return the strength, or `automatic` in its place, negative when steering away."""
+        return (-1 if self.away else 1) * (automatic if self.strength is None else self.strength)
+
+    def identity(self) -> object:
+        """Return JSON data that differs whenever the effect does, so that a run can be resumed safely."""
+        return [type(self).__name__, self.target, self.strength]
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        """Refuse a model that this steering was not made for."""
+
+    def reword(self, prompt: Prompt) -> Prompt:
+        """Return the prompt that the model is to read."""
+        return prompt
+
+    def bind(self, backbone: Backbone, settings: Settings) -> Control:
+        return Control()

@@ -1,0 +1,83 @@
+"""What goes into a task, and what comes out."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from dlmsteer.errors import InputError, check_number
+from dlmsteer.steering.base import Steering
+
+MAX_SAMPLES = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One output to make. Its noise depends on `seed`, `index` and `sample` alone."""
+
+    text: str
+    steering: Sequence[Steering] = ()
+    seed: int = 0
+    index: int = 0
+    sample: int = 0
+
+
+def make_requests(
+    texts: str | Iterable[str], steering: Sequence[Steering], seed: int, samples: int
+) -> Iterator[Request]:
+    check_number("seed", seed, 0, whole=True)
+    check_number("samples", samples, 1, MAX_SAMPLES, whole=True)
+    for index, text in enumerate([texts] if isinstance(texts, str) else texts):
+        if not isinstance(text, str):
+            raise InputError(f"Input {index} must be a string, not {text!r}.")
+        yield from (Request(text, steering, seed, index, sample) for sample in range(samples))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit:
+    """One token of a trace."""
+
+    step: int
+    position: int  # among the tokens written
+    token: str
+    probability: float  # under steering, before temperature
+    boost: float  # how much the logit bias raised its log-probability
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One output. If it failed, `text` is None and `error` says why."""
+
+    index: int
+    sample: int
+    task: str
+    target: str | None
+    input: str
+    text: str | None
+    finish_reason: str  # length, stop, empty or error
+    error: str | None = None
+    trace: tuple[Commit, ...] | None = None
+
+
+def result_of(
+    request: Request,
+    task: str,
+    text: str | None,
+    finish_reason: str,
+    *,
+    error: str | None = None,
+    trace: tuple[Commit, ...] | None = None,
+) -> Result:
+    return Result(
+        index=request.index,
+        sample=request.sample,
+        task=task,
+        target=" + ".join(steering.target for steering in request.steering) or None,
+        input=request.text,
+        text=text,
+        finish_reason=finish_reason,
+        error=error,
+        trace=trace,
+    )
+
+
+def failure(request: Request, task: str, error: object) -> Result:
+    return result_of(request, task, None, "error", error=str(error))

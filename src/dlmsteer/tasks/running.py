@@ -1,0 +1,110 @@
+"""Running many jobs: in batches of similar length, with each row handed back as soon as it ends."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from dlmsteer import defaults
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.diffusion.jobs import Job
+from dlmsteer.diffusion.masked import MaskedRun, Step
+from dlmsteer.errors import InputError, check_number
+from dlmsteer.tasks.results import Commit
+
+T = TypeVar("T")
+Draft = list[int | None]  # a job's editable positions, with None where nothing is written yet
+
+_SORTED_BATCHES = 32  # how many batches' worth of input is held and sorted at a time
+
+
+class Outcome(NamedTuple):
+    draft: Draft
+    trace: tuple[Commit, ...] | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Runner:
+    backbone: Backbone
+    batch_size: int = defaults.BATCH_SIZE
+    trace: bool = False
+    watch: Callable[[list[str | None]], None] | None = None  # sees each step's draft of the first running row
+
+    def __post_init__(self) -> None:
+        check_number("batch_size", self.batch_size, 1, 4096, whole=True)
+
+    def identity(self) -> dict[str, Any]:
+        return {"model": self.backbone.vocabulary.name, "dtype": str(self.backbone.module.dtype), "trace": self.trace}
+
+    def windows(self, items: Iterable[T]) -> Iterator[list[T]]:
+        """Cut a long input into lists for `run`, so that memory stays bounded."""
+        iterator = iter(items)
+        while window := list(islice(iterator, self.batch_size * _SORTED_BATCHES)):
+            yield window
+
+    def check_fit(self, job: Job) -> None:
+        if len(job.tokens) > self.backbone.window:
+            raise InputError(
+                f"The prompt and output need {len(job.tokens):,} tokens, but the model's window holds "
+                f"{self.backbone.window:,}. Shorten the prompt, or ask for fewer new tokens."
+            )
+
+    def run(
+        self, jobs: Sequence[Job], enough: Callable[[Job, Draft], bool] | None = None
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Yield each job's number with its outcome. A row ends early once its draft is `enough`."""
+        groups = defaultdict(list)
+        for number in sorted(range(len(jobs)), key=lambda number: len(jobs[number].tokens)):
+            groups[jobs[number].settings].append(number)
+        for settings, numbers in groups.items():
+            if settings.cache and not self.backbone.can_cache:
+                raise InputError(f"{self.backbone.vocabulary.name} does not support the cache. Use --no-cache.")
+            for start in range(0, len(numbers), self.batch_size):
+                batch = numbers[start : start + self.batch_size]
+                try:
+                    for row, outcome in self._run_batch([jobs[number] for number in batch], enough):
+                        yield batch[row], outcome
+                except torch.OutOfMemoryError:
+                    raise InputError("The device is out of memory. Lower --batch-size or set --device-map.") from None
+
+    def _run_batch(
+        self, jobs: Sequence[Job], enough: Callable[[Job, Draft], bool] | None
+    ) -> Iterator[tuple[int, Outcome]]:
+        run = MaskedRun(self.backbone, jobs)
+        traces: list[list[Commit]] = [[] for _ in jobs]
+
+        def draft(row: int) -> Draft:
+            editable = jobs[row].editable
+            tokens, open_ = run.tokens[row, editable].tolist(), run.open[row, editable].tolist()
+            return [None if masked else token for token, masked in zip(tokens, open_, strict=True)]
+
+        running = run.running.clone()
+        for step in run:
+            if self.trace:
+                self._record(step, jobs, traces)
+            if self.watch:
+                texts = self.backbone.vocabulary.texts
+                self.watch([None if token is None else texts[token] for token in draft(int(running.byte().argmax()))])
+            if enough:
+                run.running[[row for row in step.rows.unique().tolist() if enough(jobs[row], draft(row))]] = False
+            for row in (running & ~run.running).nonzero()[:, 0].tolist():
+                error = "The model's logits are NaN. Try --dtype float32." if run.broken[row] else None
+                yield row, Outcome(draft(row), tuple(traces[row]) if self.trace else None, error)
+            running = run.running.clone()
+
+    def _record(self, step: Step, jobs: Sequence[Job], traces: list[list[Commit]]) -> None:
+        numbers = [trace[-1].step + 1 if trace else 0 for trace in traces]
+        fields = step.rows, step.positions, step.tokens, step.steered.exp(), step.steered - step.unsteered
+        for row, position, token, probability, boost in zip(*(field.tolist() for field in fields), strict=True):
+            commit = Commit(
+                step=numbers[row],
+                position=jobs[row].editable.index(position),
+                token=self.backbone.vocabulary.texts[token],
+                probability=probability,
+                boost=boost,
+            )
+            traces[row].append(commit)

@@ -1,0 +1,79 @@
+import json
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import dlmsteer
+from dlmsteer import InputError
+from dlmsteer.backbones import hardware
+from dlmsteer.backbones.dream import Dream
+from dlmsteer.backbones.llada import KEY_MAPPING, LLaDA
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "stock"), [("llada", LLaDA, "LlamaForCausalLM"), ("dream", Dream, "Qwen2ForCausalLM")]
+)
+def test_published_weights_map_onto_stock_classes(shared, name, family, stock):
+    folder = shared / "checkpoints" / name
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    with torch.device("meta"):
+        weights = getattr(transformers, stock)(family.stock_config(json.loads((folder / "config.json").read_text())))
+    names = list(index["weight_map"])
+    for pattern, replacement in KEY_MAPPING.items():
+        names = [re.sub(pattern, replacement, name) for name in names]
+    assert sorted(names) == sorted(weights.state_dict())
+    assert 2 * weights.num_parameters() == index["metadata"]["total_size"]
+
+
+@pytest.mark.parametrize(("name", "family"), [("llada", LLaDA), ("dream", Dream)])
+def test_logits_match_the_upstream_code(shared, vocabulary, tmp_path, name, family):
+    folder = shutil.copytree(shared / f"checkpoints/tiny-{name}", tmp_path / name, copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    shutil.copy(shared / "checkpoints" / name / "generation_config.json", folder)
+    backbone = family(family.load_module(folder, json.loads((folder / "config.json").read_text())), vocabulary)
+    expected = load_file(folder / "expected.safetensors")
+    everywhere = torch.ones_like(expected["input_ids"], dtype=torch.bool)
+    for scored in (everywhere, expected["input_ids"] % 3 == 0):
+        logits = backbone.logits(expected["input_ids"], everywhere, *scored.nonzero(as_tuple=True))
+        torch.testing.assert_close(logits, expected["logits"][scored], atol=1e-4, rtol=0)
+
+
+def test_device_map(checkpoint, load_tiny, tmp_path):
+    spread = dlmsteer.load(checkpoint("llada"), device_map="auto", dtype="float32")
+    assert spread.generate("Hi", max_new_tokens=4) == load_tiny("llada").generate("Hi", max_new_tokens=4)
+
+
+def test_half_precision_models_are_sampled_in_float32(checkpoint):
+    backbone = dlmsteer.load(checkpoint(), dtype="bfloat16")._backbone
+    tokens = torch.tensor([[0, 3, 2]], device=backbone.device)
+    logits = backbone.logits(tokens, tokens >= 0, *(tokens == 3).nonzero(as_tuple=True))
+    assert (backbone.module.dtype, logits.dtype) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize(("native", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_cpu_dtype_follows_the_hardware(monkeypatch, native, dtype):
+    monkeypatch.setattr(hardware, "cpu_has_bfloat16", lambda: native)
+    assert hardware.pick_dtype(None, torch.device("cpu")) == dtype
+
+
+def test_refusals_name_the_cause(checkpoint, tmp_path):
+    def without(kind, *patterns):
+        return shutil.copytree(checkpoint(kind), tmp_path / patterns[0][-4:], ignore=shutil.ignore_patterns(*patterns))
+
+    headless = without("roberta", "model.safetensors")
+    transformers.AutoModel.from_pretrained(checkpoint("roberta")).save_pretrained(headless)
+    for name, options, cause in [
+        (tmp_path / "missing", {}, "no such folder"),
+        ("not a/valid/name", {}, "Cannot load the model"),
+        (checkpoint("causal"), {}, "'llama' model. Choose a masked"),
+        (without("roberta", "tokenizer*"), {}, "tokenizer .* is empty"),
+        (headless, {}, "lacks the weights lm_head"),
+        (checkpoint(), {"device": "abacus"}, "Cannot use the device"),
+        (checkpoint(), {"dtype": "float8"}, "Unknown dtype"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            dlmsteer.load(name, **options)

@@ -1,0 +1,108 @@
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from hypothesis import settings
+
+import dlmsteer
+from dlmsteer.cli.main import main
+from tests import tiny
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (folder := os.environ.get("DLMSTEER_TEST_DATA")):
+        pytest.skip("DLMSTEER_TEST_DATA does not name the folder of corpora and checkpoints")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """checkpoint(kind) is the folder of a tiny random model."""
+    save = functools.cache(lambda kind: tiny.save(kind, tmp_path_factory.mktemp(kind)))
+    return lambda kind="modernbert": save(kind)
+
+
+@pytest.fixture(scope="session")
+def load_tiny(checkpoint):
+    return functools.cache(lambda kind: dlmsteer.load(checkpoint(kind), device="cpu", dtype="float32"))
+
+
+@pytest.fixture(scope="session")
+def model(load_tiny):
+    return load_tiny("modernbert")
+
+
+@pytest.fixture(scope="session", params=["modernbert", "roberta", "llada", "dream"])
+def any_model(request, load_tiny):
+    return load_tiny(request.param)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return dlmsteer.load(device="cpu", dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def vocabulary(model):
+    return model._backbone.vocabulary
+
+
+@pytest.fixture(scope="session")
+def mood(model):
+    return dlmsteer.fit({"good": tiny.GOOD * 20, "bad": tiny.BAD * 20}, model)
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """write(name, text) makes a file in a fresh working directory."""
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode() if isinstance(text, str) else text)
+        return path
+
+    return write
+
+
+class Ran(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capfd, write):
+    """cli(*arguments) runs the command line in this process."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Ran(stop.value.code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def predict(monkeypatch):
+    """predict(model, edit) lets `edit(logits, rows, columns)` change a model's logits in place."""
+
+    def install(model, edit):
+        original = model._backbone.logits
+
+        def edited(inputs, attention, rows, columns, cache=None):
+            logits = original(inputs, attention, rows, columns, cache)
+            edit(logits, rows, columns)
+            return logits
+
+        monkeypatch.setattr(model._backbone, "logits", edited)
+
+    return install

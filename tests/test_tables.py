@@ -1,0 +1,94 @@
+import json
+
+import polars as pl
+import pytest
+import xlsxwriter
+
+from dlmsteer import InputError, SteeringWarning, tables
+from dlmsteer.tables import cell_text, read_table
+
+ROWS = [("Fine, thanks", "good"), ("Café closed", "bad")]
+OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
+CSV = 'text,label\n"Fine, thanks",good\nCafé closed,bad\n'
+
+
+def pairs(path):
+    table = read_table(path)
+    text, label = table.text_column(None), table.column(None, tables.LABEL_COLUMNS, "--label-column")
+    return [(cell_text(row[text]), cell_text(row[label])) for row in table.rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("a.csv", CSV.replace("\n", "\r")),
+        ("a.csv", "Exported reviews\nDate:,2026-01-02\n\n" + CSV + ",\n \n"),
+        ("a.csv", "sep=;\nLabel ;TEXT ;\ngood;Fine, thanks;\n\nbad;Café closed;\n"),
+        ("a.csv", 'text, label\n "Fine, thanks", good\nCafé closed, bad'),
+        ("a.csv", "text\tlabel\nFine, thanks\tgood\nCafé closed\tbad\n"),
+        ("a.tsv", 'text\tlabel\n"Fine, thanks"\tgood\nCafé closed\tbad\n'),
+        ("a.jsonl", "\n\n".join(map(json.dumps, OBJECTS))),
+        ("a.json", json.dumps(OBJECTS)),
+        ("a.json", json.dumps({"data": OBJECTS})),
+        ("a.json", json.dumps({label: [text] for text, label in ROWS})),
+        ("a.json", json.dumps({"text": [row[0] for row in ROWS], "label": [row[1] for row in ROWS]})),
+    ],
+)
+def test_files_as_people_save_them_read_alike(write, name, content):
+    assert pairs(write(name, content)) == ROWS
+
+
+def test_parquet(tmp_path):
+    pl.DataFrame(OBJECTS).write_parquet(path := tmp_path / "a [1].parquet")
+    assert pairs(path) == ROWS
+
+
+def test_workbook_with_notes_first_and_a_title(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
+        book.add_worksheet("Notes").write(0, 0, "Read me")
+        sheet = book.add_worksheet("Data")
+        sheet.write(0, 0, "Reviews")
+        for number, row in enumerate([("text", "label"), *ROWS], 2):
+            sheet.write_row(number, 1, row)
+    assert pairs(path) == ROWS
+
+
+def test_bare_quotation_marks_in_tsv_swallow_no_rows(write):
+    path = write("a.tsv", 'text\tlabel\n"Hi, he said\tgood\n"No" again\tbad\n')
+    assert pairs(path) == [('"Hi, he said', "good"), ('"No" again', "bad")]
+
+
+def test_totals_row_is_skipped_aloud(write):
+    with pytest.warns(SteeringWarning, match="totals"):
+        assert pairs(write("a.csv", CSV + "Total,2\n")) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "", "no rows"),
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", CSV.encode("cp1252"), "not UTF-8"),
+        ("a.csv", "text,label\nFine, thanks,good\n", "row 2 has more cells"),
+        ("a.csv", 'text,label\nok,good\n"Fine,good\nmore,bad\n', "line 3.*quotation marks"),
+        ("a.csv", "text,text,label\na,b,c\n", "repeats text"),
+        ("a.csv", "words,kind\na,b\n", "words, kind.*--text-column"),
+        ("a.jsonl", '{"text": "a", "label": "b"}\n{"text": \n', "line 2"),
+        ("a.jsonl", json.dumps(OBJECTS), "Rename it to .json"),
+        ("a.json", "3", "list of objects"),
+        ("a.parquet", "junk", "as Parquet"),
+        ("a.xlsx", "junk", "as a workbook"),
+        ("a.doc", "junk", "must end in"),
+    ],
+)
+def test_refusals_name_the_cause(write, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        pairs(write(name, content))
+
+
+def test_unstreamed_formats_have_a_size_limit(write, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_UNSTREAMED_BYTES", 10)
+    with pytest.raises(InputError, match="over the limit"):
+        read_table(write("a.json", json.dumps(OBJECTS)))
