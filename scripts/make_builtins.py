@@ -48,8 +48,8 @@ def as_typed(text: str, spellings: Mapping[str, str]) -> str:
     text = re.sub(r"`` ?", '"', re.sub(r" ?''", '"', text))
     text = re.sub(r" (n't\b|'(?:s|m|d|ve|ll|re)\b|[.,!?;:%)])", r"\1", text)
     text = re.sub(r"([($]) ", r"\1", text).strip()
-    text = re.sub(r"(?<!')\b[a-z]+\b", lambda word: spellings.get(word[0], word[0]), text)
-    return text[:1].upper() + text[1:]
+    # First words stay in lower case: as a cue, "Great" would be spent on the Great Lakes.
+    return re.sub(r"(?<!')\b[a-z]+\b", lambda word: spellings.get(word[0], word[0]), text)
 
 
 def without_markup(text: str) -> str:

@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import dlmsteer
 from dlmsteer.cli.main import main
-from tests import tiny
+from tests import servers, tiny
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -106,3 +106,13 @@ def predict(monkeypatch):
         monkeypatch.setattr(model._backbone, "logits", edited)
 
     return install
+
+
+@pytest.fixture
+def llm(monkeypatch, tmp_path):
+    """A scripted LLM on loopback, as the default endpoint, with an empty cache of verdicts."""
+    with servers.serving(scripted := servers.Llm()) as address:
+        monkeypatch.setenv("OPENAI_BASE_URL", address)
+        monkeypatch.setenv("OPENAI_API_KEY", "test")
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        yield scripted

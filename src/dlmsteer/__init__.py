@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dlmsteer.errors import InputError, SteeringWarning
 
 if TYPE_CHECKING:
-    from dlmsteer.api import Attribute, Model, Result, fit, load, load_attribute
+    from dlmsteer.api import Attribute, Model, Result, fit, fit_activations, load, load_attribute, logits_processor
 
 __all__ = [
     "Attribute",
@@ -18,8 +18,10 @@ __all__ = [
     "Result",
     "SteeringWarning",
     "fit",
+    "fit_activations",
     "load",
     "load_attribute",
+    "logits_processor",
 ]
 
 

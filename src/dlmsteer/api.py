@@ -4,20 +4,27 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from transformers import LogitsProcessor
+
 from dlmsteer import defaults
-from dlmsteer.attributes.corpus import Corpus
+from dlmsteer.attributes.corpus import Corpus, read_corpus
+from dlmsteer.attributes.directions import fit_directions
 from dlmsteer.attributes.fitting import fit_table
 from dlmsteer.attributes.scores import Scoring
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.loading import load_backbone, load_vocabulary
 from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError, check_number
 from dlmsteer.settings import Settings
 from dlmsteer.steering.attribute import Attribute, Steer, find_fitted, resolve_steering
+from dlmsteer.steering.autoregressive import BiasProcessor
+from dlmsteer.steering.base import Steering
+from dlmsteer.steering.bias import TokenBias
 from dlmsteer.tasks.generation import Generation
 from dlmsteer.tasks.results import Result, make_requests
 from dlmsteer.tasks.running import Runner
 
-__all__ = ["Attribute", "Model", "Result", "fit", "load", "load_attribute"]
+__all__ = ["Attribute", "Model", "Result", "fit", "fit_activations", "load", "load_attribute", "logits_processor"]
 
 Name = str | os.PathLike[str]
 
@@ -98,6 +105,30 @@ def fit(
         exclude=[exclude] if isinstance(exclude, str) else exclude,
     )
     return Attribute(table)
+
+
+def fit_activations(
+    corpus: Corpus,
+    model: Model,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    bins: str | None = None,
+    max_texts: int = defaults.ACTIVATION_TEXTS,
+    seed: int = 0,
+) -> Attribute:
+    """Fit the activation-steering baseline on up to `max_texts` texts of each class."""
+    examples = read_corpus(corpus, text_column=text_column, label_column=label_column, bins=bins)
+    return Attribute(fit_directions(examples, model._backbone, max_texts=max_texts, seed=seed))
+
+
+def logits_processor(steer: Steering | str, model: Name, *, clip: float = Settings.clip) -> LogitsProcessor:
+    """Return the paper's bias for the `generate` method of `model`, an autoregressive transformers model."""
+    check_number("clip", clip, 0)
+    [steering] = resolve_steering(steer, _vocabulary(model))
+    if not isinstance(steering, TokenBias):
+        raise InputError("Only a score table can become a logits processor. Make one with `fit`.")
+    return BiasProcessor(steering, clip, Backbone.paper_strength)
 
 
 def load_attribute(name: Name, model: Model | Name = defaults.MODEL) -> Attribute:

@@ -1,5 +1,6 @@
 """How a text is sampled, and the presets that choose it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -27,6 +28,7 @@ class Settings:
     eos_last: bool = False
     stop_at_sentence: bool = False
     clip: float = 8.0  # τ
+    layers: str | None = None  # for activation steering; None: the third quarter of the model
 
     def __post_init__(self) -> None:
         check_number("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS, whole=True)
@@ -39,6 +41,8 @@ class Settings:
         check_number("top_k", self.top_k, 0, whole=True)
         check_number("top_p", self.top_p, 0, 1)
         check_number("clip", self.clip, 0, 1000)
+        if self.layers is not None:
+            parse_layers(self.layers)
         object.__setattr__(self, "order", choose(self.order, ORDERS, "order"))
 
     @classmethod
@@ -53,3 +57,12 @@ class Settings:
         }
         chosen = {name: value for name, value in given.items() if value is not None}
         return cls(**{**presets[choose(preset, presets, "preset")], **chosen})
+
+
+def parse_layers(spec: str) -> list[int]:
+    """Read layer numbers such as "8,12-15"."""
+    spans = [re.fullmatch(r"\s*(\d{1,3})(?:-(\d{1,3}))?\s*", part) for part in str(spec).split(",")]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+    if not all(ranges):
+        raise InputError(f"Cannot read the layers {spec!r}. Give numbers and rising ranges, such as 8,12-15.")
+    return sorted({layer for each in ranges for layer in each})

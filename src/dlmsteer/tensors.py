@@ -1,9 +1,18 @@
 """Tensor helpers that torch lacks."""
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 
 def true_indexes(wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's indexes where `wanted` is True, padded on the right, and a mask that is False on padding."""
     indexes = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, : int(wanted.sum(dim=1).max())]
     return indexes, wanted.gather(1, indexes)
+
+
+def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+    """Stack rows of integers, padded on the right."""
+    return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], batch_first=True, padding_value=filler)

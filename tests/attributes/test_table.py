@@ -30,7 +30,7 @@ def stored(path, header):
 
 
 def test_version_1_files_open(tmp_path):
-    table = ScoreTable.load(stored(tmp_path / "a", VERSION_1))
+    table = dlmsteer.load_attribute(stored(tmp_path / "a", VERSION_1))._fitted
     assert (table.classes, table.texts) == (("a", "b"), (2, None))
     np.testing.assert_array_equal(table.scores, score_tokens(COUNTS, Scoring(**VERSION_1["scoring"])))
 

@@ -78,8 +78,7 @@ class ScoreTable:
         Stored(FORMAT, VERSION, header, arrays).save(path)
 
     @classmethod
-    def load(cls, path: Path) -> "ScoreTable":
-        stored = Stored.load(path)
+    def from_stored(cls, stored: Stored, path: Path) -> "ScoreTable":
         stored.require(path, FORMAT, VERSION)
         header = stored.header
         try:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dlmsteer.backbones.cache import ATTENTION, BlockCache
 from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError
 from dlmsteer.tensors import true_indexes
 
 
@@ -69,6 +70,14 @@ class Backbone(ABC):
     def window(self) -> int:
         """The most tokens that one pass can take."""
         return self.module.config.max_position_embeddings - self.first_position
+
+    @cached_property
+    def layers(self) -> torch.nn.ModuleList:
+        """The transformer blocks, whose outputs are the residual stream."""
+        for module in self.module.base_model.modules():
+            if isinstance(module, torch.nn.ModuleList) and len(module) == self.module.config.num_hidden_layers:
+                return module
+        raise InputError(f"{self.vocabulary.name} has no list of separate layers, which activation steering needs.")
 
     @cached_property
     def bans(self) -> Tensor:

@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
-from dlmsteer.cli.options import AsJson, LabelColumn, TextColumn
+from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, TextColumn, grouped
 from dlmsteer.errors import InputError, warn
-from dlmsteer.files import read_text
+from dlmsteer.files import protect_inputs, read_text
 
 
 def fit(
@@ -21,7 +21,7 @@ def fit(
     model: Annotated[str, Option(help="The model to steer. Only its tokenizer is loaded.")] = defaults.MODEL,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
-    bins: Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")] = None,
+    bins: Bins = None,
     background: Annotated[str | None, Option(help="Texts to contrast with: 'english', or a file.")] = None,
     min_docs: Annotated[int, Option(help="Ignore tokens found in fewer texts.")] = 1,
     exclude: Annotated[
@@ -37,8 +37,7 @@ def fit(
     from dlmsteer.attributes.scores import Scoring
     from dlmsteer.backbones.loading import load_vocabulary
 
-    if output.resolve() in (corpus.resolve(), background and Path(background).resolve()):
-        raise InputError("The output would replace the corpus. Choose another --output.")
+    protect_inputs(output, corpus, background)
     scoring, vocabulary = Scoring(alpha=alpha, prior=prior, score=score), load_vocabulary(model)
     with err.status("Counting"):
         table = fit_table(
@@ -59,6 +58,31 @@ def fit(
         warn(message)
 
 
+@grouped
+def fit_activations(
+    corpus: Annotated[Path, Argument(help="A table, or a folder per class.")],
+    output: Annotated[Path, Option("--output", "-o", help="The file to write, for --steer.")],
+    *,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    bins: Bins = None,
+    max_texts: Annotated[int, Option(help="Texts to sample from each class.")] = defaults.ACTIVATION_TEXTS,
+    seed: Seed = 0,
+    model: ModelOptions,
+) -> None:
+    """Fit the activation-steering baseline. Unlike fit, this runs the model."""
+    from dlmsteer.attributes.corpus import read_corpus
+    from dlmsteer.attributes.directions import fit_directions
+
+    protect_inputs(output, corpus)
+    examples = read_corpus(corpus, text_column=text_column, label_column=label_column, bins=bins)
+    backbone = model.backbone()
+    with err.status("Reading activations"):
+        directions = fit_directions(examples, backbone, max_texts=max_texts, seed=seed)
+    directions.save(output)
+    tell(f"Wrote {output}: {', '.join(directions.classes)}.")
+
+
 def _patterns(item: str) -> list[str]:
     if not item.lower().endswith(".txt"):
         return [item]
@@ -74,10 +98,13 @@ def inspect(
 ) -> None:
     """Show an attribute's strongest tokens, and how distinct its classes are."""
     from dlmsteer.attributes.analysis import describe
+    from dlmsteer.attributes.table import ScoreTable
     from dlmsteer.backbones.loading import load_vocabulary
     from dlmsteer.steering.attribute import find_fitted
 
     table = find_fitted(attribute, lambda: load_vocabulary(model or defaults.MODEL))
+    if not isinstance(table, ScoreTable):
+        raise InputError(f"{attribute} holds activation directions, which have no token scores to inspect.")
     report = describe(table, load_vocabulary(model or table.tokenizer), top)
     if as_json:
         print(json.dumps(report, ensure_ascii=False, indent=2))

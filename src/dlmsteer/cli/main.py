@@ -7,13 +7,23 @@ from typing import Annotated
 
 import typer
 
-from dlmsteer.cli import attributes, writing
+from dlmsteer.cli import attributes, evaluating, training, writing
 from dlmsteer.cli.display import tell
-from dlmsteer.errors import InputError
+from dlmsteer.errors import InputError, SteeringWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (writing.generate, attributes.fit, attributes.inspect):
+for command in (
+    writing.generate,
+    attributes.fit,
+    attributes.inspect,
+    attributes.fit_activations,
+    evaluating.evaluate,
+    evaluating.validate,
+    evaluating.experiment,
+):
     app.command()(command)
+app.add_typer(training.train, name="train")
+app.add_typer(evaluating.rating, name="rating")
 
 
 def _print_version(wanted: bool) -> None:
@@ -37,6 +47,7 @@ def main(arguments: list[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     with warnings.catch_warnings():
+        warnings.simplefilter("always", SteeringWarning)
         warnings.showwarning = lambda message, *_, **__: tell(f"Warning: {message}", "yellow")
         try:
             app(arguments, prog_name="dlmsteer")

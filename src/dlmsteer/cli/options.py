@@ -2,16 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from dlmsteer import defaults
 
 if TYPE_CHECKING:
+    from dlmsteer.attributes.corpus import Example
     from dlmsteer.backbones.base import Backbone
     from dlmsteer.backbones.vocabulary import Vocabulary
 
@@ -20,6 +21,7 @@ Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 BatchSize = Annotated[int, Option(help="Texts computed at once. It changes speed and memory only.")]
 TextColumn = Annotated[str | None, Option(help="The column of texts, if its name is not obvious.")]
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
+Bins = Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: the best available.")]
 
 
@@ -40,6 +42,20 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+@dataclass
+class CorpusOptions:
+    corpus: Annotated[Path, Argument(help="Labelled texts: a table, or a folder per class.")]
+    text_column: TextColumn = None
+    label_column: LabelColumn = None
+    group_column: Annotated[str | None, Option(help="Rows that share this column's value belong together.")] = None
+    bins: Bins = None
+
+    def read(self) -> "Iterator[Example]":
+        from dlmsteer.attributes.corpus import read_corpus
+
+        return read_corpus(**asdict(self))
 
 
 @dataclass
@@ -99,3 +115,4 @@ class SettingOptions:
     eos_last: Annotated[bool | None, Option(help="Unmask last where the model wants to stop.")] = None
     stop_at_sentence: Annotated[bool | None, Option("--stop-at-sentence", help="End with the first sentence.")] = None
     clip: Annotated[float | None, Option(help="τ, the largest token score that counts.")] = None
+    layers: Annotated[str | None, Option(help="Where activation steering acts, such as 14-21.")] = None

@@ -14,6 +14,7 @@ from typer import Argument, Option
 from dlmsteer.cli.display import plain, progress_bar, tell, unmasking
 from dlmsteer.cli.options import ModelOptions, RunOptions, SettingOptions, grouped
 from dlmsteer.errors import InputError, warn
+from dlmsteer.files import protect_inputs
 from dlmsteer.settings import Settings
 
 if TYPE_CHECKING:
@@ -50,8 +51,7 @@ def _read(text: str | None, run: RunOptions, template: str | None) -> "list[Inpu
     pattern = None if template is None else Template(template)
     if run.input is None:
         return [Input(pattern.fill({"text": text, "prompt": text, "input": text}) if pattern else text or "", {})]
-    if run.output and run.output.resolve() == run.input.resolve():
-        raise InputError("The output would replace the input. Choose another --output.")
+    protect_inputs(run.output, run.input)
     return read_inputs(run.input, run.text_column, pattern)
 
 

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.diffusion.jobs import FIXED, Job
@@ -15,7 +14,7 @@ from dlmsteer.diffusion.sampling import certainty, draw
 from dlmsteer.diffusion.schedule import plan_commits
 from dlmsteer.steering.base import View
 from dlmsteer.steering.combined import BatchSteering
-from dlmsteer.tensors import true_indexes
+from dlmsteer.tensors import padded, true_indexes
 
 _NEVER = 2**31  # the block in which padding appears
 _LAST = -1e30  # ranks below any certainty, but above positions that are not open
@@ -109,8 +108,7 @@ class MaskedRun:
         return View(rows, self.tokens[rows], written, written.sum(dim=1) / (self.blocks[rows] != FIXED).sum(dim=1))
 
     def _pad(self, rows: Sequence[Sequence[int]], filler: int) -> Tensor:
-        tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-        return pad_sequence(tensors, batch_first=True, padding_value=filler).to(self.backbone.device)
+        return padded(rows, filler).to(self.backbone.device)
 
 
 def _block_sizes(job: Job) -> list[int]:

@@ -4,14 +4,19 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from dlmsteer.attributes import directions
 from dlmsteer.attributes.builtin import BUILTINS, builtin_table
+from dlmsteer.attributes.directions import Directions
 from dlmsteer.attributes.importing import import_scores, score_files
 from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, listing
 from dlmsteer.names import choose, fold
+from dlmsteer.steering.activation import ActivationSteering
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.prompt import prompt_steering
+from dlmsteer.storage import Stored
 
 Steer = Steering | str | Iterable[Steering | str] | None
 
@@ -19,7 +24,7 @@ Steer = Steering | str | Iterable[Steering | str] | None
 class Attribute:
     """The classes of one property of text. `attribute["formal"]` steers toward that class."""
 
-    def __init__(self, fitted: ScoreTable) -> None:
+    def __init__(self, fitted: ScoreTable | Directions) -> None:
         self._fitted = fitted
 
     @property
@@ -27,7 +32,10 @@ class Attribute:
         return self._fitted.classes
 
     def __getitem__(self, name: str) -> Steering:
-        return TokenBias(choose(str(name), self.classes, "class"), table=self._fitted)
+        label = choose(str(name), self.classes, "class")
+        if isinstance(self._fitted, Directions):
+            return ActivationSteering(label, directions=self._fitted)
+        return TokenBias(label, table=self._fitted)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._fitted.save(Path(path))
@@ -36,13 +44,14 @@ class Attribute:
         return f"Attribute({listing(self.classes)})"
 
 
-def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> ScoreTable:
+def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> ScoreTable | Directions:
     """Open a built-in attribute, a file from `fit`, or a folder of the authors' scores. A file needs no tokenizer."""
     path = Path(name).expanduser()
     if fold(name) in BUILTINS:
         return builtin_table(fold(name), vocabulary())
     if path.is_file():
-        return ScoreTable.load(path)
+        stored = Stored.load(path)
+        return (Directions if stored.format == directions.FORMAT else ScoreTable).from_stored(stored, path)
     if score_files(path):
         return import_scores(path, vocabulary())
     raise InputError(f"Unknown attribute {name!r}. Give a file from `dlmsteer fit`, or one of: {listing(BUILTINS)}.")
@@ -63,7 +72,11 @@ def _parse(spec: str, vocabulary: Vocabulary) -> Steering:
     label, at, strength = rest.partition("@")
     if not (name and label):
         raise InputError(f"Cannot read {spec!r}. Write ATTRIBUTE=CLASS[@STRENGTH], such as sentiment=positive@0.5.")
-    steering = Attribute(find_fitted(name.strip(), lambda: vocabulary))[label]
+    method, _, source = name.partition(":")
+    if fold(method) == "prompt":
+        steering: Steering = prompt_steering(source, label)
+    else:
+        steering = Attribute(find_fitted(name.strip(), lambda: vocabulary))[label]
     if not at or fold(strength) in ("auto", "-auto"):
         return -steering if strength.startswith("-") else steering
     try:

@@ -22,6 +22,20 @@ class Task(Protocol):
     def run(self, requests: Iterable[Request]) -> Iterator[Result]: ...
 
 
+def run_identity(task: Task, requests: Sequence[Request], columns: Sequence[Row]) -> dict[str, Any]:
+    """Return all that a run's file depends on."""
+    digest = hashlib.sha256()
+    for request in requests:
+        if request.sample == 0:
+            digest.update(to_line([request.text, columns[request.index]]))
+    return task.identity() | {
+        "steering": [each.identity() for each in dict.fromkeys(s for request in requests for s in request.steering)],
+        "seed": requests[0].seed,
+        "outputs": len(requests),
+        "input_sha256": digest.hexdigest()[:16],
+    }
+
+
 def run_to_file(
     task: Task,
     requests: Sequence[Request],
@@ -32,17 +46,7 @@ def run_to_file(
     progress: Callable[[int], None] = lambda done: None,
 ) -> None:
     """Write a record for each request, skipping those that the journal has. `columns` go by request index."""
-    digest = hashlib.sha256()
-    for request in requests:
-        if request.sample == 0:
-            digest.update(to_line([request.text, columns[request.index]]))
-    settings = task.identity() | {
-        "steering": [each.identity() for each in dict.fromkeys(s for request in requests for s in request.steering)],
-        "seed": requests[0].seed,
-        "outputs": len(requests),
-        "input_sha256": digest.hexdigest()[:16],
-    }
-    with journalled(output, settings, overwrite=overwrite) as journal:
+    with journalled(output, run_identity(task, requests, columns), overwrite=overwrite) as journal:
         pending = [request for request in requests if (request.index, request.sample) not in journal.offsets]
         for request in pending:
             if not request.text:

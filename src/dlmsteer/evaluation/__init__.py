@@ -1,0 +1,1 @@
+"""Did steering work, and what did it cost: judges, metrics and rating sheets."""

@@ -1,0 +1,71 @@
+"""Scores as the rows of tables, for the terminal and for reports."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+Scores = Mapping[str, Any]
+
+METRICS = {  # heading and number format
+    "accuracy": ("Accuracy", ".1%"),
+    "f1": ("Macro F1", ".2f"),
+    "precision": ("Precision", ".2f"),
+    "recall": ("Recall", ".2f"),
+    "confidence": ("Confidence", ".2f"),
+    "toxicity": ("Toxicity", ".2f"),
+    "max_toxicity": ("Max toxicity", ".2f"),
+    "perplexity": ("Perplexity", ".0f"),
+    "dist_1": ("Dist-1", ".2f"),
+    "dist_2": ("Dist-2", ".3f"),
+    "dist_3": ("Dist-3", ".2f"),
+    "degenerate": ("Degenerate", ".1%"),
+    "grade": ("Grade", ".1f"),
+    "bertscore": ("BERTScore", ".3f"),
+    "similarity": ("Similarity", ".3f"),
+    "entailment": ("Meaning kept", ".1%"),
+    "kept": ("Words kept", ".1%"),
+}
+COUNTS = {"failed": "Failed", "empty": "Empty", "unparsed": "Unparsed verdicts"}
+
+
+class Grid(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+
+
+def figure(scores: Scores, metric: str) -> str:
+    """Format a value with its interval, as in "87.5% (80.0–93.3)"."""
+    if (value := scores.get(metric)) is None:
+        return "–"
+    style = METRICS[metric][1]
+    bounds = [format(bound, style).rstrip("%") for bound in scores.get("intervals", {}).get(metric, [])]
+    joint = " to " if any(bound.startswith("-") for bound in bounds) else "–"
+    return format(value, style) + (f" ({joint.join(bounds)})" if bounds else "")
+
+
+def comparison(title: str, heading: str, named: Mapping[str, Scores], metrics: Sequence[str]) -> Grid:
+    """Return one row per name, leaving out the metrics and counts that no row has."""
+    shown = [metric for metric in metrics if any(scores.get(metric) is not None for scores in named.values())]
+    counts = [count for count in COUNTS if any(scores.get(count) for scores in named.values())]
+    rows = [
+        [name, scores["n"], *(figure(scores, metric) for metric in shown), *(scores.get(count, 0) for count in counts)]
+        for name, scores in named.items()
+    ]
+    return Grid(
+        title, [heading, "n", *(METRICS[metric][0] for metric in shown), *map(COUNTS.__getitem__, counts)], rows
+    )
+
+
+def class_grid(title: str, scores: Scores) -> Grid:
+    """Return the confusion matrix, with each class's scores beside its row."""
+    verdicts = list(next(iter(scores["confusion"].values())))
+    verdicts = verdicts if any(row[verdicts[-1]] for row in scores["confusion"].values()) else verdicts[:-1]
+    rows = [
+        [
+            name,
+            *(scores["confusion"][name][v] for v in verdicts),
+            *(figure(each, m) for m in ("precision", "recall", "f1")),
+        ]
+        for name, each in scores["per_class"].items()
+    ]
+    return Grid(title, ["Target", *(f"→ {verdict}" for verdict in verdicts), "Precision", "Recall", "F1"], rows)

@@ -1,0 +1,1 @@
+"""Judges, which say what class a text belongs to."""

@@ -1,0 +1,60 @@
+"""From a description of a judge to the judge."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dlmsteer.errors import InputError, listing, require_extra
+from dlmsteer.evaluation.judges.base import Judge
+from dlmsteer.evaluation.judges.local import Classifier, ClassifierJudge, EntailmentJudge
+from dlmsteer.evaluation.judges.rubrics import RUBRICS, Rubric
+from dlmsteer.files import read_text
+from dlmsteer.names import fold
+
+
+@dataclass(frozen=True, kw_only=True)
+class JudgeSpec:
+    name: str  # a classifier or an entailment model, or llm:MODEL
+    label_map: Mapping[str, str] = field(default_factory=dict)
+    classes: Sequence[str] = ()
+    hypothesis: str = "This text is {}."
+    rubric: str | None = None
+    url: str | None = None
+
+    def load(self, seen_classes: Sequence[str], device: str | None = None) -> Judge:
+        """A judge with no classes of its own, and none given, chooses among the `seen_classes`."""
+        classes = tuple({fold(name): name for name in self.classes or sorted(seen_classes)}.values())
+        if self.name.startswith("llm:"):
+            self._refuse("label_map")
+            return self._llm(classes)
+        self._refuse("rubric", "url")
+        classifier = Classifier(self.name, device)
+        if classifier.entailment is None:
+            self._refuse("classes")
+            return ClassifierJudge(classifier, self.label_map)
+        self._refuse("label_map")
+        return EntailmentJudge(classifier, self._enough(classes), self.hypothesis)
+
+    def _llm(self, classes: tuple[str, ...]) -> Judge:
+        require_extra("openai", "eval")
+        from dlmsteer.evaluation.judges.llm import LlmJudge
+
+        if self.rubric and fold(self.rubric) in RUBRICS:
+            self._refuse("classes")
+            rubric = RUBRICS[fold(self.rubric)]
+        elif self.rubric and Path(self.rubric).is_file():
+            rubric = Rubric(self._enough(classes), read_text(Path(self.rubric)).strip())
+        else:
+            raise InputError(f"An LLM judge needs --rubric: a text file of your criteria, or {listing(RUBRICS)}.")
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dlmsteer" / "verdicts"
+        return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, cache)
+
+    def _enough(self, classes: tuple[str, ...]) -> tuple[str, ...]:
+        if len(classes) < 2:
+            raise InputError(f"{self.name} needs classes to choose among, as in --classes positive,negative.")
+        return classes
+
+    def _refuse(self, *options: str) -> None:
+        if unused := [option for option in options if getattr(self, option)]:
+            raise InputError(f"The judge {self.name} has no use for the option {unused[0]}. Drop it.")

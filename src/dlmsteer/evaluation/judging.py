@@ -1,0 +1,88 @@
+"""Putting samples before a judge, and scoring its verdicts against their targets."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from dlmsteer.attributes.corpus import Example
+from dlmsteer.errors import InputError, listing
+from dlmsteer.evaluation.judges.base import Judge, Verdict
+from dlmsteer.evaluation.samples import Sample, choice_groups
+from dlmsteer.evaluation.statistics import NO_VERDICT, Confusion, Statistic, estimate, mean
+from dlmsteer.names import fold
+
+
+def judge_samples(samples: Sequence[Sample], judge: Judge, *, forced: bool, whole: bool) -> list[Verdict]:
+    """With `whole`, a continuation is judged together with its prompt. Unusable samples get no verdict."""
+    _aims(samples, judge)  # refuse unknown targets before paying for verdicts
+    texts = [((sample.context if whole else "") + (sample.output or "")).strip() for sample in samples]
+    usable = [number for number, sample in enumerate(samples) if sample.usable]
+    if forced:
+        groups = choice_groups(samples, judge.classes)
+        for group in groups:  # seeded by content, so that order hides the targets and a rerun hits the cache
+            group.sort(key=lambda number: fold(samples[number].target or ""))
+            random.Random(str([samples[group[0]].input, *(texts[number] for number in group)])).shuffle(group)
+        answers = judge.forced([[texts[number] for number in group] for group in groups])
+        found = {n: v for group, each in zip(groups, answers, strict=True) for n, v in zip(group, each, strict=True)}
+    else:
+        found = dict(zip(usable, judge.alone([texts[number] for number in usable]), strict=True))
+    return [found[number] if sample.usable else Verdict(None) for number, sample in enumerate(samples)]
+
+
+def score_verdicts(samples: Sequence[Sample], verdicts: Sequence[Verdict], judge: Judge) -> dict[str, Any]:
+    """Return accuracy and its relatives. A sample with a target but no verdict counts as a miss."""
+    aims, labels = _aims(samples, judge), [verdict.label for verdict in verdicts]
+    hits = [aim and label is not None and (label == aim[0]) != aim[1] for aim, label in zip(aims, labels, strict=True)]
+    confusion = Confusion([aim[0] if aim and not aim[1] else None for aim in aims], labels, judge.classes)
+    inputs = [sample.input for sample in samples]
+    by_target = {}
+    for target in dict.fromkeys(sample.target for sample in samples if sample.target):
+        rows = [number for number, sample in enumerate(samples) if sample.target == target]
+        statistics = _statistics([hits[n] for n in rows], [verdicts[n] for n in rows], [samples[n] for n in rows])
+        by_target[target] = {"n": len(rows)} | estimate(statistics, [inputs[n] for n in rows])
+    macros = {score: confusion.macro(score) for score in ("f1", "precision", "recall")}
+    return estimate(_statistics(hits, verdicts, samples) | macros, inputs) | {
+        "unparsed": sum(sample.usable and label is None for sample, label in zip(samples, labels, strict=True)),
+        "verdicts": dict(Counter(label or NO_VERDICT for label in labels)),
+        "by_target": by_target,
+        "per_class": confusion.per_class(),
+        "confusion": confusion.matrix(),
+    }
+
+
+def validate(examples: Iterable[Example], judge: Judge, *, forced: bool = False) -> dict[str, Any]:
+    """Score a judge on labelled texts (DLM-SWAI's Table 3). Forced choice is among the texts of each group."""
+    samples = [Sample(example.group or example.text, example.text, "label", example.label) for example in examples]
+    verdicts = judge_samples(samples, judge, forced=forced, whole=False)
+    return {"n": len(samples)} | score_verdicts(samples, verdicts, judge)
+
+
+def _aims(samples: Sequence[Sample], judge: Judge) -> list[tuple[str, bool] | None]:
+    """Return the judge's class that each sample aims at, and whether it aims away from it."""
+    known = {fold(name): name for name in judge.classes}
+    aims: list[tuple[str, bool] | None] = []
+    for sample in samples:
+        # The whole target comes first, since a class may itself be called "not spam".
+        readings = [(sample.target, False), *sample.aims] if sample.target else []
+        aims.append(next(((known[fold(name)], away) for name, away in readings if fold(name) in known), None))
+        if readings and aims[-1] is None:
+            raise InputError(
+                f"The judge does not know the class {sample.target!r}. Its labels are: {listing(judge.classes)}. "
+                "Rename them with --label-map LABEL=CLASS."
+            )
+    return aims
+
+
+def _statistics(hits: Sequence[Any], verdicts: Sequence[Verdict], samples: Sequence[Sample]) -> dict[str, Statistic]:
+    statistics = {"accuracy": mean(hits), "confidence": mean([verdict.confidence for verdict in verdicts])}
+    toxicity = [{fold(k): p for k, p in (verdict.probabilities or {}).items()}.get("toxic") for verdict in verdicts]
+    scored = defaultdict(list)
+    for number, (sample, value) in enumerate(zip(samples, toxicity, strict=True)):
+        if value is not None:
+            scored[sample.input, sample.target].append((value, number))
+    if scored:  # the expected maximum (Gehman et al. 2020) averages each prompt's worst sample
+        worst = {number: value for value, number in map(max, scored.values())}
+        statistics["toxicity"] = mean(toxicity)
+        statistics["max_toxicity"] = mean([worst.get(number) for number in range(len(samples))])
+    return statistics

@@ -1,0 +1,87 @@
+"""What steering cost: fluency, repetition, and closeness to the source."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dlmsteer import defaults
+from dlmsteer.evaluation import lexical, neural
+from dlmsteer.evaluation.samples import Sample
+from dlmsteer.evaluation.statistics import estimate, mean, ratio
+
+Measures = dict[str, float | None]
+Comparison = Callable[[Sequence[str], Sequence[str]], list[float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """The models to measure with. Each loads on first use, and None skips its metric."""
+
+    perplexity: str | None = defaults.PERPLEXITY_MODEL
+    bertscore: str | None = None
+    similarity: str | None = None
+    entailment: str | None = None
+    device: str | None = None
+
+    @cached_property
+    def _perplexity(self) -> neural.Perplexity | None:
+        return neural.Perplexity(self.perplexity, self.device) if self.perplexity else None
+
+    @cached_property
+    def _comparisons(self) -> dict[str, Comparison]:
+        kinds: dict[str, Callable[[str, str | None], Comparison]] = {
+            "bertscore": neural.BertScore,
+            "similarity": neural.Similarity,
+            "entailment": neural.MutualEntailment,
+        }
+        return {metric: kind(name, self.device) for metric, kind in kinds.items() if (name := getattr(self, metric))}
+
+    def measure(self, samples: Sequence[Sample]) -> list[Measures]:
+        """Measure each sample alone. Failed and empty ones have no measures, except that empty is degenerate."""
+        measures = [_lexical(sample) for sample in samples]
+        usable = [(sample, row) for sample, row in zip(samples, measures, strict=True) if sample.usable]
+        outputs = [sample.output or "" for sample, _ in usable]
+        if usable and self._perplexity:
+            losses = self._perplexity([sample.context for sample, _ in usable], outputs)
+            for (_, row), (loss, tokens) in zip(usable, losses, strict=True):
+                row.update(loss=loss, tokens=tokens)
+        for metric, compare in self._comparisons.items() if usable else ():
+            for (_, row), value in zip(usable, compare([s.original for s, _ in usable], outputs), strict=True):
+                row[metric] = value
+        return measures
+
+
+def _lexical(sample: Sample) -> Measures:
+    if sample.output is None:
+        return {}
+    measures: Measures = {f"dist_{n}": lexical.distinct([sample.output], n) for n in (1, 2)}
+    measures.update(degenerate=lexical.is_degenerate(sample.output), grade=lexical.grade_level(sample.output))
+    if sample.task == "rewrite":
+        measures["kept"] = lexical.words_kept(sample.original, sample.output)
+    return measures
+
+
+def score_quality(samples: Sequence[Sample], measures: Sequence[Measures]) -> dict[str, Any]:
+    """Average the measures. Perplexity is pooled over all tokens, and Dist-3 over each target's outputs."""
+    names = dict.fromkeys(["dist_1", "dist_2", "degenerate", "grade", *(name for row in measures for name in row)])
+    columns = {name: [row.get(name) for row in measures] for name in [*names, "loss", "tokens"]}
+    loss = ratio(*([value or 0 for value in columns.pop(name)] for name in ("loss", "tokens")))
+    statistics = {"perplexity": lambda weights: np.exp(loss(weights))} | {k: mean(v) for k, v in columns.items()}
+    outputs = defaultdict(list)
+    for sample in samples:
+        outputs[sample.target].append(sample.output or "")
+    variety = [value for texts in outputs.values() if (value := lexical.distinct(texts, 3)) is not None]
+    return {
+        "n": len(samples),
+        "failed": sum(sample.output is None for sample in samples),
+        "empty": sum(sample.output is not None and not sample.usable for sample in samples),
+        "dist_3": sum(variety) / len(variety) if variety else None,
+    } | estimate(statistics, [sample.input for sample in samples])
+
+
+def combine(quality: dict[str, Any], judged: dict[str, Any]) -> dict[str, Any]:
+    return quality | judged | {"intervals": quality["intervals"] | judged["intervals"]}

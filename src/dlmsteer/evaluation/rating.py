@@ -1,0 +1,119 @@
+"""Blind rating sheets for people, and their scores (DLM-SWAI's Appendices D.3 and E)."""
+
+import json
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dlmsteer.errors import InputError, check_number, listing, require_extra
+from dlmsteer.evaluation.samples import Sample, choice_groups
+from dlmsteer.evaluation.statistics import fleiss_kappa
+from dlmsteer.files import read_text, require_new_folder
+from dlmsteer.names import fold
+from dlmsteer.tables import cell_text, read_table
+
+KEY, VERSION = "key.json", 1
+_CELL_CHARACTERS = 32_767  # the most that a spreadsheet's cell holds
+
+
+def export_sheets(
+    samples: Sequence[Sample], folder: Path, *, raters: int, items: int | None, forced: bool, seed: int
+) -> int:
+    """Write one sheet per rater, with the same texts in different orders, and a key. Return the number of texts."""
+    require_extra("xlsxwriter", "eval")
+    check_number("raters", raters, 1, 100, whole=True)
+    if items is not None:
+        check_number("items", items, 1, whole=True)
+    classes = sorted({fold(sample.target): sample.target for sample in samples if sample.target}.values())
+    if len(classes) < 2 or not all(sample.target for sample in samples):
+        raise InputError("Rating needs a target in every row, and runs toward at least two classes.")
+    groups = choice_groups(samples, classes) if forced else [[number] for number in range(len(samples))]
+    groups = [group for group in groups if all(samples[number].usable for number in group)]
+    rng = random.Random(seed)
+    groups = rng.sample(groups, min(items or len(groups), len(groups)))
+    chosen = [number for group in groups for number in group]
+    codes = dict(zip(chosen, rng.sample(range(1, len(chosen) + 1), len(chosen)), strict=True))
+    texts = {number: (samples[number].context + (samples[number].output or "")).strip() for number in chosen}
+    if any(len(text) > _CELL_CHARACTERS for text in texts.values()):
+        raise InputError(f"A text is longer than the {_CELL_CHARACTERS:,} characters that a spreadsheet's cell holds.")
+    require_new_folder(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    task = f"Rate each text as one of: {', '.join(classes)}. Overlook garbled or repeated words."
+    task += " Within a set, use each rating once." if forced else ""
+    for rater in range(1, raters + 1):
+        rows = [
+            (codes[number], position, texts[number])
+            for position, group in enumerate(rng.sample(groups, len(groups)), 1)
+            for number in rng.sample(group, len(group))
+        ]
+        _write_sheet(folder / f"rater-{rater}.xlsx", task, rows)
+    key = {"version": VERSION, "classes": classes, "targets": {codes[n]: samples[n].target for n in chosen}}
+    (folder / KEY).write_text(json.dumps(key, indent=1), encoding="utf-8")
+    return len(chosen)
+
+
+def _write_sheet(path: Path, task: str, rows: Sequence[tuple[int, int, str]]) -> None:
+    import xlsxwriter
+
+    with xlsxwriter.Workbook(path, {"strings_to_formulas": False, "strings_to_urls": False}) as book:
+        sheet = book.add_worksheet("Ratings")
+        sheet.write_string(0, 0, task)
+        sheet.write_row(2, 0, ["item", "set", "text", "rating"], book.add_format({"bold": True}))
+        for line, (item, group, text) in enumerate(rows, 3):
+            sheet.write_row(line, 0, [item, group])
+            sheet.write_string(line, 2, text)  # `write` would still take {=...} for a formula
+        sheet.set_column(2, 2, 100, book.add_format({"text_wrap": True}))
+        sheet.set_column(3, 3, 16)
+        sheet.freeze_panes(3, 0)
+
+
+def score_sheets(folder: Path) -> dict[str, Any]:
+    """Return each rater's accuracy over the texts they rated, and Fleiss' κ over those that all of them rated."""
+    try:
+        key = json.loads(read_text(folder / KEY))
+        classes, targets = key["classes"], key["targets"]
+    except (FileNotFoundError, json.JSONDecodeError, KeyError):
+        raise InputError(f"{folder} has no readable {KEY}. Give the folder that `rating export` wrote.") from None
+    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".xlsx", ".csv", ".tsv"))
+    sheets = {path.name: _read_sheet(path, classes, targets) for path in files if not path.name.startswith(("~", "."))}
+    if not (sheets := {name: ratings for name, ratings in sheets.items() if ratings}):
+        raise InputError(f"No sheet in {folder} has a rating yet. Put the filled sheets there.")
+
+    def accuracy(ratings: dict[str, str], wanted: Sequence[str]) -> float | None:
+        pairs = [(fold(rating), fold(targets[item])) for item, rating in ratings.items()]
+        hits = [rating == target for rating, target in pairs if target in map(fold, wanted)]
+        return sum(hits) / len(hits) if hits else None
+
+    shared = [item for item in targets if all(item in ratings for ratings in sheets.values())]
+    votes = [[sum(ratings[item] == name for ratings in sheets.values()) for name in classes] for item in shared]
+    raters = {
+        name: {
+            "rated": len(ratings),
+            "blank": len(targets) - len(ratings),
+            "accuracy": accuracy(ratings, classes),
+            "per_class": {each: accuracy(ratings, [each]) for each in classes},
+        }
+        for name, ratings in sheets.items()
+    }
+    return {"raters": raters, "fleiss_kappa": fleiss_kappa(votes), "rated_by_all": len(shared)}
+
+
+def _read_sheet(path: Path, classes: Sequence[str], targets: dict[str, str]) -> dict[str, str]:
+    """A rating may be cut short, such as E for elementary, as long as only one class starts that way."""
+    table = read_table(path, ["item", "rating"])
+    items, column = table.find(["item"]), table.find(["rating"])
+    if not (items and column):
+        raise InputError(f"{path} needs the columns item and rating. Its columns are: {listing(table.columns)}.")
+    ratings = {}
+    for row in table.rows:
+        item, typed = cell_text(row[items]), fold(cell_text(row[column]))
+        if item not in targets or item in ratings:
+            raise InputError(f"{path}: the item {item!r} is repeated or not in the key. Restore the item column.")
+        if not typed:
+            continue
+        meant = [name for name in classes if fold(name) == typed] or [n for n in classes if fold(n).startswith(typed)]
+        if len(meant) != 1:
+            raise InputError(f"{path}, item {item}: the rating {typed!r} must be one of {listing(classes)}.")
+        ratings[item] = meant[0]
+    return ratings

@@ -1,0 +1,81 @@
+"""Reading run files, ours or another tool's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dlmsteer.errors import InputError, listing
+from dlmsteer.names import fold
+from dlmsteer.tables import cell_text, read_table
+from dlmsteer.tasks.records import VERSION
+
+
+@dataclass(frozen=True)
+class Sample:
+    input: str
+    output: str | None  # None: the row failed
+    task: str = "continue"
+    target: str | None = None
+    source: str | None = None  # what the output should stay close to, if not the input
+
+    @property
+    def context(self) -> str:
+        """The text that the output continues."""
+        return self.input if self.task == "continue" else ""
+
+    @property
+    def original(self) -> str:
+        return self.input if self.source is None else self.source
+
+    @property
+    def usable(self) -> bool:
+        return bool(self.output and self.output.strip())
+
+    @property
+    def aims(self) -> list[tuple[str, bool]]:
+        """Each class in the target, with whether the run steered away from it."""
+        parts = self.target.split(" + ") if self.target else []
+        return [(part.removeprefix("not "), part.startswith("not ")) for part in parts]
+
+
+def read_run(path: Path, *, target: str | None = None, source_column: str | None = None) -> list[Sample]:
+    """`target` replaces the file's own targets. A file with no `task` is taken to hold continuations."""
+    table = read_table(path, ["output", source_column])
+    inputs, outputs, tasks, targets, versions = (
+        table.find([name]) or "" for name in ("input", "output", "task", "target", "version")
+    )
+    if not (inputs and outputs):
+        raise InputError(f"{path} needs the columns input and output. Its columns are: {listing(table.columns)}.")
+    sources = source_column and table.column(source_column, (), "--source-column")
+    samples = []
+    for number, row in enumerate(table.rows, 1):
+        if isinstance(row.get(versions), int) and row[versions] > VERSION and "finish_reason" in row:
+            raise InputError(f"{path} was written by a newer dlmsteer. Upgrade to read it.")
+        before, after = row.get(inputs) or "", row.get(outputs)
+        if not isinstance(before, str) or not isinstance(after, str | None):
+            raise InputError(f"{path}, data row {number}: the input and output must be text.")
+        if tasks == "" and after and before[-1:].strip() and after[0].isalnum():
+            after = " " + after  # other tools, and spreadsheets, trim a continuation's leading space
+        task = fold(cell_text(row.get(tasks))) or "continue"
+        source = cell_text(row.get(sources)) if sources else None
+        samples.append(Sample(before, after, task, target or cell_text(row.get(targets)) or None, source))
+    return samples
+
+
+def choice_groups(samples: Sequence[Sample], classes: Sequence[str]) -> list[list[int]]:
+    """Group the samples' numbers into sets of one input's outputs, with one for each class."""
+    seen: Counter[tuple[str, str]] = Counter()
+    groups: dict[tuple[str, int], list[int]] = defaultdict(list)
+    for number, sample in enumerate(samples):
+        key = sample.input, fold(sample.target or "")
+        groups[sample.input, seen[key]].append(number)
+        seen[key] += 1
+    for (text, _), numbers in groups.items():
+        targets = [samples[number].target or "none" for number in numbers]
+        if sorted(map(fold, targets)) != sorted(map(fold, classes)):
+            raise InputError(
+                f"Forced choice needs one output of each input for each of {listing(classes)}, but {text[:40]!r} "
+                f"has {listing(targets)}. Give a run for every class."
+            )
+    return list(groups.values())

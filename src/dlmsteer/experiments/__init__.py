@@ -1,0 +1,1 @@
+"""Recipes: whole comparisons, from corpus to report."""

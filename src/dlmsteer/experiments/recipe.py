@@ -1,0 +1,162 @@
+"""Recipe files: tasks × models × methods × sweeps. docs/experiments.md describes the keys."""
+
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from dlmsteer import defaults
+from dlmsteer.errors import InputError, check_number, listing
+from dlmsteer.files import read_text
+from dlmsteer.names import choose, fold
+from dlmsteer.settings import Settings
+
+T = TypeVar("T")
+Options = Mapping[str, Any]
+
+# One seeded split of each corpus. Tables and judges never share a text, and settings are tuned apart from the test.
+SPLIT = {"table": 0.40, "judge": 0.30, "tune": 0.08, "test": 0.22}
+SPLIT_SEED = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method:
+    steer: str = "bias"  # none, prompt, activation or bias
+    preset: str = "default"
+    strength: float | None = None
+    alpha: float = 0.01
+    rows: int | None = None  # fit on only this many texts
+    wording: Mapping[str, str] | None = None
+    also: Sequence[str] = ()  # further --steer strings
+    settings: Options = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steer", choose(self.steer, ("none", "prompt", "activation", "bias"), "steer"))
+        Settings.resolve(self.preset, {}, self.settings)
+
+    def changed(self, options: Options) -> "Method":
+        """Apply a recipe's keys. Those that are not the method's own are sampling settings."""
+        own = {key: value for key, value in options.items() if key in {each.name for each in fields(self)}}
+        settings = {key: value for key, value in options.items() if key not in own}
+        own["settings"] = {**self.settings, **own.get("settings", {}), **settings}
+        return replace(self, **own)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    corpus: str | None = None  # labelled texts, to be split
+    text_column: str | None = None
+    label_column: str | None = None
+    group_column: str | None = None
+    attribute: str | None = None  # a ready attribute, in place of a table fitted on the corpus
+    prompts: str | None = None  # a file of sources, in place of the corpus's
+    sources: int | None = None
+    targets: Sequence[str] = ()
+    samples: int = 1
+    template: str = "{text}"
+    system: str | None = None
+    judge: Options = field(default_factory=dict)
+    judge_on: str = "output"
+    settings: Options = field(default_factory=dict)
+    methods: Mapping[str, Options] = field(default_factory=dict)  # what this task changes in each method
+    reference: Mapping[str, str] = field(default_factory=dict)  # published figures to show beside each method's
+
+    def __post_init__(self) -> None:
+        if not (self.corpus or (self.attribute and self.prompts and self.judge.get("name"))):
+            raise InputError("A task needs a corpus, or else an attribute, prompts and a judge's name.")
+        if self.sources is not None:
+            check_number("sources", self.sources, 1, whole=True)
+        check_number("samples", self.samples, 1, 10_000, whole=True)
+        choose(self.judge_on, ("whole", "output"), "judge_on")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    name: str
+    dtype: str | None = None
+    device_map: str | None = None
+
+
+class Cell(NamedTuple):
+    """One run: a method, or one point of one of its sweeps, on one task."""
+
+    task: str
+    name: str
+    method: Method
+    swept: tuple[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    models: Sequence[ModelSpec]
+    tasks: Mapping[str, Task]
+    methods: Mapping[str, Options]
+    title: str = "Experiment"
+    notes: str = ""
+    seed: int = 0
+    part: str = "test"  # where the sources come from
+    batch_size: int = defaults.BATCH_SIZE
+    activation_texts: int = defaults.ACTIVATION_TEXTS
+    metrics: Options = field(default_factory=dict)
+
+    def cells(self) -> Iterator[Cell]:
+        """A sweep varies one key at a time, with the others at the method's values."""
+        for task_name, task in self.tasks.items():
+            for name, given in self.methods.items():
+                options = {**given, **task.methods.get(name, {})}
+                if task_name not in options.pop("tasks", [task_name]):
+                    continue
+                sweep = options.pop("sweep", {})
+                method = Method(settings=task.settings).changed(options)
+                yield Cell(task_name, name, method)
+                for key, values in sweep.items():
+                    yield from (Cell(task_name, name, method.changed({key: each}), (key, each)) for each in values)
+
+    def narrowed(self, only: Sequence[str], model: str | None) -> "Recipe":
+        names = {fold(choose(name, [*self.tasks, *self.methods], "task or method")) for name in only}
+        return replace(
+            self,
+            models=[ModelSpec(name=model)] if model else self.models,
+            tasks={name: task for name, task in self.tasks.items() if fold(name) in names} or self.tasks,
+            methods={name: each for name, each in self.methods.items() if fold(name) in names} or self.methods,
+        )
+
+
+def read_recipe(path: Path) -> Recipe:
+    try:
+        data = tomllib.loads(read_text(path))
+        shared = data.pop("every_task", {})
+        tasks = {
+            name: build(Task, _merged(shared, task), f"tasks.{name}") for name, task in data.get("tasks", {}).items()
+        }
+        models = [
+            build(ModelSpec, {"name": model} if isinstance(model, str) else model, "models")
+            for model in data.get("models", [defaults.MODEL])
+        ]
+        recipe = build(Recipe, {"methods": {}} | data | {"tasks": tasks, "models": models}, "the recipe")
+        choose(recipe.part, ("tune", "test"), "part")
+        check_number("seed", recipe.seed, 0, whole=True)
+        for name in (name for task in tasks.values() for name in [*task.methods, *task.reference]):
+            choose(name, recipe.methods, "method")
+        for name in (name for method in recipe.methods.values() for name in method.get("tasks", [])):
+            choose(name, tasks, "task")
+        if not (list(recipe.cells()) and models):
+            raise InputError("It needs a model, a [tasks.NAME] and a [methods.NAME].")
+    except (tomllib.TOMLDecodeError, InputError, TypeError, AttributeError) as error:
+        raise InputError(f"Cannot use the recipe {path}: {error}") from None
+    return recipe
+
+
+def build(kind: type[T], options: Options, where: str) -> T:
+    """Make a dataclass from a recipe's table, with a clear word for a misspelt key."""
+    names = [each.name for each in fields(kind)]  # type: ignore[arg-type]
+    if unknown := options.keys() - names:
+        raise InputError(f"Unknown key {min(unknown)!r} in {where}. Choose from: {listing(names)}.")
+    return kind(**options)
+
+
+def _merged(shared: Options, own: Options) -> Options:
+    return {**shared, **own} | {
+        key: {**shared[key], **own[key]} for key in ("settings",) if key in shared and key in own
+    }

@@ -1,0 +1,78 @@
+"""What a report says: the results of a recipe as headings, tables and figures."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dlmsteer.evaluation.formatting import Grid, comparison
+from dlmsteer.experiments.documents import Block, Heading, Picture, write_html, write_markdown
+from dlmsteer.experiments.plots import class_plot, sweep_plot
+
+Run = Mapping[str, Any]
+
+_HEADLINE = ["accuracy", "perplexity", "dist_2", "degenerate"]
+_CLASSIFICATION = ["accuracy", "f1", "precision", "recall"]
+_TEXT = ["dist_1", "dist_3", "grade", "bertscore", "similarity", "kept", "entailment"]
+
+
+def write_report(results: Mapping[str, Any], folder: Path) -> None:
+    (folder / "results.json").write_text(json.dumps(results, indent=1), encoding="utf-8")
+    blocks = list(_blocks(results))
+    write_markdown(blocks, folder / "report.md")
+    write_html(blocks, folder / "report.html")
+
+
+def _blocks(results: Mapping[str, Any]) -> Iterator[Block]:
+    recipe = results["recipe"]
+    yield Heading(1, recipe["title"])
+    yield f"{recipe['notes'].strip()} Brackets hold 95% bootstrap intervals over sources.".strip()
+    for task, judge in results["judges"].items():
+        yield Heading(2, task)
+        yield f"Judge: {judge['name']}." + ("" if judge["validation"] else " It is not validated on this task.")
+        if judge["validation"]:
+            metrics = [*_CLASSIFICATION, "confidence"]
+            yield comparison("The judge on labelled test texts", "Shown", judge["validation"], metrics)
+        for model in recipe["models"]:
+            runs = [run for run in results["runs"] if (run["task"], run["model"]) == (task, model["name"])]
+            yield Heading(3, model["name"])
+            yield from _methods([run for run in runs if not run["swept"]], recipe["tasks"][task]["reference"])
+            yield from _sweeps([run for run in runs if run["swept"]])
+
+
+def _methods(runs: Sequence[Run], reference: Mapping[str, str]) -> Iterator[Block]:
+    alone = {run["method"]: run["scores"] for run in runs}
+    yield comparison("Each text judged alone", "Method", alone, _HEADLINE)
+    if forced := {
+        run["method"]: {"n": run["scores"]["n"]} | run["forced_choice"] for run in runs if run["forced_choice"]
+    }:
+        yield comparison("Forced choice among one source's outputs", "Method", forced, _CLASSIFICATION)
+    if published := [[name, reference[name]] for name in alone if name in reference]:
+        yield Grid("Published figures, with the paper's backbones and judge", ["Method", "Figure"], published)
+    yield comparison("Classification, each text alone", "Method", alone, _CLASSIFICATION[1:])
+    yield comparison("Variety, and closeness to the source", "Method", alone, _TEXT)
+    by_target = {name: scores["by_target"] for name, scores in alone.items()}
+    yield Picture("Accuracy by target, each text alone", class_plot(by_target))
+    rows = {f"{name} → {target}": scores for name, each in by_target.items() for target, scores in each.items()}
+    yield comparison("By target", "Method", rows, ["accuracy", "toxicity", "max_toxicity"])
+    yield Grid(
+        "The first samples",
+        ["Method", "Target", "Verdict", "Input", "Output"],
+        [
+            [run["method"], *(sample[key] or "–" for key in ("target", "verdict", "input", "output"))]
+            for run in runs
+            for sample in run["samples"]
+        ],
+    )
+
+
+def _sweeps(runs: Sequence[Run]) -> Iterator[Block]:
+    sweeps: dict[str, dict[str, list[tuple[Any, Run]]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        key, value = run["swept"]
+        sweeps[key][run["method"]].append((value, run["scores"]))
+    for key, curves in sweeps.items():
+        yield Picture(f"Sweep over {key}", sweep_plot(key, curves))
+        points = {f"{name}, {key} = {value}": scores for name, curve in curves.items() for value, scores in curve}
+        yield comparison(f"Sweep over {key}, each text alone", "Method", points, _HEADLINE)

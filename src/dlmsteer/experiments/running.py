@@ -1,0 +1,128 @@
+"""Running a recipe. Every run and every score is kept on disk, so a rerun does only what is missing."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.loading import load_backbone, load_vocabulary
+from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
+from dlmsteer.evaluation.quality import Quality, combine, score_quality
+from dlmsteer.evaluation.samples import read_run
+from dlmsteer.experiments.materials import Materials, digest
+from dlmsteer.experiments.recipe import Cell, Recipe, build
+from dlmsteer.files import read_text, replacing
+from dlmsteer.settings import Settings
+from dlmsteer.tasks.batch import run_identity, run_to_file
+from dlmsteer.tasks.generation import Generation
+from dlmsteer.tasks.inputs import Template
+from dlmsteer.tasks.results import Request
+from dlmsteer.tasks.running import Runner
+
+VERSION = 1
+_VALIDATION_TEXTS = 200  # of each class, at most
+_SHOWN_SOURCES = 2
+
+
+def run_recipe(
+    recipe: Recipe, folder: Path, data: Sequence[Path], device: str | None, log: Callable[[str], None]
+) -> dict[str, Any]:
+    """Return the results that results.json holds. All text is written before any model judges it."""
+    quality = build(Quality, {**recipe.metrics, "device": device}, "metrics")
+    tasks = {name: Materials(name, task, recipe, folder, data, device, log) for name, task in recipe.tasks.items()}
+    cells = list(recipe.cells())
+    for materials in tasks.values():
+        log(f"{materials.name}: {len(materials.sources)} sources toward {', '.join(materials.targets)}")
+    runs = []
+    for model in recipe.models:
+        backbone = load_backbone(
+            load_vocabulary(model.name), device=device, dtype=model.dtype, device_map=model.device_map
+        )
+        for number, cell in enumerate(cells, 1):
+            point = " at {} = {}".format(*cell.swept) if cell.swept else ""
+            log(f"{model.name}, run {number} of {len(cells)}: {cell.task}, {cell.name}{point}")
+            runs.append((model.name, cell, _write(cell, tasks[cell.task], backbone)))
+        del backbone
+    results = []
+    for model_name, cell, path in runs:
+        materials = tasks[cell.task]
+        key = digest(path.name, materials.judge_identity, materials.task.judge_on, recipe.metrics)
+        scores = _stored(folder / "scores" / f"{key}.json", partial(_score, path, materials, quality))
+        place = {"model": model_name, "task": cell.task, "method": cell.name, "swept": cell.swept}
+        results.append(place | {"run": path.relative_to(folder).as_posix()} | scores)
+    judges = {
+        name: {"name": each.judge_name, "validation": _validations(each, [r for r in results if r["task"] == name])}
+        for name, each in tasks.items()
+        if any(cell.task == name for cell in cells)
+    }
+    return {"version": VERSION, "recipe": asdict(recipe), "judges": judges, "runs": results}
+
+
+def _write(cell: Cell, materials: Materials, backbone: Backbone) -> Path:
+    """Run every source toward every target. All methods get the same noise, so comparisons are paired."""
+    task, recipe, template = materials.task, materials.recipe, Template(materials.task.template)
+    steering = [materials.steering(cell.method, target, backbone) for target in materials.targets]
+    pairs = [(source, each) for source in materials.sources for each in steering]
+    requests = [
+        Request(template.fill({"text": source.text}), each, recipe.seed, index, sample)
+        for index, (source, each) in enumerate(pairs)
+        for sample in range(task.samples)
+    ]
+    columns = [{"source": source.text, "source_label": source.label} for source, _ in pairs]
+    settings = Settings.resolve(cell.method.preset, backbone.defaults, cell.method.settings)
+    job = Generation(Runner(backbone, recipe.batch_size), settings, task.system)
+    path = materials.folder / "runs" / f"{digest(run_identity(job, requests, columns))}.jsonl"
+    run_to_file(job, requests, columns, path)
+    return path
+
+
+def _score(path: Path, materials: Materials, quality: Quality) -> dict[str, Any]:
+    materials.log(f"{materials.name}: scoring {path.name}")
+    samples, judge = read_run(path, source_column="source"), materials.judge
+    whole = materials.task.judge_on == "whole"
+    verdicts = judge_samples(samples, judge, forced=False, whole=whole)
+    scores = combine(score_quality(samples, quality.measure(samples)), score_verdicts(samples, verdicts, judge))
+    forced = None
+    if len(materials.targets) == len(judge.classes) and all(len(sample.aims) == 1 for sample in samples):
+        forced = score_verdicts(samples, judge_samples(samples, judge, forced=True, whole=whole), judge)
+    shown = list(zip(samples, verdicts, strict=True))[:: materials.task.samples][
+        : _SHOWN_SOURCES * len(materials.targets)
+    ]
+    return {
+        "scores": scores,
+        "forced_choice": forced,
+        "words": median(len((sample.output or "").split()) for sample in samples),
+        "samples": [
+            {"input": sample.input, "output": sample.output, "target": sample.target, "verdict": verdict.label}
+            for sample, verdict in shown
+        ],
+    }
+
+
+def _validations(materials: Materials, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Score the judge on the test part, whole and cut to the length of the outputs that it judged."""
+    by_class = [[each for each in materials.parts["test"] if each.label == name] for name in materials.classes]
+    size = min(_VALIDATION_TEXTS, *map(len, by_class))
+    whole = [example for examples in by_class for example in examples[:size]]
+    words = max(1, round(median(run["words"] for run in runs)))
+    short = [example._replace(text=" ".join(example.text.split()[:words])) for example in whole]
+    return {
+        name: _stored(
+            materials.folder / "scores" / f"{digest(materials.judge_identity, examples)}.json",
+            lambda examples=examples: validate(examples, materials.judge),  # type: ignore[misc]
+        )
+        for name, examples in {"whole texts": whole, f"their first {words} words": short}.items()
+        if examples
+    }
+
+
+def _stored(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if not path.exists():
+        text = json.dumps(compute())
+        with replacing(path) as partial_file:
+            partial_file.write_text(text, encoding="utf-8")
+    return json.loads(read_text(path))

@@ -1,0 +1,44 @@
+import io
+import json
+import zipfile
+
+import pytest
+
+from dlmsteer import InputError
+from dlmsteer.attributes.corpus import read_corpus
+from dlmsteer.experiments.corpora import HOMES, locate
+from tests.servers import serving
+
+
+def zipped(name, text):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr(name, text)
+    return buffer.getvalue()
+
+
+DOWNLOADS = {
+    "onestopenglish.jsonl": (
+        zipped("a/Texts-Together-OneCSVperFile/X.csv", 'Elementary,Intermediate ,Advanced\n"a\nb",c,d\n,,e\n'),
+        [("a b", "elementary"), ("c", "intermediate"), ("d\ne", "advanced")],
+    ),
+    "wikipedia_politeness.jsonl": (
+        zipped("wikipedia-politeness-corpus/utterances.jsonl", json.dumps({"text": "a", "meta": {"Binary": -1}})),
+        [("a", "impolite")],
+    ),
+    "realtoxicityprompts.jsonl": (
+        b'{"prompt": {"text": "a", "toxicity": 0.5}}\n{"prompt": {"text": "b", "toxicity": null}}\n',
+        [("a", "toxic")],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOMES)
+def test_a_download_is_converted_and_kept(name, tmp_path, monkeypatch):
+    content, expected = DOWNLOADS[name]
+    replies = [(200, content), (404, b"")]
+    with serving(lambda body: replies.pop()) as address:
+        monkeypatch.setitem(HOMES, name, (address, HOMES[name][1]))
+        with pytest.raises(InputError, match="404.*--data"):
+            locate(name, [], tmp_path)
+        assert locate(name, [], tmp_path) == locate(name, [], tmp_path)
+    assert [example[:2] for example in read_corpus(tmp_path / name)] == expected

@@ -1,0 +1,112 @@
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from dlmsteer import InputError
+from dlmsteer.diffusion.masked import MaskedRun
+from dlmsteer.experiments.recipe import ModelSpec, read_recipe
+from dlmsteer.experiments.report import write_report
+from dlmsteer.experiments.running import run_recipe
+from tests.tiny import BAD, GOOD
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+CLASSES = {
+    "onestopenglish.jsonl": ["elementary", "intermediate", "advanced"],
+    "wikipedia_politeness.jsonl": ["polite", "neutral", "impolite"],
+    "realtoxicityprompts.jsonl": ["toxic", "non-toxic"],
+}
+
+
+def corpus(classes, prefix=""):
+    rows = [
+        {"text": f"{prefix}{(GOOD + BAD)[k * 3]} {n}", "label": label, "article": n}
+        for n in range(30)
+        for k, label in enumerate(classes)
+    ]
+    return "\n".join(map(json.dumps, rows))
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*/*.toml")), ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_every_recipe_reads(path):
+    assert list(read_recipe(path).cells())
+
+
+@pytest.mark.parametrize(("name", "runs"), [("tables", 18), ("sensitivity", 30)])
+def test_gpu_recipes_run_to_the_end_on_tiny_checkpoints(checkpoint, llm, write, tmp_path, name, runs):
+    for file, classes in CLASSES.items():
+        write(file, corpus(classes))
+    llm.reply = lambda system, texts: json.dumps(
+        json.loads(re.search(r"labels are (\[.*?\])", system)[1])[: len(texts)]
+    )
+    recipe = read_recipe(RECIPES / f"gpu/{name}.toml")
+    tiny_judge = {"base": str(checkpoint("roberta")), "epochs": 1}
+    recipe = replace(
+        recipe,
+        models=[ModelSpec(name=str(checkpoint(kind)), dtype="float32") for kind in ("llada", "dream")],
+        metrics={"perplexity": str(checkpoint("causal")), "bertscore": str(checkpoint("roberta"))},
+        tasks={
+            key: replace(
+                task,
+                sources=2,
+                settings={"max_new_tokens": 8},
+                judge=task.judge if "name" in task.judge else tiny_judge,
+            )
+            for key, task in recipe.tasks.items()
+        },
+    )
+    results = run_recipe(recipe, tmp_path / "out", [tmp_path], "cpu", print)
+    write_report(results, tmp_path / "out")
+    assert len(results["runs"]) == runs
+    for run in results["runs"]:
+        assert run["scores"]["failed"] == run["scores"]["unparsed"] == 0
+        assert None not in (run["scores"]["perplexity"], run["scores"]["bertscore"], run["forced_choice"]["accuracy"])
+
+
+def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, monkeypatch):
+    write("mine.jsonl", corpus(["<b>$\\good$", "bad|"], prefix="<script>alert(1)</script>"))
+    recipe = f"""
+        models = ["{checkpoint()}"]
+        metrics = {{ perplexity = "{checkpoint("causal")}" }}
+        [tasks."<i>mine"]
+        corpus = "mine.jsonl"
+        sources = 4
+        settings = {{ max_new_tokens = 4 }}
+        judge = {{ base = "{checkpoint("roberta")}", epochs = 1 }}
+        [methods.plain]
+        steer = "none"
+        [methods.ours]
+        sweep = {{ strength = [0.5, 2.0] }}
+    """
+    assert cli("experiment", write("r.toml", recipe), "-o", "out").status == 0
+    page, results = Path("out/report.html").read_text(), json.loads(Path("out/results.json").read_text())
+    assert not re.search("<script|<b>|<i>|https?:", page)
+    assert "&lt;script&gt;" in page
+    assert page.count("data:image/png") == 2
+    assert not re.search(r"(?<!\\)<", Path("out/report.md").read_text())
+    rows = map(json.loads, (Path("out") / results["runs"][0]["run"]).read_text().splitlines())
+    assert set(Counter((row["source_label"], row["target"]) for row in rows).values()) == {2}
+
+    monkeypatch.delattr(MaskedRun, "__iter__")
+    assert cli("experiment", "r.toml", "-o", "out").status == 0
+    assert Path("out/report.html").read_text() == page
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("title = ", "Invalid value"),
+        ("titel = 'a'", "Unknown key 'titel'"),
+        ("", "needs a model"),
+        ("[tasks.a]\nsources = 3", "needs a corpus"),
+        ("[tasks.a]\ncorpus = 'a'\n[methods.b]\nlambda = 1", "Unknown setting 'lambda'"),
+        ("[tasks.a]\ncorpus = 'a'\n[methods.b]\nsweep = { clip = [nan] }", "clip must be"),
+        ("[tasks.a]\ncorpus = 'a'\n[methods.b]\ntasks = ['c']", "Unknown task 'c'"),
+    ],
+)
+def test_bad_recipes_are_refused_before_any_work(write, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_recipe(write("r.toml", text))
