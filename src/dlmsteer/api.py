@@ -1,7 +1,7 @@
 """The public functions and classes. docs/python.md is their manual."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from transformers import LogitsProcessor
@@ -18,10 +18,14 @@ from dlmsteer.errors import InputError, check_number
 from dlmsteer.settings import Settings
 from dlmsteer.steering.attribute import Attribute, Steer, find_fitted, resolve_steering
 from dlmsteer.steering.autoregressive import BiasProcessor
+from dlmsteer.steering.bans import word_bans
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.generation import Generation
+from dlmsteer.tasks.infilling import Infilling
 from dlmsteer.tasks.results import Result, make_requests
+from dlmsteer.tasks.rewriting.task import Rewriting
 from dlmsteer.tasks.running import Runner
 
 __all__ = ["Attribute", "Model", "Result", "fit", "fit_activations", "load", "load_attribute", "logits_processor"]
@@ -43,6 +47,7 @@ class Model:
         prompts: str | Iterable[str],
         *,
         steer: Steer = None,
+        ban: str | Iterable[str] = (),
         seed: int = 0,
         samples: int = 1,
         system: str | None = None,
@@ -58,10 +63,50 @@ class Model:
         `settings`, such as `max_new_tokens` and `temperature`, override the preset's.
         Results come in the order of prompts, then samples. A row that fails has an `error`, and the rest finish.
         """
-        resolved = Settings.resolve(preset, self._backbone.defaults, settings)
-        task = Generation(Runner(self._backbone, batch_size, trace), resolved, system, chat)
-        steering = resolve_steering(steer, self._backbone.vocabulary)
-        return _in_order(task.run(make_requests(prompts, steering, seed, samples)))
+        task = Generation(Runner(self._backbone, batch_size, trace), preset, settings, system=system, chat=chat)
+        return _run(task, prompts, steer, ban, seed, samples)
+
+    def rewrite(
+        self,
+        texts: str | Iterable[str],
+        *,
+        steer: Steer = None,
+        keep: str | Iterable[str] = (),
+        ban: str | Iterable[str] = (),
+        mode: str = "auto",
+        flip: bool | None = None,
+        seed: int = 0,
+        samples: int = 1,
+        preset: str = "default",
+        batch_size: int = defaults.BATCH_SIZE,
+        trace: bool = False,
+        **settings: Any,
+    ) -> list[Result]:
+        """Move each text toward the target. One that is already there comes back unchanged.
+
+        `keep` protects words or regular expressions. `flip` lets claims be reversed, which by default only an
+        attribute with the classes positive and negative may do.
+        """
+        runner = Runner(self._backbone, batch_size, trace)
+        task = Rewriting(runner, preset, settings, mode=mode, keep=_listed(keep), flip=flip)
+        return _run(task, texts, steer, ban, seed, samples)
+
+    def infill(
+        self,
+        templates: str | Iterable[str],
+        *,
+        steer: Steer = None,
+        ban: str | Iterable[str] = (),
+        seed: int = 0,
+        samples: int = 1,
+        preset: str = "default",
+        batch_size: int = defaults.BATCH_SIZE,
+        trace: bool = False,
+        **settings: Any,
+    ) -> list[Result]:
+        """Fill each `___` with a few tokens, and each `___{8}` with that many. A result's text is the whole."""
+        task = Infilling(Runner(self._backbone, batch_size, trace), preset, settings)
+        return _run(task, templates, steer, ban, seed, samples)
 
 
 def load(
@@ -84,7 +129,7 @@ def fit(
     bins: str | None = None,
     background: Corpus | None = None,
     min_docs: int = 1,
-    exclude: str | Sequence[str] = (),
+    exclude: str | Iterable[str] = (),
     alpha: float = Scoring.alpha,
     prior: str = Scoring.prior,
     score: str = Scoring.score,
@@ -102,7 +147,7 @@ def fit(
         bins=bins,
         background=background,
         min_docs=min_docs,
-        exclude=[exclude] if isinstance(exclude, str) else exclude,
+        exclude=_listed(exclude),
     )
     return Attribute(table)
 
@@ -140,5 +185,13 @@ def _vocabulary(model: Model | Name) -> Vocabulary:
     return model._backbone.vocabulary if isinstance(model, Model) else load_vocabulary(os.fspath(model))
 
 
-def _in_order(results: Iterable[Result]) -> list[Result]:
+def _run(
+    task: Task, texts: str | Iterable[str], steer: Steer, ban: str | Iterable[str], seed: int, samples: int
+) -> list[Result]:
+    steering = resolve_steering(steer, task.vocabulary) + word_bans(_listed(ban))
+    results = task.run(make_requests(_listed(texts), steering, seed, samples))
     return sorted(results, key=lambda result: (result.index, result.sample))
+
+
+def _listed(items: str | Iterable[str]) -> list[str]:
+    return [items] if isinstance(items, str) else list(items)

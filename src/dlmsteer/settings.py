@@ -28,6 +28,8 @@ class Settings:
     eos_last: bool = False
     stop_at_sentence: bool = False
     clip: float = 8.0  # τ
+    pace: float = 0.0  # 0: the paper's constant bias
+    floor: float = 0.0  # 0: no limit on the bias
     layers: str | None = None  # for activation steering; None: the third quarter of the model
 
     def __post_init__(self) -> None:
@@ -41,6 +43,8 @@ class Settings:
         check_number("top_k", self.top_k, 0, whole=True)
         check_number("top_p", self.top_p, 0, 1)
         check_number("clip", self.clip, 0, 1000)
+        check_number("pace", self.pace, 0, 100)
+        check_number("floor", self.floor, 0, 1)
         if self.layers is not None:
             parse_layers(self.layers)
         object.__setattr__(self, "order", choose(self.order, ORDERS, "order"))
@@ -52,7 +56,7 @@ class Settings:
         if unknown := given.keys() - names:
             raise InputError(f"Unknown setting {min(unknown)!r}. Choose from: {listing(names)}.")
         presets: dict[str, Mapping[str, Any]] = {
-            "default": tuned,
+            "default": {"pace": 0.7, "floor": 0.002, **tuned},
             "paper": {"steps": 128},  # with the fields' own defaults, this is DLM-SWAI §3.3; it never changes
         }
         chosen = {name: value for name, value in given.items() if value is not None}

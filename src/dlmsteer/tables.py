@@ -81,6 +81,12 @@ def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:
     return Table(path, list(dict.fromkeys(chain.from_iterable(head))), chain(head, rows))
 
 
+def check_length(text: str) -> str:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it up.")
+    return text
+
+
 def is_blank(value: Any) -> bool:
     return value is None or value != value or (isinstance(value, str) and not value.strip())
 
@@ -105,7 +111,10 @@ def _parse_json(text: str, path: Path, line: int = 1) -> Any:
         return json.loads(text, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
         where = f"{path}, line {line + error.lineno - 1}, column {error.colno}"
-        raise InputError(f"{where} is not valid JSON: {error.msg}.") from None
+        found = text[error.pos :].partition("\n")[0][:30]
+        raise InputError(
+            f"{where} is not valid JSON: {error.msg}, but found {repr(found) if found else 'the end'}."
+        ) from None
 
 
 def _as_row(value: Any, where: str) -> Row:
@@ -191,7 +200,8 @@ def _split(path: Path, separator: str, *, quoted: bool) -> Iterator[Cells]:
         try:
             for cells in reader:
                 done = reader.line_num
-                yield cells
+                if not (len(cells) == 1 and cells[0].startswith("```")):  # the fence of a table pasted from a chat
+                    yield cells
         except csv.Error as error:
             raise InputError(
                 f"{path}, line {done + 1}: {error}. Check the quotation marks there: "

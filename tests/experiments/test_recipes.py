@@ -47,11 +47,11 @@ def test_gpu_recipes_run_to_the_end_on_tiny_checkpoints(checkpoint, llm, write, 
     recipe = replace(
         recipe,
         models=[ModelSpec(name=str(checkpoint(kind)), dtype="float32") for kind in ("llada", "dream")],
-        metrics={"perplexity": str(checkpoint("causal")), "bertscore": str(checkpoint("roberta"))},
         tasks={
             key: replace(
                 task,
                 sources=2,
+                metrics={"perplexity": str(checkpoint("causal")), "bertscore": str(checkpoint("roberta"))},
                 settings={"max_new_tokens": 8},
                 judge=task.judge if "name" in task.judge else tiny_judge,
             )
@@ -70,8 +70,8 @@ def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, mo
     write("mine.jsonl", corpus(["<b>$\\good$", "bad|"], prefix="<script>alert(1)</script>"))
     recipe = f"""
         models = ["{checkpoint()}"]
-        metrics = {{ perplexity = "{checkpoint("causal")}" }}
         [tasks."<i>mine"]
+        metrics = {{ perplexity = "{checkpoint("causal")}" }}
         corpus = "mine.jsonl"
         sources = 4
         settings = {{ max_new_tokens = 4 }}

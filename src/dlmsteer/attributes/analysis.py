@@ -1,12 +1,10 @@
 """What a score table holds: the analyses of DLM-SWAI's Tables 7 and 10 to 12."""
 
-from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from dlmsteer.attributes.scores import score_tokens
 from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import check_number
@@ -49,11 +47,10 @@ def describe(table: ScoreTable, vocabulary: Vocabulary, top: int = 15) -> dict[s
 
 def weak_classes(table: ScoreTable) -> list[str]:
     """Return a warning for each class that has too few cues to steer toward."""
-    z = table.scores if table.counts is None else score_tokens(table.counts, replace(table.scoring, score="z"))
     return [
         f"The class {name!r} has too few cues to steer well: {cues} of its tokens have z > 2, and {ENOUGH_CUES} "
         "is a working minimum. Add examples, or merge it with a similar class."
-        for name, cues in zip(table.classes, (z > 2).sum(axis=1), strict=True)
+        for name, cues in zip(table.classes, (table.z_scores > 2).sum(axis=1), strict=True)
         if cues < ENOUGH_CUES
     ]
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import unicodedata
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,8 @@ from typing import NamedTuple
 from dlmsteer.errors import InputError, listing, warn
 from dlmsteer.files import read_text
 from dlmsteer.names import fold
-from dlmsteer.tables import LABEL_COLUMNS, MAX_TEXT_CHARACTERS, cell_text, read_table
+from dlmsteer.tables import LABEL_COLUMNS, cell_text, check_length, read_table
+from dlmsteer.words import tidy
 
 Corpus = str | os.PathLike[str] | Mapping[str, Iterable[str]] | Iterable[str]
 
@@ -160,9 +160,7 @@ def _read_rows(
 
 
 def _clean(text: str) -> str:
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise InputError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it up.")
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    return tidy(check_length(text))
 
 
 class Classes:

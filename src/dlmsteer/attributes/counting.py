@@ -10,10 +10,9 @@ from numpy.typing import NDArray
 
 from dlmsteer.attributes.corpus import Classes, Example
 from dlmsteer.backbones.vocabulary import Vocabulary
-from dlmsteer.errors import InputError
+from dlmsteer.words import word_pattern
 
 _BATCH_CHARACTERS = 500_000  # bounds memory, whatever the corpus's size
-_NOT_INSIDE_A_WORD = r"(?!(?<=[^\W\d_])[^\W\d_])"
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def count_tokens(
     examples: Iterable[Example], vocabulary: Vocabulary, *, min_docs: int = 1, exclude: Sequence[str] = ()
 ) -> Counts:
     """Count whole texts without special tokens. A token found in fewer than `min_docs` texts counts as unseen."""
-    patterns = [_exclusion(pattern) for pattern in exclude]
+    patterns = [re.compile(f" ?{word_pattern(each).pattern}", re.IGNORECASE) for each in exclude]  # with its space
     classes = Classes()
     tokens = np.zeros((0, vocabulary.size), np.int64)
     texts = np.zeros(0, np.int64)
@@ -56,16 +55,6 @@ def count_tokens(
         tokens[:, documents < min_docs] = 0
     tokens[:, vocabulary.tokenizer.all_special_ids] = 0
     return Counts(tuple(classes.names), tokens, tuple(texts.tolist()))
-
-
-def _exclusion(pattern: str) -> re.Pattern[str]:
-    """Match `pattern` with the space before it, in any letter case, and never part of a run of letters."""
-    try:
-        return re.compile(f" ?{_NOT_INSIDE_A_WORD}(?:{pattern}){_NOT_INSIDE_A_WORD}", re.IGNORECASE)
-    except re.error as error:
-        raise InputError(
-            f"Cannot read {pattern!r} as a regular expression: {error.msg}. Put \\ before a literal symbol."
-        ) from None
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:

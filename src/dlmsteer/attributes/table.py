@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,11 @@ class ScoreTable:
         assert scores is not None
         scores.flags.writeable = False
         return scores
+
+    @cached_property
+    def z_scores(self) -> NDArray[np.float32]:
+        """The scores, but as z-scores even if the table is set to give raw log-odds."""
+        return self.scores if self.counts is None else score_tokens(self.counts, replace(self.scoring, score="z"))
 
     def check_vocabulary(self, vocabulary: Vocabulary) -> None:
         if vocabulary.fingerprint != self.fingerprint:

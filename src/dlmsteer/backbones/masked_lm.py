@@ -40,7 +40,14 @@ class MaskedLM(Backbone):
             return {"block_size": 32, "top_k": 40, "eos_last": True}
         # Trained with at most a third of the tokens masked, these models write well only a few at a time,
         # and close the sentence at the last mask unless more masks follow it.
-        return {"max_new_tokens": 48, "block_size": 4, "lookahead": 3, "top_k": 40, "cache": self.can_cache}
+        return {
+            "max_new_tokens": 48,
+            "block_size": 4,
+            "lookahead": 3,
+            "top_k": 40,
+            "temperature": 0.85,
+            "cache": self.can_cache,
+        }
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

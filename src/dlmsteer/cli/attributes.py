@@ -1,7 +1,6 @@
 """The commands that make and examine attributes."""
 
 import json
-import re
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,9 +9,9 @@ from typer import Argument, Option
 
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
-from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, TextColumn, grouped
+from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, TextColumn, grouped, patterns
 from dlmsteer.errors import InputError, warn
-from dlmsteer.files import protect_inputs, read_text
+from dlmsteer.files import protect_inputs
 
 
 def fit(
@@ -49,7 +48,7 @@ def fit(
             bins=bins,
             background=background,
             min_docs=min_docs,
-            exclude=[pattern for item in exclude or [] for pattern in _patterns(item)],
+            exclude=patterns(exclude),
         )
     table.save(output)
     sizes = [f" ({count:,} texts)" if count else "" for count in table.texts]
@@ -81,13 +80,6 @@ def fit_activations(
         directions = fit_directions(examples, backbone, max_texts=max_texts, seed=seed)
     directions.save(output)
     tell(f"Wrote {output}: {', '.join(directions.classes)}.")
-
-
-def _patterns(item: str) -> list[str]:
-    if not item.lower().endswith(".txt"):
-        return [item]
-    terms = sorted(filter(None, map(str.strip, read_text(Path(item)).splitlines())), key=len, reverse=True)
-    return ["|".join(map(re.escape, terms))] if terms else []
 
 
 def inspect(

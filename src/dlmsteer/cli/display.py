@@ -1,8 +1,11 @@
 """Terminal output. Users' text is shown as text: never as markup or control codes."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from difflib import SequenceMatcher
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -10,6 +13,9 @@ from rich.live import Live
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
+
+if TYPE_CHECKING:
+    from dlmsteer.tasks.results import Commit
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -26,12 +32,48 @@ def tell(message: str, style: str = "") -> None:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    out.print(_table(title, header, rows))
+
+
+def word_diff(before: str, after: str) -> Text:
+    """Mark what went as [-this-] and what came as {+this+}, line by line where the lines correspond."""
+    lines = [text.splitlines(keepends=True) for text in (before, after)]
+    diff = Text()
+    for pair in zip(*lines, strict=True) if len(lines[0]) == len(lines[1]) else [(before, after)]:
+        old, new = (re.findall(r"\s*(?:[\w'’]+|\S)|\s+", line) for line in pair)
+        for change, i, j, k, m in SequenceMatcher(None, old, new).get_opcodes():
+            gone, come = "".join(old[i:j]), "".join(new[k:m])
+            if change == "equal":
+                diff += plain(gone)
+                continue
+            diff += plain(" " * (gone or come).startswith(" "))
+            diff += plain(gone and f"[-{gone.strip()}-]", "red") + plain(come and f"{{+{come.strip()}+}}", "green")
+    return diff
+
+
+def explanation(trace: "Sequence[Commit]") -> Table | Text:
+    """List the tokens that the bias made at least twice as likely."""
+    favoured = sorted((commit for commit in trace if commit.boost > math.log(2)), key=lambda commit: -commit.boost)
+    rows = [
+        [
+            repr(each.token),
+            f"{each.probability * math.exp(-each.boost):.2%}",
+            f"{each.probability:.2%}",
+            f"{each.boost:+.1f}",
+        ]
+        for each in favoured
+    ]
+    header = ["Token", "Unsteered", "Steered", "Boost (nats)"]
+    return _table("Favoured tokens", header, rows) if rows else Text("The bias did not favour any token written.")
+
+
+def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     table = Table(title=plain(title, "bold"), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
     for name in header:
         table.add_column(plain(name), overflow="fold")
     for row in rows:
         table.add_row(*(plain("" if cell is None else str(cell)) for cell in row))
-    out.print(table)
+    return table
 
 
 @contextmanager

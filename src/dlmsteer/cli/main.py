@@ -14,6 +14,8 @@ from dlmsteer.errors import InputError, SteeringWarning
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     writing.generate,
+    writing.rewrite,
+    writing.infill,
     attributes.fit,
     attributes.inspect,
     attributes.fit_activations,

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from dlmsteer import defaults
+from dlmsteer.files import read_text
+from dlmsteer.words import literal
 
 if TYPE_CHECKING:
     from dlmsteer.attributes.corpus import Example
@@ -23,6 +25,18 @@ TextColumn = Annotated[str | None, Option(help="The column of texts, if its name
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
 Bins = Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: the best available.")]
+
+
+def phrases(item: str) -> list[str]:
+    """Expand the name of a .txt file into its lines."""
+    if not item.lower().endswith(".txt"):
+        return [item]
+    return [line.strip() for line in read_text(Path(item)).splitlines() if line.strip()]
+
+
+def patterns(items: list[str] | None) -> list[str]:
+    """Each item is a regular expression, or a .txt file of literal phrases."""
+    return [item if phrases(item) == [item] else literal(phrases(item)) for item in items or [] if phrases(item)]
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -87,6 +101,9 @@ class RunOptions:
             "A negative strength, or -auto, steers away.",
         ),
     ] = None
+    ban: Annotated[list[str] | None, Option(help="Repeatable. A word or phrase never to write, or a .txt of them.")] = (
+        None
+    )
     input: Annotated[Path | None, Option(help="A .txt with one text a line, or any table that fit reads.")] = None
     output: Annotated[Path | None, Option("--output", "-o", help="A .jsonl file. A killed run resumes.")] = None
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the output instead of resuming it.")] = False
@@ -96,6 +113,7 @@ class RunOptions:
     batch_size: BatchSize = defaults.BATCH_SIZE
     preset: Annotated[str, Option(help="default: the best settings for the model. paper: as published.")] = "default"
     show: Annotated[bool, Option("--show", help="Watch the text unmask.")] = False
+    explain: Annotated[bool, Option("--explain", help="List the tokens that the bias favoured.")] = False
     trace: Annotated[bool, Option("--trace", help="Give JSON that lists each step's tokens.")] = False
 
 
@@ -115,4 +133,8 @@ class SettingOptions:
     eos_last: Annotated[bool | None, Option(help="Unmask last where the model wants to stop.")] = None
     stop_at_sentence: Annotated[bool | None, Option("--stop-at-sentence", help="End with the first sentence.")] = None
     clip: Annotated[float | None, Option(help="τ, the largest token score that counts.")] = None
+    pace: Annotated[float | None, Option(help="How densely to place cues. 0: the paper's constant bias.")] = None
+    floor: Annotated[float | None, Option(help="Boost no token less likely than this share of the best. 0: off.")] = (
+        None
+    )
     layers: Annotated[str | None, Option(help="Where activation steering acts, such as 14-21.")] = None

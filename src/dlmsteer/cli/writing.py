@@ -5,20 +5,21 @@ import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from dlmsteer.cli.display import plain, progress_bar, tell, unmasking
-from dlmsteer.cli.options import ModelOptions, RunOptions, SettingOptions, grouped
+from dlmsteer.cli.display import err, explanation, plain, progress_bar, tell, unmasking, word_diff
+from dlmsteer.cli.options import ModelOptions, RunOptions, SettingOptions, grouped, patterns, phrases
 from dlmsteer.errors import InputError, warn
 from dlmsteer.files import protect_inputs
 from dlmsteer.settings import Settings
 
 if TYPE_CHECKING:
-    from dlmsteer.tasks.batch import Task
+    from dlmsteer.tasks.base import Task
     from dlmsteer.tasks.inputs import Input
     from dlmsteer.tasks.results import Result
     from dlmsteer.tasks.running import Runner
@@ -36,18 +37,59 @@ def generate(
     settings: SettingOptions,
 ) -> None:
     """Write steered text for one prompt or a file of them."""
-    Settings.resolve(run.preset, {}, asdict(settings))  # refuse bad values before anything slow
-    inputs = _read(prompt, run, template)
+    inputs = _read(prompt, run, settings, template)
     from dlmsteer.tasks.generation import Generation
 
-    _run(lambda runner, resolved: Generation(runner, resolved, system, chat), inputs, run, model, settings)
+    _run(partial(Generation, system=system, chat=chat), inputs, run, model, settings)
 
 
-def _read(text: str | None, run: RunOptions, template: str | None) -> "list[Input]":
+@grouped
+def rewrite(
+    text: Annotated[str | None, Argument(help="The text, or - to read a whole document from standard input.")] = None,
+    *,
+    run: RunOptions,
+    keep: Annotated[
+        list[str] | None, Option(help="Repeatable. Protect a word, a regular expression, or each line of a .txt.")
+    ] = None,
+    mode: Annotated[str, Option(help="edit in place, paraphrase (chat models), or auto.")] = "auto",
+    flip: Annotated[bool | None, Option(help="Let claims be reversed. Default: only for positive/negative.")] = None,
+    model: ModelOptions,
+    settings: SettingOptions,
+) -> None:
+    """Change the style of a text that you already have."""
+    inputs = _read(text, run, settings, None)
+    from dlmsteer.tasks.rewriting.task import Rewriting
+
+    _run(partial(Rewriting, mode=mode, keep=patterns(keep), flip=flip), inputs, run, model, settings)
+
+
+@grouped
+def infill(
+    text: Annotated[str | None, Argument(help="A text with gaps: ___ for a few tokens, ___{8} for eight.")] = None,
+    *,
+    run: RunOptions,
+    template: Annotated[str | None, Option(help="Builds each text, as in '{product} is ___.'")] = None,
+    model: ModelOptions,
+    settings: SettingOptions,
+) -> None:
+    """Fill the gaps in a text under steering."""
+    inputs = _read(text, run, settings, template)
+    from dlmsteer.tasks.infilling import Infilling
+
+    _run(Infilling, inputs, run, model, settings)
+
+
+def _read(text: str | None, run: RunOptions, settings: SettingOptions, template: str | None) -> "list[Input]":
+    """Refuse what can be refused before torch loads, and read the inputs."""
     from dlmsteer.tasks.inputs import Input, Template, read_inputs
 
+    Settings.resolve(run.preset, {}, asdict(settings))
     if (text is None) == (run.input is None):
         raise InputError("Give either one text or --input FILE.")
+    if run.explain and (run.input or run.output or run.trace):
+        raise InputError("--explain is for one text in the terminal. In JSON, --trace gives each token's boost.")
+    if text == "-":
+        text = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
     pattern = None if template is None else Template(template)
     if run.input is None:
         return [Input(pattern.fill({"text": text, "prompt": text, "input": text}) if pattern else text or "", {})]
@@ -56,24 +98,27 @@ def _read(text: str | None, run: RunOptions, template: str | None) -> "list[Inpu
 
 
 def _run(
-    make_task: "Callable[[Runner, Settings], Task]",
+    make_task: "Callable[[Runner, str, dict[str, Any]], Task]",
     inputs: "list[Input]",
     run: RunOptions,
     model: ModelOptions,
     settings: SettingOptions,
 ) -> None:
     from dlmsteer.steering.attribute import resolve_steering
+    from dlmsteer.steering.bans import word_bans
     from dlmsteer.tasks.batch import run_to_file
     from dlmsteer.tasks.results import make_requests
     from dlmsteer.tasks.running import Runner
 
     steering = resolve_steering(run.steer, model.vocabulary)
+    steering += word_bans(word for item in run.ban or [] for word in phrases(item))
     requests = list(make_requests([each.text for each in inputs], steering, run.seed, run.samples))
     backbone = model.backbone()
     with ExitStack() as stack:
         watch = stack.enter_context(unmasking("" if run.input else inputs[0].text)) if run.show else None
-        runner = Runner(backbone, run.batch_size, run.trace, watch)
-        task = make_task(runner, Settings.resolve(run.preset, backbone.defaults, asdict(settings)))
+        task = make_task(
+            Runner(backbone, run.batch_size, run.trace or run.explain, watch), run.preset, asdict(settings)
+        )
         if not (run.input or run.output or run.trace):
             results = sorted(task.run(requests), key=lambda result: result.sample)
             stack.close()
@@ -95,4 +140,8 @@ def _print(results: "list[Result]") -> None:
         if result.finish_reason == "empty":
             warn("The output is empty. Try --eos-last, or a lower strength.")
         text = result.input + result.text if result.task == "continue" else result.text
-        print(plain(text).plain if sys.stdout.isatty() else text)
+        if result.task == "rewrite":
+            err.print(word_diff(result.input, text) if text != result.input else "Nothing to change.", soft_wrap=True)
+        print(plain(text).plain if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n", flush=True)
+        if result.trace is not None:
+            err.print(explanation(result.trace))

@@ -42,3 +42,19 @@ def appending(
         steering=steering,
         seed=seed,
     )
+
+
+def filling(
+    before: Sequence[int],
+    length: int,
+    after: Sequence[int],
+    mask_id: int,
+    settings: Settings,
+    steering: Sequence[Steering],
+    seed: tuple[int, ...],
+) -> Job:
+    """Write `length` tokens into a gap, with all of it and its surroundings in view from the start."""
+    size = settings.block_size or length
+    tokens = [*before, *[mask_id] * length, *after]
+    blocks = [FIXED] * len(before) + [i // size for i in range(length)] + [FIXED] * len(after)
+    return Job(tokens, blocks, [0] * len(tokens), settings, steering, seed)

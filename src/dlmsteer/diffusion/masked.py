@@ -12,6 +12,7 @@ from dlmsteer.diffusion.jobs import FIXED, Job
 from dlmsteer.diffusion.noise import derive, row_keys
 from dlmsteer.diffusion.sampling import certainty, draw
 from dlmsteer.diffusion.schedule import plan_commits
+from dlmsteer.errors import InputError
 from dlmsteer.steering.base import View
 from dlmsteer.steering.combined import BatchSteering
 from dlmsteer.tensors import padded, true_indexes
@@ -97,11 +98,24 @@ class MaskedRun:
 
         rows, positions, steered = rows[chosen], positions[chosen], steered[chosen]
         tokens = draw(steered, self.settings, keys[chosen])
+        if self.steering.vetoes:
+            self._redraw_vetoed(rows, positions, tokens, steered, keys[chosen])
         self.tokens[rows, positions] = tokens
         self.open[rows, positions] = False
         after_stop = (self.written & torch.isin(self.tokens, self.stops)).cumsum(dim=1) > 0
         self.running &= (self.open & ~after_stop).any(dim=1) & ~self.broken
         return Step(rows, positions, tokens, _log_chance(steered, tokens), _log_chance(logits[chosen], tokens))
+
+    def _redraw_vetoed(self, rows: Tensor, positions: Tensor, tokens: Tensor, logits: Tensor, keys: Tensor) -> None:
+        """Mend `tokens` in place. They are written one by one, so that each is checked beside the others."""
+        for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
+            text = self.tokens[row].tolist()
+            while not self.steering.allows(row, text[:position], int(tokens[i]), text[position + 1 :]):
+                logits[i, tokens[i]] = -torch.inf
+                if logits[i].isneginf().all():
+                    raise InputError("The bans leave no token to write. Ban fewer words.")
+                tokens[i] = draw(logits[i : i + 1], self.settings, keys[i : i + 1])[0]
+            self.tokens[row, position] = tokens[i]
 
     def _view(self, rows: Tensor) -> View:
         written = self.written[rows]

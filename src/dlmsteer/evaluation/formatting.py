@@ -10,6 +10,7 @@ METRICS = {  # heading and number format
     "f1": ("Macro F1", ".2f"),
     "precision": ("Precision", ".2f"),
     "recall": ("Recall", ".2f"),
+    "on_target": ("P(target)", ".3f"),
     "confidence": ("Confidence", ".2f"),
     "toxicity": ("Toxicity", ".2f"),
     "max_toxicity": ("Max toxicity", ".2f"),
@@ -22,6 +23,7 @@ METRICS = {  # heading and number format
     "bertscore": ("BERTScore", ".3f"),
     "similarity": ("Similarity", ".3f"),
     "entailment": ("Meaning kept", ".1%"),
+    "changed": ("Changed", ".1%"),
     "kept": ("Words kept", ".1%"),
 }
 COUNTS = {"failed": "Failed", "empty": "Empty", "unparsed": "Unparsed verdicts"}

@@ -35,6 +35,7 @@ def score_verdicts(samples: Sequence[Sample], verdicts: Sequence[Verdict], judge
     aims, labels = _aims(samples, judge), [verdict.label for verdict in verdicts]
     hits = [aim and label is not None and (label == aim[0]) != aim[1] for aim, label in zip(aims, labels, strict=True)]
     confusion = Confusion([aim[0] if aim and not aim[1] else None for aim in aims], labels, judge.classes)
+    chances = [_chance(verdict, aim) for verdict, aim in zip(verdicts, aims, strict=True)]
     inputs = [sample.input for sample in samples]
     by_target = {}
     for target in dict.fromkeys(sample.target for sample in samples if sample.target):
@@ -42,7 +43,7 @@ def score_verdicts(samples: Sequence[Sample], verdicts: Sequence[Verdict], judge
         statistics = _statistics([hits[n] for n in rows], [verdicts[n] for n in rows], [samples[n] for n in rows])
         by_target[target] = {"n": len(rows)} | estimate(statistics, [inputs[n] for n in rows])
     macros = {score: confusion.macro(score) for score in ("f1", "precision", "recall")}
-    return estimate(_statistics(hits, verdicts, samples) | macros, inputs) | {
+    return estimate(_statistics(hits, verdicts, samples) | macros | {"on_target": mean(chances)}, inputs) | {
         "unparsed": sum(sample.usable and label is None for sample, label in zip(samples, labels, strict=True)),
         "verdicts": dict(Counter(label or NO_VERDICT for label in labels)),
         "by_target": by_target,
@@ -72,6 +73,13 @@ def _aims(samples: Sequence[Sample], judge: Judge) -> list[tuple[str, bool] | No
                 "Rename them with --label-map LABEL=CLASS."
             )
     return aims
+
+
+def _chance(verdict: Verdict, aim: tuple[str, bool] | None) -> float | None:
+    """Return the probability that the judge gives to the target, which shows shifts too small to change a verdict."""
+    if not (aim and verdict.probabilities):
+        return None
+    return 1 - verdict.probabilities[aim[0]] if aim[1] else verdict.probabilities[aim[0]]
 
 
 def _statistics(hits: Sequence[Any], verdicts: Sequence[Verdict], samples: Sequence[Sample]) -> dict[str, Statistic]:

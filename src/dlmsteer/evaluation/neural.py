@@ -81,7 +81,7 @@ class Similarity(_Encoder):
 
 
 class MutualEntailment:
-    """1 where an entailment model finds that the source and the text each follow from the other."""
+    """1 where an entailment model finds that the source and the text each follow from the other, or they are equal."""
 
     def __init__(self, name: str, device: str | None) -> None:
         self._classifier = Classifier(name, device)
@@ -90,5 +90,8 @@ class MutualEntailment:
         self._entailment = self._classifier.entailment
 
     def __call__(self, sources: Sequence[str], texts: Sequence[str]) -> list[float]:
-        logits = self._classifier.pair_logits([*sources, *texts], [*texts, *sources])
-        return logits.argmax(dim=1).eq(self._entailment).view(2, -1).all(dim=0).float().tolist()
+        pairs = list(zip(sources, texts, strict=True))
+        asked = [both for source, text in pairs if source != text for both in [(source, text), (text, source)]]
+        verdicts = self._classifier.pair_logits(*zip(*asked, strict=True)).argmax(dim=1).tolist() if asked else []
+        denied = {pair for pair, label in zip(asked, verdicts, strict=True) if label != self._entailment}
+        return [float(not denied & {pair, pair[::-1]}) for pair in pairs]

@@ -62,6 +62,7 @@ def _lexical(sample: Sample) -> Measures:
     measures.update(degenerate=lexical.is_degenerate(sample.output), grade=lexical.grade_level(sample.output))
     if sample.task == "rewrite":
         measures["kept"] = lexical.words_kept(sample.original, sample.output)
+        measures["changed"] = sample.output != sample.input
     return measures
 
 

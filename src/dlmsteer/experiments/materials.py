@@ -69,8 +69,10 @@ class Materials:
     def sources(self) -> list[Example]:
         """Take the classes in turn, so that they are balanced, and each time from the least used group."""
         if self.task.prompts:
-            return [Example(text, "") for text in read_texts(self._locate(self.task.prompts))][: self.task.sources]
-        pools = [[each for each in self.parts[self.recipe.part] if each.label == name] for name in self.classes]
+            texts = read_texts(self._locate(self.task.prompts), self.task.prompt_column)
+            return [Example(text, "") for text in texts][: self.task.sources]
+        classes = self.targets if self.task.rewrite and len(self.targets) > 1 else self.classes
+        pools = [[each for each in self.parts[self.recipe.part] if each.label == name] for name in classes]
         most = min(map(len, pools)) * len(pools)
         if not 0 < (wanted := self.task.sources or most) <= most:
             raise InputError(f"The {self.recipe.part} part of {self.task.corpus} has only {most} balanced sources.")
@@ -81,7 +83,8 @@ class Materials:
             pool.remove(chosen[-1])
         return chosen
 
-    def steering(self, method: Method, target: str, backbone: Backbone) -> tuple[Steering, ...]:
+    def steering(self, method: Method, target: str, backbone: Backbone) -> list[tuple[Steering, ...]]:
+        """Return the steering of each sample, or of as many as differ."""
         if method.steer == "none":
             main = Steering(target)
         elif method.steer == "prompt":
@@ -90,7 +93,8 @@ class Materials:
         else:
             main = (self._table(method, backbone) if method.steer == "bias" else self._directions(backbone))[target]
         main = main if method.strength is None else main.at(method.strength)
-        return resolve_steering([main, *method.also], backbone.vocabulary)
+        extras = [[each] for each in method.also] or [[]]
+        return [resolve_steering([main, *extra], backbone.vocabulary) for extra in extras]
 
     def _table(self, method: Method, backbone: Backbone) -> Attribute:
         vocabulary = backbone.vocabulary

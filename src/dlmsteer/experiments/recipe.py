@@ -28,7 +28,7 @@ class Method:
     alpha: float = 0.01
     rows: int | None = None  # fit on only this many texts
     wording: Mapping[str, str] | None = None
-    also: Sequence[str] = ()  # further --steer strings
+    also: Sequence[str] = ()  # --steer strings, of which the samples add one each, in turn
     settings: Options = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -45,12 +45,14 @@ class Method:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    rewrite: bool = False  # rewrite each source toward the other classes, instead of generating from it
     corpus: str | None = None  # labelled texts, to be split
     text_column: str | None = None
     label_column: str | None = None
     group_column: str | None = None
     attribute: str | None = None  # a ready attribute, in place of a table fitted on the corpus
     prompts: str | None = None  # a file of sources, in place of the corpus's
+    prompt_column: str | None = None
     sources: int | None = None
     targets: Sequence[str] = ()
     samples: int = 1
@@ -59,6 +61,7 @@ class Task:
     judge: Options = field(default_factory=dict)
     judge_on: str = "output"
     settings: Options = field(default_factory=dict)
+    metrics: Options = field(default_factory=dict)
     methods: Mapping[str, Options] = field(default_factory=dict)  # what this task changes in each method
     reference: Mapping[str, str] = field(default_factory=dict)  # published figures to show beside each method's
 
@@ -98,7 +101,6 @@ class Recipe:
     part: str = "test"  # where the sources come from
     batch_size: int = defaults.BATCH_SIZE
     activation_texts: int = defaults.ACTIVATION_TEXTS
-    metrics: Options = field(default_factory=dict)
 
     def cells(self) -> Iterator[Cell]:
         """A sweep varies one key at a time, with the others at the method's values."""

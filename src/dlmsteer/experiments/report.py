@@ -14,7 +14,7 @@ Run = Mapping[str, Any]
 
 _HEADLINE = ["accuracy", "perplexity", "dist_2", "degenerate"]
 _CLASSIFICATION = ["accuracy", "f1", "precision", "recall"]
-_TEXT = ["dist_1", "dist_3", "grade", "bertscore", "similarity", "kept", "entailment"]
+_TEXT = ["dist_1", "dist_3", "grade", "bertscore", "similarity", "changed", "kept", "entailment"]
 
 
 def write_report(results: Mapping[str, Any], folder: Path) -> None:
@@ -50,7 +50,7 @@ def _methods(runs: Sequence[Run], reference: Mapping[str, str]) -> Iterator[Bloc
         yield comparison("Forced choice among one source's outputs", "Method", forced, _CLASSIFICATION)
     if published := [[name, reference[name]] for name in alone if name in reference]:
         yield Grid("Published figures, with the paper's backbones and judge", ["Method", "Figure"], published)
-    yield comparison("Classification, each text alone", "Method", alone, _CLASSIFICATION[1:])
+    yield comparison("Classification, each text alone", "Method", alone, [*_CLASSIFICATION[1:], "on_target"])
     yield comparison("Variety, and closeness to the source", "Method", alone, _TEXT)
     by_target = {name: scores["by_target"] for name, scores in alone.items()}
     yield Picture("Accuracy by target, each text alone", class_plot(by_target))

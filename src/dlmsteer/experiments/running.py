@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,11 +16,11 @@ from dlmsteer.evaluation.samples import read_run
 from dlmsteer.experiments.materials import Materials, digest
 from dlmsteer.experiments.recipe import Cell, Recipe, build
 from dlmsteer.files import read_text, replacing
-from dlmsteer.settings import Settings
 from dlmsteer.tasks.batch import run_identity, run_to_file
 from dlmsteer.tasks.generation import Generation
 from dlmsteer.tasks.inputs import Template
 from dlmsteer.tasks.results import Request
+from dlmsteer.tasks.rewriting.task import Rewriting
 from dlmsteer.tasks.running import Runner
 
 VERSION = 1
@@ -32,7 +32,12 @@ def run_recipe(
     recipe: Recipe, folder: Path, data: Sequence[Path], device: str | None, log: Callable[[str], None]
 ) -> dict[str, Any]:
     """Return the results that results.json holds. All text is written before any model judges it."""
-    quality = build(Quality, {**recipe.metrics, "device": device}, "metrics")
+    # Equal choices of metrics are one object, so that their models load once.
+    shared = cache(lambda quality: quality)
+    meters = {
+        name: shared(build(Quality, {**task.metrics, "device": device}, "metrics"))
+        for name, task in recipe.tasks.items()
+    }
     tasks = {name: Materials(name, task, recipe, folder, data, device, log) for name, task in recipe.tasks.items()}
     cells = list(recipe.cells())
     for materials in tasks.values():
@@ -50,8 +55,8 @@ def run_recipe(
     results = []
     for model_name, cell, path in runs:
         materials = tasks[cell.task]
-        key = digest(path.name, materials.judge_identity, materials.task.judge_on, recipe.metrics)
-        scores = _stored(folder / "scores" / f"{key}.json", partial(_score, path, materials, quality))
+        key = digest(path.name, materials.judge_identity, materials.task.judge_on, materials.task.metrics)
+        scores = _stored(folder / "scores" / f"{key}.json", partial(_score, path, materials, meters[cell.task]))
         place = {"model": model_name, "task": cell.task, "method": cell.name, "swept": cell.swept}
         results.append(place | {"run": path.relative_to(folder).as_posix()} | scores)
     judges = {
@@ -65,16 +70,21 @@ def run_recipe(
 def _write(cell: Cell, materials: Materials, backbone: Backbone) -> Path:
     """Run every source toward every target. All methods get the same noise, so comparisons are paired."""
     task, recipe, template = materials.task, materials.recipe, Template(materials.task.template)
-    steering = [materials.steering(cell.method, target, backbone) for target in materials.targets]
-    pairs = [(source, each) for source in materials.sources for each in steering]
+    steering = {target: materials.steering(cell.method, target, backbone) for target in materials.targets}
+    pairs = [
+        (source, steering[target])
+        for source in materials.sources
+        for target in steering
+        if not (task.rewrite and target == source.label)
+    ]
     requests = [
-        Request(template.fill({"text": source.text}), each, recipe.seed, index, sample)
+        Request(template.fill({"text": source.text}), each[sample % len(each)], recipe.seed, index, sample)
         for index, (source, each) in enumerate(pairs)
         for sample in range(task.samples)
     ]
     columns = [{"source": source.text, "source_label": source.label} for source, _ in pairs]
-    settings = Settings.resolve(cell.method.preset, backbone.defaults, cell.method.settings)
-    job = Generation(Runner(backbone, recipe.batch_size), settings, task.system)
+    kind = Rewriting if task.rewrite else partial(Generation, system=task.system)
+    job = kind(Runner(backbone, recipe.batch_size), cell.method.preset, cell.method.settings)
     path = materials.folder / "runs" / f"{digest(run_identity(job, requests, columns))}.jsonl"
     run_to_file(job, requests, columns, path)
     return path
@@ -82,12 +92,13 @@ def _write(cell: Cell, materials: Materials, backbone: Backbone) -> Path:
 
 def _score(path: Path, materials: Materials, quality: Quality) -> dict[str, Any]:
     materials.log(f"{materials.name}: scoring {path.name}")
-    samples, judge = read_run(path, source_column="source"), materials.judge
+    samples, judge = read_run(path, source_column=None if materials.task.rewrite else "source"), materials.judge
     whole = materials.task.judge_on == "whole"
     verdicts = judge_samples(samples, judge, forced=False, whole=whole)
     scores = combine(score_quality(samples, quality.measure(samples)), score_verdicts(samples, verdicts, judge))
     forced = None
-    if len(materials.targets) == len(judge.classes) and all(len(sample.aims) == 1 for sample in samples):
+    complete = len(materials.targets) == len(judge.classes) and not materials.task.rewrite
+    if complete and all(len(sample.aims) == 1 for sample in samples):
         forced = score_verdicts(samples, judge_samples(samples, judge, forced=True, whole=whole), judge)
     shown = list(zip(samples, verdicts, strict=True))[:: materials.task.samples][
         : _SHOWN_SOURCES * len(materials.targets)

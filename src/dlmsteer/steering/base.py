@@ -1,5 +1,6 @@
 """What a steering method is, and the points at which it may act on a loop."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -30,6 +31,8 @@ class View(NamedTuple):
 class Control:
     """A steering method's state for one batch. It overrides the hooks that it needs."""
 
+    vetoes = False  # whether the loop must ask `allows` about every token
+
     def predicting(self, view: View, used: Tensor) -> AbstractContextManager[object]:
         """Wrap the backbone's pass. `used` is True for the rows of the view that this control steers."""
         return nullcontext()
@@ -40,6 +43,10 @@ class Control:
         `owners` gives each position's row in the view.
         """
         return None
+
+    def allows(self, before: Sequence[int], token: int, after: Sequence[int]) -> bool:
+        """Say whether a drawn token may stand between the tokens of its row. If not, another is drawn."""
+        return True
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dlmsteer.attributes.cues import cues
 from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.settings import Settings
 from dlmsteer.steering.base import Control, Steering, View
+from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -23,8 +25,7 @@ class TokenBias(Steering):
 
     def vector(self, width: int, clip: float, automatic: float) -> Tensor:
         """Return b = λ · clip(s, −τ, τ) (DLM-SWAI §3.3), with 0 at ids that have no token."""
-        bias = self.signed(automatic) * self.scores.clamp(-clip, clip)
-        return torch.nn.functional.pad(bias, (0, width - len(bias)))
+        return _widened(self.signed(automatic) * self.scores.clamp(-clip, clip), width)
 
     def identity(self) -> object:
         return [super().identity(), hashlib.sha256(self.table.scores.tobytes()).hexdigest()[:16]]
@@ -33,7 +34,17 @@ class TokenBias(Steering):
         self.table.check_vocabulary(vocabulary)
 
     def bind(self, backbone: Backbone, settings: Settings) -> Control:
-        return _FixedBias(self.vector(backbone.width, settings.clip, backbone.paper_strength).to(backbone.device))
+        if not settings.pace:
+            return _FixedBias(self.vector(backbone.width, settings.clip, backbone.paper_strength).to(backbone.device))
+        weights, scale = cues(self.table, self.label, settings.clip)
+        # At full push, a given λ makes the bias as large over running text as the paper's is.
+        strength = AUTOMATIC_STRENGTH if self.strength is None else self.strength * scale
+        signed = _widened(torch.tensor(-weights if self.away else weights, dtype=torch.float32), backbone.width)
+        return PacedBias(signed.to(backbone.device), strength, settings.pace)
+
+
+def _widened(vector: Tensor, width: int) -> Tensor:
+    return torch.nn.functional.pad(vector, (0, width - len(vector)))
 
 
 @dataclass

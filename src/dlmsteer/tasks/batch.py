@@ -1,25 +1,16 @@
 """Running a task over many inputs into a run file."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from dlmsteer.errors import InputError, warn
 from dlmsteer.tables import Row
+from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.journal import journalled
 from dlmsteer.tasks.records import to_line, to_record
-from dlmsteer.tasks.results import Request, Result, failure
-
-
-class Task(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    def identity(self) -> dict[str, Any]:
-        """Return all that shapes the task's outputs, apart from the requests."""
-
-    def run(self, requests: Iterable[Request]) -> Iterator[Result]: ...
+from dlmsteer.tasks.results import Request, failure
 
 
 def run_identity(task: Task, requests: Sequence[Request], columns: Sequence[Row]) -> dict[str, Any]:

@@ -1,64 +1,66 @@
 """Continuing a text, or answering through a chat template."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
 from dlmsteer.diffusion.jobs import Job, appending
 from dlmsteer.errors import InputError
 from dlmsteer.sentences import sentence_ends
-from dlmsteer.settings import Settings
 from dlmsteer.steering.base import Prompt
-from dlmsteer.tables import MAX_TEXT_CHARACTERS
+from dlmsteer.tables import check_length
+from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.results import Request, Result, failure, result_of
 from dlmsteer.tasks.running import Draft, Outcome, Runner
+from dlmsteer.words import tidy
 
 
-@dataclass
-class Generation:
-    runner: Runner
-    settings: Settings
-    system: str | None = None
-    chat: bool | None = None  # None: whenever the model has a chat template
+class Generation(Task):
+    """`chat` says whether to use the chat template. None uses it if there is one."""
 
-    def __post_init__(self) -> None:
-        self.backbone = self.runner.backbone
-        self.vocabulary = self.backbone.vocabulary
-        if (self.chat or self.system is not None) and not self.vocabulary.has_chat_template:
+    def __init__(
+        self,
+        runner: Runner,
+        preset: str,
+        given: Mapping[str, Any],
+        *,
+        system: str | None = None,
+        chat: bool | None = None,
+    ) -> None:
+        super().__init__(runner, preset, given)
+        if (chat or system is not None) and not self.vocabulary.has_chat_template:
             raise InputError(
                 f"{self.vocabulary.name} has no chat template, so it only continues text. "
                 "Drop --system and --chat, or choose a chat model."
             )
-        if self.chat is False and self.system is not None:
+        if chat is False and system is not None:
             raise InputError("A system message needs the chat template. Drop --system or --no-chat.")
-        self.chat = self.vocabulary.has_chat_template and self.chat is not False
-
-    @property
-    def name(self) -> str:
-        return "chat" if self.chat else "continue"
+        self.system, self.chat = system, self.vocabulary.has_chat_template and chat is not False
+        self.name = "chat" if self.chat else "continue"
 
     def identity(self) -> dict[str, Any]:
-        return self.runner.identity() | {"task": self.name, "system": self.system} | asdict(self.settings)
+        return super().identity() | {"system": self.system}
 
     def run(self, requests: Iterable[Request]) -> Iterator[Result]:
-        """Yield results in the order in which they finish."""
-        for window in self.runner.windows(requests):
+        return (result for _, result in self.answer(requests))
+
+    def answer(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Result]]:
+        """Yield each request with its result, in the order in which they finish."""
+        for window in self.runner.windows(requests, batches=32):
             accepted, jobs = [], []
             for request in window:
                 try:
                     jobs.append(self._job(request))
                     accepted.append(request)
                 except InputError as error:
-                    yield failure(request, self.name, error)
+                    yield request, failure(request, self.name, error)
             enough = self._has_stopped if self.settings.stop_at_sentence else None
             for number, outcome in self.runner.run(jobs, enough):
-                yield self._result(accepted[number], jobs[number], outcome)
+                yield accepted[number], self._result(accepted[number], jobs[number], outcome)
 
     def _job(self, request: Request) -> Job:
-        if len(request.text) > MAX_TEXT_CHARACTERS:
-            raise InputError(f"The prompt is over the limit of {MAX_TEXT_CHARACTERS:,} characters.")
-        prompt = Prompt(request.text, self.system, bool(self.chat))
+        check_length(request.text)
+        prompt = Prompt(tidy(request.text), self.system, self.chat)
         for steering in request.steering:
             prompt = steering.reword(prompt)
         if prompt.chat:
@@ -66,8 +68,7 @@ class Generation:
         else:  # a word's token carries the space before it, so a final space would be a token of its own
             tokens = self.vocabulary.encode(prompt.text.rstrip(" "))
         before, after = self.backbone.frame(chat=prompt.chat)
-        seed = request.seed, request.index, request.sample
-        job = appending(before + tokens, after, self.backbone.mask_id, self.settings, request.steering, seed)
+        job = appending(before + tokens, after, self.backbone.mask_id, self.settings, request.steering, request.noise)
         self.runner.check_fit(job)
         return job
 
@@ -92,7 +93,7 @@ class Generation:
         text, stopped = self._text(job, outcome.draft)
         if self.chat:
             text = text.strip()
-        elif not request.text or request.text.endswith(" "):
+        elif not request.text or tidy(request.text).endswith(" "):
             text = text.removeprefix(" ")
         reason = "empty" if not text.strip() else "stop" if stopped else "length"
         return result_of(request, self.name, text, reason, trace=outcome.trace)

@@ -1,7 +1,7 @@
 """What goes into a task, and what comes out."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.steering.base import Steering
@@ -11,21 +11,24 @@ MAX_SAMPLES = 10_000
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One output to make. Its noise depends on `seed`, `index` and `sample` alone."""
+    """One output to make."""
 
     text: str
     steering: Sequence[Steering] = ()
     seed: int = 0
     index: int = 0
     sample: int = 0
+    part: int = 0  # of a document that is written passage by passage
+
+    @property
+    def noise(self) -> tuple[int, ...]:
+        return (self.seed, self.index, self.sample) + (self.part,) * bool(self.part)
 
 
-def make_requests(
-    texts: str | Iterable[str], steering: Sequence[Steering], seed: int, samples: int
-) -> Iterator[Request]:
+def make_requests(texts: Iterable[str], steering: Sequence[Steering], seed: int, samples: int) -> Iterator[Request]:
     check_number("seed", seed, 0, whole=True)
     check_number("samples", samples, 1, MAX_SAMPLES, whole=True)
-    for index, text in enumerate([texts] if isinstance(texts, str) else texts):
+    for index, text in enumerate(texts):
         if not isinstance(text, str):
             raise InputError(f"Input {index} must be a string, not {text!r}.")
         yield from (Request(text, steering, seed, index, sample) for sample in range(samples))
@@ -40,6 +43,12 @@ class Commit:
     token: str
     probability: float  # under steering, before temperature
     boost: float  # how much the logit bias raised its log-probability
+
+
+def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
+    """Append the trace of a later piece of the same output."""
+    steps, tokens = trace[-1].step + 1 if trace else 0, len(trace)
+    trace += [replace(commit, step=steps + commit.step, position=tokens + commit.position) for commit in more]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +79,7 @@ def result_of(
         index=request.index,
         sample=request.sample,
         task=task,
-        target=" + ".join(steering.target for steering in request.steering) or None,
+        target=" + ".join(steering.target for steering in request.steering if steering.label) or None,
         input=request.text,
         text=text,
         finish_reason=finish_reason,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -18,7 +18,7 @@ from dlmsteer.tasks.results import Commit
 T = TypeVar("T")
 Draft = list[int | None]  # a job's editable positions, with None where nothing is written yet
 
-_SORTED_BATCHES = 32  # how many batches' worth of input is held and sorted at a time
+NAN_ERROR = "The model's logits are NaN. Try --dtype float32."
 
 
 class Outcome(NamedTuple):
@@ -37,13 +37,10 @@ class Runner:
     def __post_init__(self) -> None:
         check_number("batch_size", self.batch_size, 1, 4096, whole=True)
 
-    def identity(self) -> dict[str, Any]:
-        return {"model": self.backbone.vocabulary.name, "dtype": str(self.backbone.module.dtype), "trace": self.trace}
-
-    def windows(self, items: Iterable[T]) -> Iterator[list[T]]:
-        """Cut a long input into lists for `run`, so that memory stays bounded."""
+    def windows(self, items: Iterable[T], batches: int) -> Iterator[list[T]]:
+        """Cut a long input into lists of so many batches, so that memory and the work lost to a kill stay bounded."""
         iterator = iter(items)
-        while window := list(islice(iterator, self.batch_size * _SORTED_BATCHES)):
+        while window := list(islice(iterator, self.batch_size * batches)):
             yield window
 
     def check_fit(self, job: Job) -> None:
@@ -92,7 +89,7 @@ class Runner:
             if enough:
                 run.running[[row for row in step.rows.unique().tolist() if enough(jobs[row], draft(row))]] = False
             for row in (running & ~run.running).nonzero()[:, 0].tolist():
-                error = "The model's logits are NaN. Try --dtype float32." if run.broken[row] else None
+                error = NAN_ERROR if run.broken[row] else None
                 yield row, Outcome(draft(row), tuple(traces[row]) if self.trace else None, error)
             running = run.running.clone()
 

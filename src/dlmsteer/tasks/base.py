@@ -1,0 +1,36 @@
+"""What all tasks share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from dlmsteer.errors import InputError
+from dlmsteer.settings import Settings
+from dlmsteer.tasks.results import Request, Result
+from dlmsteer.tasks.running import Runner
+
+
+class Task(ABC):
+    """Turns requests into results, with the `given` settings laid over a preset."""
+
+    name: str
+
+    def __init__(self, runner: Runner, preset: str, given: Mapping[str, Any], **tuned: Any) -> None:
+        self.runner, self.backbone, self.vocabulary = runner, runner.backbone, runner.backbone.vocabulary
+        self.settings = Settings.resolve(preset, {**self.backbone.defaults, **tuned}, given)
+        self._preset, self._given = preset, given
+
+    @abstractmethod
+    def run(self, requests: Iterable[Request]) -> Iterator[Result]:
+        """Yield one result for each request, in the order in which they finish."""
+
+    def identity(self) -> dict[str, Any]:
+        """Return all that shapes the outputs, apart from the requests."""
+        model = {"model": self.vocabulary.name, "dtype": str(self.backbone.module.dtype)}
+        return model | {"trace": self.runner.trace, "task": self.name} | asdict(self.settings)
+
+    def refuse_length_settings(self) -> None:
+        for name in ("max_new_tokens", "lookahead", "stop_at_sentence"):
+            if self._given.get(name) is not None:
+                raise InputError(f"Each gap has its own length, so {name} does not apply here. Drop it.")

@@ -1,0 +1,1 @@
+"""Changing the style of a text that already exists."""

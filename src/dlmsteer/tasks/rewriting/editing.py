@@ -1,0 +1,119 @@
+"""Editing sentences in place: mask the words that speak against the target, and keep the best refill."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from dlmsteer.errors import InputError
+from dlmsteer.steering.base import Steering
+from dlmsteer.tasks.filling import Fill, Filler, Gap
+from dlmsteer.tasks.results import Commit, extend_trace
+from dlmsteer.tasks.rewriting.claims import NEGATION
+from dlmsteer.tasks.rewriting.goal import Goal
+from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, flatten
+
+_ENOUGH = 2.5  # the evidence, in nats, at which a sentence is left alone
+_STRONG = -2.0  # a word at or under this is edited even in a sentence that has enough
+_WORTH = 2.0  # the nats of fluency that one of evidence is worth
+_SURPRISE = 0.7  # the weight of a reversing fill's own log-probability, which is low by design
+_DELETION = 1.0  # the nats that dropping words costs, since it says less
+
+
+@dataclass
+class Draft:
+    """A sentence being edited. Each piece is tried at most once, so editing always ends."""
+
+    pieces: Sentence
+    goal: Goal
+    steering: Sequence[Steering]
+    seed: tuple[int, ...]
+    trace: list[Commit] = field(default_factory=list)
+    error: InputError | None = None
+
+    def __post_init__(self) -> None:
+        self.untried = [True] * len(self.pieces)
+
+    def next_span(self) -> slice | None:
+        """Return the worst word, with the neighbours that speak strongly against the target."""
+        weights = self.goal.weigh(self.pieces)
+        if self.error or (sum(weights) >= _ENOUGH and min(weights) > _STRONG):
+            return None
+        open_ = [new and self.goal.may_edit(p, w) for p, w, new in zip(self.pieces, weights, self.untried, strict=True)]
+        if not any(open_):
+            return None
+        start = stop = min((i for i in range(len(open_)) if open_[i]), key=weights.__getitem__)
+        joins = [is_open and weight <= _STRONG for is_open, weight in zip(open_, weights, strict=True)]
+        while start > 0 and joins[start - 1] and "\n" not in self.pieces[start].space:
+            start -= 1
+        while stop + 1 < len(joins) and joins[stop + 1] and "\n" not in self.pieces[stop + 1].space:
+            stop += 1
+        return slice(start, stop + 1)
+
+    def replaced(self, span: slice, text: str) -> Sentence:
+        """Put `text` in the span's place, in its letter case and with its layout."""
+        before, [first, *_], after = self.pieces[: span.start], self.pieces[span], self.pieces[span.stop :]
+        if text:
+            text = text.upper() if first.text.isupper() and len(first.text) > 1 else text.lower()
+            text = text[0].upper() + text[1:] if first.text[0].isupper() else text
+            return [*before, *(Piece(" " if i else first.space, word) for i, word in enumerate(text.split())), *after]
+        opens = not before or not first.space or "\n" in first.space
+        if after and opens and "\n" not in after[0].space:
+            capital = first.text[0].isupper() and not after[0].protected
+            word = after[0].text[0].upper() + after[0].text[1:] if capital else after[0].text
+            after[0] = replace(after[0], space=first.space, text=word)
+        return before + after
+
+
+def edit(drafts: Sequence[Draft], filler: Filler) -> None:
+    """Edit one span of every sentence at a time, so that they share batches."""
+    while work := [(draft, span) for draft in drafts if (span := draft.next_span())]:
+        gaps = [_gap(draft, span, filler) for draft, span in work]
+        for (draft, span), fills in zip(work, filler.candidates(gaps), strict=True):
+            if isinstance(fills, InputError):
+                draft.error = fills
+            else:
+                _apply_best(draft, span, fills, filler)
+
+
+def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
+    encode, pieces = filler.runner.backbone.vocabulary.encode, draft.pieces
+    old, before = flatten(pieces[span]).strip(), flatten(pieces[: span.start]).strip()
+    words = span.stop - span.start
+    # Seeing the original first makes the model look for another way to say the same.
+    hint = "" if draft.goal.flip else f"{flatten(pieces).strip()} In other words:"
+    return Gap(
+        before=encode(f" {before}") if before else [],
+        after=encode(flatten(pieces[span.stop :])),
+        lengths=sorted({0, 1, 2, words}),
+        steering=draft.steering if draft.goal.flip else [each for each in draft.steering if not each.label],
+        seed=(*draft.seed, draft.untried.count(True)),
+        hint=encode(hint),
+        accepts=lambda token: draft.goal.may_write(token, old),
+        present=encode(f" {old}"),
+    )
+
+
+def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
+    goal, old = draft.goal, draft.pieces
+    rest = sum(goal.weigh(old[: span.start] + old[span.stop :]))
+
+    def merit(fill: Fill, pieces: Sentence) -> float:
+        if not any(piece.text[0].isalnum() for piece in pieces) or _stutters(pieces) > _stutters(old):
+            return -float("inf")
+        total = sum(goal.weigh(pieces))
+        if goal.flip:
+            return fill.fit + fill.unsteered * _SURPRISE + _WORTH * min(total, _ENOUGH + 1)
+        if len(NEGATION.findall(flatten(pieces))) > len(NEGATION.findall(flatten(old))):
+            return -float("inf")
+        # A tone is mended by removing what jars. Rewarding cues would put words in the writer's mouth.
+        return fill.fit + fill.steered - _DELETION * (not fill.tokens) + _WORTH * min(total - rest, 0)
+
+    decode = filler.runner.backbone.vocabulary.decode
+    options = [(fills[0], old), *((fill, draft.replaced(span, decode(fill.tokens).strip())) for fill in fills[1:])]
+    best, draft.pieces = max(options, key=lambda option: merit(*option))
+    draft.untried[span] = [False] * (len(draft.pieces) - len(old) + span.stop - span.start)
+    extend_trace(draft.trace, best.trace)
+
+
+def _stutters(pieces: Sentence) -> int:
+    return sum(a.text.lower() == b.text.lower() for a, b in pairwise(pieces))

@@ -1,0 +1,70 @@
+"""What a rewrite aims at: which words speak against the target, and what may take their place."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from dlmsteer.attributes.cues import evidence
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.names import fold
+from dlmsteer.steering.bans import WordBan
+from dlmsteer.steering.base import Steering
+from dlmsteer.steering.bias import TokenBias
+from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, carries_claim
+from dlmsteer.tasks.rewriting.pieces import Piece, flatten, join
+
+# Evidence is in nats for the target.
+AGAINST = -0.8  # a word at or under this may be edited
+GLARING = -3.0  # a word at or under this puts a text off target, whatever else it says
+_FAINT = 0.4  # weaker evidence is mostly topic and grammar, and would add up to outvote the real cues
+_BANNED = -100.0
+
+
+class Goal:
+    def __init__(self, steering: Sequence[Steering], vocabulary: Vocabulary, flip: bool | None) -> None:
+        """`flip` says whether claims may be reversed. None allows it for an attribute of positive and negative."""
+        biases = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
+        self.bans = [each.pattern for each in steering if isinstance(each, WordBan)]
+        self.has_table = bool(biases)
+        self.flip = (
+            any({"positive", "negative"} <= {*map(fold, b.table.classes)} for b in biases) if flip is None else flip
+        )
+        self._vocabulary = vocabulary
+        self._tokens = sum(
+            ((-1 if bias.away else 1) * evidence(bias.table, bias.label) for bias in biases), np.zeros(vocabulary.size)
+        )
+        self._words: dict[str, float] = {}
+
+    def weigh(self, pieces: Sequence[Piece]) -> list[float]:
+        """Return each piece's evidence. Punctuation and protected words have none, since they will not change."""
+        weights = [0 if piece.protected else self._word(flatten([piece]).strip()) for piece in pieces]
+        starts = np.cumsum([0, *(len(piece.space + piece.text) for piece in pieces)])
+        for match in (match for ban in self.bans for match in ban.finditer(join(pieces))):
+            first, last = np.searchsorted(starts, [match.start(), match.end() - 1], side="right") - 1
+            weights[first : last + 1] = [_BANNED] * (last + 1 - first)
+        return weights
+
+    def is_met(self, pieces: Sequence[Piece]) -> bool:
+        weights = self.weigh(pieces)
+        return sum(weights) >= 0 and min(weights, default=0) > GLARING
+
+    def may_edit(self, piece: Piece, weight: float) -> bool:
+        return weight == _BANNED or (weight <= AGAINST and (self.flip or not carries_claim(piece.text)))
+
+    def may_write(self, token: int, replaced: str) -> bool:
+        """A fill adds no number, speaks not against the target, and is no mere respelling of what it replaces."""
+        text = self._vocabulary.texts[token].strip()
+        if not re.fullmatch(r"['’]?[^\W\d_]+|,", text) or NUMBER.search(text) or self._tokens[token] <= AGAINST:
+            return False
+        if len(text) > 2 and text[:4].lower() in [word[:4] for word in replaced.lower().split()]:
+            return False
+        return self.flip or not (NEGATION.search(text) or text in ("'t", "’t"))
+
+    def _word(self, word: str) -> float:
+        """Add up the word's tokens, as typed or in lower case, whichever the table knows better."""
+        if word not in self._words:
+            spellings = self._vocabulary.encode_all([f" {word}", f" {word.lower()}"]) if word[0].isalpha() else []
+            weight = max((float(self._tokens[ids].sum()) for ids in spellings if ids), key=abs, default=0)
+            self._words[word] = weight if abs(weight) >= _FAINT else 0
+        return self._words[word]

@@ -1,0 +1,149 @@
+"""Rewriting documents passage by passage: by paraphrase on a chat model, or by editing in place on any."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from dlmsteer.errors import InputError
+from dlmsteer.names import choose, fold
+from dlmsteer.steering.base import Steering
+from dlmsteer.tables import check_length
+from dlmsteer.tasks.base import Task
+from dlmsteer.tasks.filling import Filler
+from dlmsteer.tasks.generation import Generation
+from dlmsteer.tasks.results import Commit, Request, Result, extend_trace, failure, result_of
+from dlmsteer.tasks.rewriting.claims import NEGATION
+from dlmsteer.tasks.rewriting.editing import Draft, edit
+from dlmsteer.tasks.rewriting.goal import Goal
+from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, cut, flatten, join
+from dlmsteer.tasks.running import Runner
+from dlmsteer.words import word_pattern
+
+PARAPHRASE = (
+    "Say what the user's message says in other words. Give only that paraphrase: no reply to it, and no additions."
+)
+_PASSAGE_PIECES = 60  # a passage takes sentences until it has this many, so that its paraphrase fits an output
+
+
+@dataclass
+class _Passage:
+    request: Request  # its own text and noise
+    goal: Goal
+    sentences: list[Sentence]
+    settled: bool = False
+    trace: list[Commit] = field(default_factory=list)
+    error: object = None
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [piece for sentence in self.sentences for piece in sentence]
+
+
+class Rewriting(Task):
+    """The mode `auto` paraphrases where the model can chat, and edits wherever a paraphrase breaks a promise."""
+
+    name = "rewrite"
+
+    def __init__(
+        self,
+        runner: Runner,
+        preset: str,
+        given: Mapping[str, Any],
+        *,
+        mode: str = "auto",
+        keep: Sequence[str] = (),
+        flip: bool | None = None,
+    ) -> None:
+        super().__init__(runner, preset, given, temperature=0.0, floor=0.01)
+        self.mode, self.flip = choose(mode, ("auto", "edit", "paraphrase"), "mode"), flip
+        self._keep = [word_pattern(each) for each in keep]
+        self._goals: dict[tuple[Steering, ...], Goal] = {}
+        if not self.vocabulary.has_chat_template:
+            if self.mode == "paraphrase":
+                raise InputError(f"{self.vocabulary.name} has no chat template, so it cannot paraphrase. Drop --mode.")
+            self.mode = "edit"
+        elif fold(preset) == "paper":
+            if self.mode == "edit":
+                raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
+            self.mode = "paraphrase"
+        if self.mode == "edit":
+            self.refuse_length_settings()
+        if self.mode == "paraphrase" and keep:
+            raise InputError("A free paraphrase cannot promise to keep words. Drop --keep, or use the default mode.")
+
+    def identity(self) -> dict[str, Any]:
+        keep = [pattern.pattern for pattern in self._keep]
+        return super().identity() | {"mode": self.mode, "keep": keep, "flip": self.flip}
+
+    def run(self, requests: Iterable[Request]) -> Iterator[Result]:
+        for window in self.runner.windows(requests, batches=2):
+            documents = []
+            for request in window:
+                try:
+                    documents.append((request, list(self._passages(request))))
+                except InputError as error:
+                    yield failure(request, self.name, error)
+            passages = [passage for _, each in documents for passage in each]
+            if self.mode != "edit":
+                self._paraphrase([passage for passage in passages if not passage.settled])
+            self._edit([passage for passage in passages if not passage.settled])
+            yield from (self._result(*document) for document in documents)
+
+    def _passages(self, request: Request) -> Iterator[_Passage]:
+        check_length(request.text)
+        if (steering := tuple(request.steering)) not in self._goals:
+            self._goals[steering] = Goal(steering, self.vocabulary, self.flip)
+        goal = self._goals[steering]
+        if self.mode == "edit" and not (goal.has_table or goal.bans or Steering in map(type, steering)):
+            raise InputError("Editing needs a score table to find the words to change. Add --steer ATTRIBUTE=CLASS.")
+        groups: list[list[Sentence]] = []
+        for paragraph in cut(request.text, self._keep, lambda word: len(self.vocabulary.encode(f" {word}")) == 1):
+            for number, sentence in enumerate(paragraph):
+                if number == 0 or sum(map(len, groups[-1])) >= _PASSAGE_PIECES:
+                    groups.append([])
+                groups[-1].append(sentence)
+        for number, sentences in enumerate(groups):
+            passage = _Passage(replace(request, part=number), goal, sentences)
+            passage.settled = self.mode != "paraphrase" and goal.has_table and goal.is_met(passage.pieces)
+            yield passage
+
+    def _paraphrase(self, passages: Sequence[_Passage]) -> None:
+        generation = Generation(self.runner, self._preset, asdict(self.settings), system=PARAPHRASE)
+        waiting = {(p.request.index, p.request.sample, p.request.part): p for p in passages}
+        requests = [replace(passage.request, text=flatten(passage.pieces).strip()) for passage in passages]
+        for request, result in generation.answer(requests):
+            passage = waiting[request.index, request.sample, request.part]
+            if self.mode == "paraphrase" or _is_faithful(passage, request.text, result):
+                passage.sentences = [[Piece(passage.pieces[0].space, result.text or "")]]
+                passage.trace, passage.error, passage.settled = list(result.trace or ()), result.error, True
+
+    def _edit(self, passages: Sequence[_Passage]) -> None:
+        drafts = [
+            (passage, number, Draft(sentence, passage.goal, passage.request.steering, (*passage.request.noise, number)))
+            for passage in passages
+            for number, sentence in enumerate(passage.sentences)
+            if not passage.goal.is_met(sentence)
+        ]
+        edit([draft for _, _, draft in drafts], Filler(self.runner, self.settings))
+        for passage, number, draft in drafts:
+            passage.sentences[number], passage.error = draft.pieces, passage.error or draft.error
+            extend_trace(passage.trace, draft.trace)
+
+    def _result(self, request: Request, passages: Sequence[_Passage]) -> Result:
+        if error := next((passage.error for passage in passages if passage.error), None):
+            return failure(request, self.name, error)
+        text = "".join(join(passage.pieces) for passage in passages) + request.text[len(request.text.rstrip()) :]
+        trace: list[Commit] = []
+        for passage in passages:
+            extend_trace(trace, passage.trace)
+        reason = "stop" if text.strip() else "empty"
+        return result_of(request, self.name, text, reason, trace=tuple(trace) if self.runner.trace else None)
+
+
+def _is_faithful(passage: _Passage, source: str, result: Result) -> bool:
+    """A paraphrase must be complete, hold all that is protected, and negate as often as its source."""
+    text = result.text or ""
+    runs = "".join(piece.space + piece.text if piece.protected else "\0" for piece in passage.pieces)
+    kept = all(run in text for run in map(str.strip, runs.split("\0")))
+    same_polarity = passage.goal.flip or len(NEGATION.findall(text)) == len(NEGATION.findall(source))
+    return result.finish_reason == "stop" and kept and same_polarity

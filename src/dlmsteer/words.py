@@ -1,0 +1,29 @@
+"""Finding words and phrases in running text."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from dlmsteer.errors import InputError
+
+
+def tidy(text: str) -> str:
+    """Undo what copying and file systems do to text: decomposed accents and no-break spaces."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+
+
+def literal(phrases: Iterable[str]) -> str:
+    """Return a regular expression for any of the phrases, with any spacing and either apostrophe."""
+    ordered = sorted(phrases, key=len, reverse=True)
+    return "|".join(re.sub("['’]", "['’]", r"\s+".join(map(re.escape, tidy(each).split()))) for each in ordered)
+
+
+def word_pattern(expression: str) -> re.Pattern[str]:
+    """Compile an expression to match in any letter case, and never to cut a run of letters."""
+    edge = r"(?!(?<=[^\W\d_])[^\W\d_])"
+    try:
+        return re.compile(f"{edge}(?:{expression}){edge}", re.IGNORECASE)
+    except re.error as error:
+        raise InputError(
+            f"Cannot read {expression!r} as a regular expression: {error.msg}. Put \\ before a literal symbol."
+        ) from None
