@@ -26,6 +26,7 @@ def pairs(path):
         ("a.csv", CSV.replace("\n", "\r")),
         ("a.csv", "Exported reviews\nDate:,2026-01-02\n\n" + CSV + ",\n \n"),
         ("a.csv", "sep=;\nLabel ;TEXT ;\ngood;Fine, thanks;\n\nbad;Café closed;\n"),
+        ("a.csv", f"```csv\n{CSV}```\n"),
         ("a.csv", 'text, label\n "Fine, thanks", good\nCafé closed, bad'),
         ("a.csv", "text\tlabel\nFine, thanks\tgood\nCafé closed\tbad\n"),
         ("a.tsv", 'text\tlabel\n"Fine, thanks"\tgood\nCafé closed\tbad\n'),
@@ -60,6 +61,16 @@ def test_bare_quotation_marks_in_tsv_swallow_no_rows(write):
     assert pairs(path) == [('"Hi, he said', "good"), ('"No" again', "bad")]
 
 
+def test_quotes_that_open_and_close_rows_apart_swallow_none(write):
+    assert len(pairs(write("a.tsv", 'text\tlabel\n"One.\tgood\nTwo.\tgood\nThree."\tbad\n'))) == 3
+
+
+@pytest.mark.parametrize("header", [",prompt,kind", "id,utterance,kind"])
+def test_data_that_looks_like_column_names_is_data(write, header):
+    table = read_table(write("a.csv", f"{header}\n0,Hi,question\n1,text,review\n2,Nice,comment\n"))
+    assert [row["kind"] for row in table.rows] == ["question", "review", "comment"]
+
+
 def test_totals_row_is_skipped_aloud(write):
     with pytest.warns(SteeringWarning, match="totals"):
         assert pairs(write("a.csv", CSV + "Total,2\n")) == ROWS
@@ -77,6 +88,7 @@ def test_totals_row_is_skipped_aloud(write):
         ("a.csv", "words,kind\na,b\n", "words, kind.*--text-column"),
         ("a.jsonl", '{"text": "a", "label": "b"}\n{"text": \n', "line 2"),
         ("a.jsonl", json.dumps(OBJECTS), "Rename it to .json"),
+        ("a.json", '{"tweet": ["a b", "c d"], "mood": ["up", "down"]}', "tweet, mood.*--text-column"),
         ("a.json", "3", "list of objects"),
         ("a.parquet", "junk", "as Parquet"),
         ("a.xlsx", "junk", "as a workbook"),

@@ -23,11 +23,6 @@ def read_text(path: Path) -> str:
         return file.read()
 
 
-def protect_inputs(output: Path | None, *inputs: Path | str | None) -> None:
-    if output and output.resolve() in [Path(path).resolve() for path in inputs if path]:
-        raise InputError(f"The output {output} would replace the input. Choose another --output.")
-
-
 def require_new_folder(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --output.")

@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -81,9 +81,11 @@ def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:
     return Table(path, list(dict.fromkeys(chain.from_iterable(head))), chain(head, rows))
 
 
-def check_length(text: str) -> str:
+def check_text(text: str) -> str:
     if len(text) > MAX_TEXT_CHARACTERS:
         raise InputError(f"A text is over the limit of {MAX_TEXT_CHARACTERS:,} characters. Split it up.")
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise InputError(f"The text {text[:30]!a} is not valid Unicode: it has a lone surrogate. Save it as UTF-8.")
     return text
 
 
@@ -138,7 +140,7 @@ def _read_json(path: Path, known: Collection[str]) -> Iterator[Row]:
     if isinstance(data, dict) and all(isinstance(values, list) for values in data.values()):
         if len(data) == 1 and not all(isinstance(value, str) for value in chain(*data.values())):
             [data] = data.values()
-        elif not any(fold(key) in known for key in data):
+        elif not (any(fold(key) in known for key in data) or _has_label_column(data)):
             data = [{"text": text, "label": label} for label, texts in data.items() for text in texts]
         elif len({len(values) for values in data.values()}) == 1:
             data = [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
@@ -146,6 +148,12 @@ def _read_json(path: Path, known: Collection[str]) -> Iterator[Row]:
         raise InputError(f"{path} must hold a list of objects, or an object with a list of texts per class.")
     for number, value in enumerate(data, 1):
         yield _as_row(value, f"{path}, item {number}")
+
+
+def _has_label_column(lists: dict[str, list[Any]]) -> bool:
+    """Equally long lists are columns, not classes, if one holds only single words and another holds sentences."""
+    wordy = {any(" " in str(value) for value in values) for values in lists.values()}
+    return len({len(values) for values in lists.values()}) == 1 and len(wordy) == 2
 
 
 def _read_parquet(path: Path, known: Collection[str]) -> Iterator[Row]:
@@ -185,7 +193,8 @@ def _read_delimited(path: Path, known: Collection[str]) -> Iterator[Row]:
     quoted = True
     if separator == "\t":  # spreadsheets quote their TSV, but most programs write quotation marks as they are
         try:
-            deque(_split(path, separator, quoted=True), maxlen=0)
+            cells = chain.from_iterable(_split(path, separator, quoted=True))
+            quoted = not any("\n" in cell and "\t" in cell for cell in cells)  # that would be swallowed rows
         except InputError:
             quoted = False
     return _rows_under_header(_split(path, separator, quoted=quoted), path, known)
@@ -200,7 +209,9 @@ def _split(path: Path, separator: str, *, quoted: bool) -> Iterator[Cells]:
         try:
             for cells in reader:
                 done = reader.line_num
-                if not (len(cells) == 1 and cells[0].startswith("```")):  # the fence of a table pasted from a chat
+                if not (
+                    len(cells) == 1 and re.fullmatch(r"```\w*", cells[0])
+                ):  # the fence of a table pasted from a chat
                     yield cells
         except csv.Error as error:
             raise InputError(
@@ -210,13 +221,20 @@ def _split(path: Path, separator: str, *, quoted: bool) -> Iterator[Cells]:
 
 
 def _find_header(rows: Sequence[Cells], known: Collection[str]) -> tuple[tuple[int, int], int]:
-    """Return the header's merit and index: it has the most known names, or else is the first full row."""
+    """Return the header's merit and index. It is the first full row, or one with known names before or after a title.
+
+    Known names alone cannot decide, since data holds words such as "review" too.
+    """
     filled = [[fold(cell) for cell in cells if not is_blank(cell)] for cells in rows]
-    widths = Counter(len(cells) for cells in filled if cells)
-    usual = max(widths, key=lambda width: (widths[width], width), default=0)
-    merits = [(len({*cells} & {*known}), min(len(cells), usual)) for cells in filled]
-    best = max(merits, default=(0, 0))
-    return best, merits.index(best) if merits else 0
+    if not (widths := Counter(len(cells) for cells in filled if cells)):
+        return (0, 0), 0
+    usual = max(widths, key=lambda width: (widths[width], width))
+    full = [i for i, cells in enumerate(filled) if len(cells) >= usual and not cells[0].endswith(":")] or [0]
+    named = (i for i, cells in enumerate(filled) if len(cells) >= min(usual, 2) and {*cells} & {*known})
+    index = next(named, full[0])
+    if index > full[0] and filled[index - 1]:
+        index = full[0]
+    return (len({*filled[index]} & {*known}), min(len(filled[index]), usual)), index
 
 
 def _rows_under_header(rows: Iterator[Cells], path: Path, known: Collection[str]) -> Iterator[Row]:

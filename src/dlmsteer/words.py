@@ -22,8 +22,11 @@ def word_pattern(expression: str) -> re.Pattern[str]:
     """Compile an expression to match in any letter case, and never to cut a run of letters."""
     edge = r"(?!(?<=[^\W\d_])[^\W\d_])"
     try:
-        return re.compile(f"{edge}(?:{expression}){edge}", re.IGNORECASE)
+        pattern = re.compile(f"{edge}(?:{expression}){edge}", re.IGNORECASE)
     except re.error as error:
         raise InputError(
             f"Cannot read {expression!r} as a regular expression: {error.msg}. Put \\ before a literal symbol."
         ) from None
+    if pattern.fullmatch(""):
+        raise InputError(f"The pattern {expression!r} matches empty text, and so everywhere. Write + in place of *.")
+    return pattern

@@ -104,6 +104,7 @@ def test_exclusions_take_whole_words_and_stay_out_of_the_file(model, tmp_path):
         ({"good": GOOD, "bad": BAD}, {"alpha": float("nan")}, "alpha must be a finite number"),
         ({"good": GOOD, "bad": BAD}, {"min_docs": 99}, "No token"),
         ({"good": GOOD, "bad": BAD}, {"exclude": "("}, "regular expression"),
+        ({"good": GOOD, "bad": BAD}, {"exclude": r"\d*"}, "matches empty text"),
         ("text,label\na,good\n,bad\nc,ugly\n", {}, "'bad' of .* is empty"),
         ("text,score\na,1\nb,2\n", {"bins": "low,1.5,middle,3,high"}, "'high' of .* is empty"),
         ('text,score\na,"1,5"\n', {"bins": "2"}, "row 1: the score '1,5' is not a number"),

@@ -90,6 +90,14 @@ def test_other_settings_are_refused_until_overwrite(generate, write, change):
     assert generate(*arguments, *change, "--overwrite").status == 0
 
 
+def test_a_rerun_spares_an_edited_output_and_a_failed_run_binds_no_settings(generate):
+    assert "Every row failed" in generate("Hi", "--output", "out.jsonl", "--max-new-tokens", 999).err
+    assert generate("Hi", "--output", "out.jsonl").status == 0
+    Path("out.jsonl").write_text("mine")
+    assert generate("Hi", "--output", "out.jsonl").status == 0
+    assert Path("out.jsonl").read_text() == "mine"
+
+
 def test_two_runs_cannot_share_an_output(generate, write):
     with journalled(Path("out.jsonl"), {}):
         assert "Another run" in generate("Hi", "--output", "out.jsonl").err

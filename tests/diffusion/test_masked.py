@@ -87,7 +87,7 @@ def test_any_length_block_and_step_count(model, length, block, steps, lookahead,
     [result] = model.generate("Hi", max_new_tokens=length, trace=True, **options)
     assert sorted(commit.position for commit in result.trace) == list(range(length))
     assert "".join(commit.token for commit in sorted(result.trace, key=lambda commit: commit.position)) == result.text
-    assert result.trace[-1].step < max(steps, -(-length // block))
+    assert result.trace[-1].step < steps
 
 
 def test_worked_schedules():

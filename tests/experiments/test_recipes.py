@@ -101,6 +101,7 @@ def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, mo
         ("title = ", "Invalid value"),
         ("titel = 'a'", "Unknown key 'titel'"),
         ("", "needs a model"),
+        ("[tasks.a]\ncorpus = 'a'\n[methods.b]\nrows = '20'", "'rows' in a method cannot take"),
         ("[tasks.a]\nsources = 3", "needs a corpus"),
         ("[tasks.a]\ncorpus = 'a'\n[methods.b]\nlambda = 1", "Unknown setting 'lambda'"),
         ("[tasks.a]\ncorpus = 'a'\n[methods.b]\nsweep = { clip = [nan] }", "clip must be"),

@@ -28,8 +28,8 @@ def paced(*written, strength=3.0):
 
 def test_a_cue_is_rewarded_once_and_the_push_follows_the_shortfall():
     assert paced()[0] > 0  # the prompt neither spends a cue nor counts as evidence
-    assert paced(1)[1] == 0 < paced(1)[2] < paced()[2] < paced(3, 3)[2] < paced(3, 4)[2]
-    assert paced(1, 2).tolist() == [0, 0, 0, 0, -6]
+    assert paced(1, 1)[1] < paced(1)[1] < 0 < paced(1)[2] < paced()[2] < paced(3, 3)[2] < paced(3, 4)[2]
+    assert paced(1, 2)[[0, 4]].tolist() == [0, -6]
 
 
 def test_a_long_text_is_steered_again():

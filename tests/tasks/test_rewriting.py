@@ -9,6 +9,7 @@ from dlmsteer import InputError
 from dlmsteer.tasks.generation import Generation
 from dlmsteer.tasks.results import result_of
 from dlmsteer.tasks.rewriting.claims import NEGATION
+from dlmsteer.tasks.rewriting.editing import Draft
 from dlmsteer.tasks.rewriting.pieces import cut, join
 from dlmsteer.tasks.rewriting.task import PARAPHRASE
 from tests.tiny import BAD, GOOD
@@ -29,6 +30,7 @@ def test_what_is_protected():
         "Ms Awful-Smith paid $1,200 for twenty at http://awful.com/bad, {{ awful name }}. "
         "New York is AWFUL, `bad code` and <a href=bad> sour milk. Zed left bad@x.org too."
     )
+    assert [piece.protected for piece in pieces("x.com/{{ awful }} awful...awful")][-6:-4] == [True, False]
     free = [piece.text for piece in pieces(text, ["sour milk"]) if not piece.protected and piece.text.isalpha()]
     assert free == ["paid", "for", "at", "is", "AWFUL", "and", "left", "too"]
 
@@ -82,7 +84,12 @@ def test_results_do_not_depend_on_the_batch(model, tone):
 
 @pytest.mark.parametrize(
     ("paraphrase", "accepted"),
-    [("Sadly we cannot send 3 to Ann.", True), ("We will send 3 to Ann.", False), ("We cannot send it to Ann.", False)],
+    [
+        ("So we cannot send 3 to Ann.", True),
+        ("We will send 3 to Ann.", False),
+        ("We cannot send 300 to Ann.", False),
+        ("We send 3 but cannot call Ann.", False),
+    ],
 )
 def test_an_unfaithful_paraphrase_gives_way_to_editing(load_tiny, tone, monkeypatch, paraphrase, accepted):
     def answer(self, requests):
@@ -113,6 +120,25 @@ def test_a_chat_model_paraphrases_as_generate_would(load_tiny, tone):
 def test_refusals(load_tiny, tone, kind, options, cause):
     with pytest.raises(InputError, match=cause):
         load_tiny(kind).rewrite("Hi", steer=tone["kind"], **options)
+
+
+@pytest.mark.parametrize(("text", "ban"), [("we can't go.", "can"), ("see x.com/awful now", "awful")])
+def test_a_ban_never_beats_a_promise(model, tone, text, ban):
+    assert "Cannot remove the banned" in model.rewrite(text, steer=tone["kind"], ban=ban)[0].error
+
+
+@pytest.mark.parametrize(
+    ("text", "fill", "expected"),
+    [("Awful, send it.", "", "Send it."), ("\n\nAwful\nfood.", "", "\n\nFood."), ("AWFUL food", "fine", "FINE food")],
+)
+def test_splicing(text, fill, expected):
+    assert join(Draft(pieces(text), None, (), ()).replaced(slice(0, 1), fill)) == expected
+
+
+def test_a_broken_row_fails_alone(model, tone):
+    good, bad = model.rewrite(["awful food", "awful \ud83d"], steer=tone["kind"], trace=True)
+    assert (good.trace[0].replaced, good.trace[0].boost > 0) == ("awful", True)
+    assert "lone surrogate" in bad.error
 
 
 def test_editing_needs_a_table(model):

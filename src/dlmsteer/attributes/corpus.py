@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dlmsteer.errors import InputError, listing, warn
 from dlmsteer.files import read_text
 from dlmsteer.names import fold
-from dlmsteer.tables import LABEL_COLUMNS, cell_text, check_length, read_table
+from dlmsteer.tables import LABEL_COLUMNS, cell_text, check_text, read_table
 from dlmsteer.words import tidy
 
 Corpus = str | os.PathLike[str] | Mapping[str, Iterable[str]] | Iterable[str]
@@ -95,7 +95,7 @@ def read_texts(path: Path, text_column: str | None = None) -> Iterator[str]:
             yield read_text(file)
         else:
             table = read_table(file, [text_column])
-            column = table.find([text_column] if text_column else []) or table.text_column(None)
+            column = table.text_column(text_column)
             yield from (cell_text(row.get(column)) for row in table.rows)
 
 
@@ -160,7 +160,7 @@ def _read_rows(
 
 
 def _clean(text: str) -> str:
-    return tidy(check_length(text))
+    return tidy(check_text(text))
 
 
 class Classes:

@@ -14,6 +14,7 @@ from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.names import fold
+from dlmsteer.tables import read_table
 
 BACKGROUND = "background"
 
@@ -64,7 +65,9 @@ def _count_background(
     if isinstance(background, str) and fold(background) == "english":
         return replace(count_tokens(general_english(BACKGROUND), vocabulary, exclude=exclude), texts=(None,))
     if isinstance(background, str | os.PathLike):
-        background = read_texts(Path(background), text_column)
+        path = Path(background)
+        shares_column = text_column and path.is_file() and read_table(path, [text_column]).find([text_column])
+        background = read_texts(path, text_column if shares_column else None)
     return count_tokens(read_corpus({BACKGROUND: background}), vocabulary, exclude=exclude)
 
 

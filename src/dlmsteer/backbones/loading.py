@@ -15,6 +15,7 @@ from dlmsteer.backbones.llada import LLaDA
 from dlmsteer.backbones.masked_lm import MaskedLM
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line, listing, require_extra
+from dlmsteer.names import choose
 
 _FAMILIES: dict[str, type[Backbone]] = {"llada": LLaDA, "dream": Dream}
 
@@ -56,6 +57,8 @@ def load_backbone(
     name = vocabulary.name
     if device_map is not None:
         require_extra("accelerate", "gpu")
+        if isinstance(device_map, str):
+            device_map = choose(device_map, ("auto", "balanced", "balanced_low_0", "sequential"), "device map")
         if device is not None:
             raise InputError("Give either a device or a device map, not both.")
     target = pick_device(device)

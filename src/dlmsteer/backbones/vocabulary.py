@@ -54,10 +54,7 @@ class Vocabulary:
 
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode texts with no special tokens and no truncation."""
-        try:
-            return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
-        except TypeError:
-            raise InputError("A text holds half of a Unicode surrogate pair. Save it as valid UTF-8.") from None
+        return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode(self, text: str) -> list[int]:
         """Encode a text for the model to read."""

@@ -11,7 +11,6 @@ from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
 from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, TextColumn, grouped, patterns
 from dlmsteer.errors import InputError, warn
-from dlmsteer.files import protect_inputs
 
 
 def fit(
@@ -36,7 +35,7 @@ def fit(
     from dlmsteer.attributes.scores import Scoring
     from dlmsteer.backbones.loading import load_vocabulary
 
-    protect_inputs(output, corpus, background)
+    _check_output(output)
     scoring, vocabulary = Scoring(alpha=alpha, prior=prior, score=score), load_vocabulary(model)
     with err.status("Counting"):
         table = fit_table(
@@ -73,13 +72,19 @@ def fit_activations(
     from dlmsteer.attributes.corpus import read_corpus
     from dlmsteer.attributes.directions import fit_directions
 
-    protect_inputs(output, corpus)
+    _check_output(output)
     examples = read_corpus(corpus, text_column=text_column, label_column=label_column, bins=bins)
     backbone = model.backbone()
     with err.status("Reading activations"):
         directions = fit_directions(examples, backbone, max_texts=max_texts, seed=seed)
     directions.save(output)
     tell(f"Wrote {output}: {', '.join(directions.classes)}.")
+
+
+def _check_output(path: Path) -> None:
+    """An attribute may replace an earlier one, but never a file of the user's own."""
+    if path.exists() and path.suffix != ".safetensors":
+        raise InputError(f"{path} already exists. Choose another --output, such as {path.stem}.safetensors.")
 
 
 def inspect(

@@ -38,21 +38,23 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 def word_diff(before: str, after: str) -> Text:
     """Mark what went as [-this-] and what came as {+this+}, line by line where the lines correspond."""
     lines = [text.splitlines(keepends=True) for text in (before, after)]
-    diff = Text()
+    parts = []
     for pair in zip(*lines, strict=True) if len(lines[0]) == len(lines[1]) else [(before, after)]:
-        old, new = (re.findall(r"\s*(?:[\w'’]+|\S)|\s+", line) for line in pair)
+        old, new = (re.findall(r"\s*+(?:[\w'’]+|\S)|\s+", line) for line in pair)
         for change, i, j, k, m in SequenceMatcher(None, old, new).get_opcodes():
             gone, come = "".join(old[i:j]), "".join(new[k:m])
             if change == "equal":
-                diff += plain(gone)
+                parts.append(plain(gone))
                 continue
-            diff += plain(" " * (gone or come).startswith(" "))
-            diff += plain(gone and f"[-{gone.strip()}-]", "red") + plain(come and f"{{+{come.strip()}+}}", "green")
-    return diff
+            parts.append(plain(" " * (gone or come).startswith(" ")))
+            parts += [plain(gone and f"[-{gone.strip()}-]", "red"), plain(come and f"{{+{come.strip()}+}}", "green")]
+    return Text.assemble(*parts)
 
 
 def explanation(trace: "Sequence[Commit]") -> Table | Text:
-    """List the tokens that the bias made at least twice as likely."""
+    """List the tokens that the bias made at least twice as likely, or else the edits and what each gained."""
+    if edits := [[e.replaced.strip(), e.token.strip(), f"{e.boost:+.1f}"] for e in trace if e.replaced is not None]:
+        return _table("Edits", ["Replaced", "With", "Evidence gained (nats)"], edits)
     favoured = sorted((commit for commit in trace if commit.boost > math.log(2)), key=lambda commit: -commit.boost)
     rows = [
         [

@@ -149,6 +149,7 @@ def experiment(
     data: Annotated[Path | None, Option(help="A folder with the corpora. Default: download the papers'.")] = None,
     only: Annotated[list[str] | None, Option(help="Repeatable. Run only the task or method of this name.")] = None,
     model: Annotated[str | None, Option(help="Run this model in place of the recipe's.")] = None,
+    seed: Annotated[int | None, Option(help="Use this seed in place of the recipe's.")] = None,
     device: Device = None,
 ) -> None:
     """Run a recipe's comparison, and write its report as JSON, Markdown and HTML."""
@@ -156,7 +157,7 @@ def experiment(
     from dlmsteer.experiments.recipe import read_recipe
 
     require_extra("matplotlib", "eval")
-    plan = read_recipe(recipe).narrowed(only or [], model)
+    plan = read_recipe(recipe).narrowed(only or [], model, seed)
     from dlmsteer.experiments.report import write_report
     from dlmsteer.experiments.running import run_recipe
 

@@ -56,3 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
         except (InputError, OSError) as error:
             tell(f"Error: {error}", "red")
             sys.exit(2)
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # by name, since torch may not be loaded
+                raise
+            tell("Error: The device is out of memory. Lower --batch-size, or try --device-map auto.", "red")
+            sys.exit(2)

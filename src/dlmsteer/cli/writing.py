@@ -15,7 +15,6 @@ from typer import Argument, Option
 from dlmsteer.cli.display import err, explanation, plain, progress_bar, tell, unmasking, word_diff
 from dlmsteer.cli.options import ModelOptions, RunOptions, SettingOptions, grouped, patterns, phrases
 from dlmsteer.errors import InputError, warn
-from dlmsteer.files import protect_inputs
 from dlmsteer.settings import Settings
 
 if TYPE_CHECKING:
@@ -93,7 +92,8 @@ def _read(text: str | None, run: RunOptions, settings: SettingOptions, template:
     pattern = None if template is None else Template(template)
     if run.input is None:
         return [Input(pattern.fill({"text": text, "prompt": text, "input": text}) if pattern else text or "", {})]
-    protect_inputs(run.output, run.input)
+    if run.output and run.output.resolve() == run.input.resolve():
+        raise InputError("The output would replace the input. Choose another --output.")
     return read_inputs(run.input, run.text_column, pattern)
 
 

@@ -1,5 +1,6 @@
 """One row's work for a loop. Continuing, chatting and filling gaps differ only in the jobs that they build."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,7 +34,7 @@ def appending(
 ) -> Job:
     """Write between `before` and `after`. A block appears when its turn comes, with `lookahead` masks behind it."""
     length, ahead = settings.max_new_tokens, settings.lookahead
-    size = settings.block_size or length
+    size = _block_size(length, settings)
     return Job(
         tokens=[*before, *[mask_id] * (length + ahead), *after],
         blocks=[FIXED] * len(before) + [i // size for i in range(length)] + [FIXED] * (ahead + len(after)),
@@ -54,7 +55,12 @@ def filling(
     seed: tuple[int, ...],
 ) -> Job:
     """Write `length` tokens into a gap, with all of it and its surroundings in view from the start."""
-    size = settings.block_size or length
+    size = _block_size(length, settings)
     tokens = [*before, *[mask_id] * length, *after]
     blocks = [FIXED] * len(before) + [i // size for i in range(length)] + [FIXED] * len(after)
     return Job(tokens, blocks, [0] * len(tokens), settings, steering, seed)
+
+
+def _block_size(length: int, settings: Settings) -> int:
+    """Blocks widen when there are fewer steps than blocks, since each block takes at least one."""
+    return max(settings.block_size or length, math.ceil(length / (settings.steps or length)))

@@ -96,15 +96,16 @@ class MaskedRun:
         ranks = table.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         chosen = ((ranks[owners, positions] < quota[owners]) & ~self.broken[rows]).nonzero()[:, 0]
 
-        rows, positions, steered = rows[chosen], positions[chosen], steered[chosen]
+        rows, positions, steered, logits = rows[chosen], positions[chosen], steered[chosen], logits[chosen]
         tokens = draw(steered, self.settings, keys[chosen])
         if self.steering.vetoes:
             self._redraw_vetoed(rows, positions, tokens, steered, keys[chosen])
+            logits[steered.isneginf()] = -torch.inf  # so that the two differ by the bias alone
         self.tokens[rows, positions] = tokens
         self.open[rows, positions] = False
         after_stop = (self.written & torch.isin(self.tokens, self.stops)).cumsum(dim=1) > 0
         self.running &= (self.open & ~after_stop).any(dim=1) & ~self.broken
-        return Step(rows, positions, tokens, _log_chance(steered, tokens), _log_chance(logits[chosen], tokens))
+        return Step(rows, positions, tokens, _log_chance(steered, tokens), _log_chance(logits, tokens))
 
     def _redraw_vetoed(self, rows: Tensor, positions: Tensor, tokens: Tensor, logits: Tensor, keys: Tensor) -> None:
         """Mend `tokens` in place. They are written one by one, so that each is checked beside the others."""

@@ -1,6 +1,7 @@
 """Metrics that need only the words."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 from dlmsteer.sentences import sentence_ends
@@ -40,9 +41,11 @@ def _syllables(word: str) -> int:
 def words_kept(source: str, output: str) -> float | None:
     """The longest common subsequence of words, over the length of the longer text."""
     first, second = _WORD.findall(source.lower()), _WORD.findall(output.lower())
-    best = [0] * (len(second) + 1)
-    for word in first:
-        above = best.copy()
-        for j, other in enumerate(second, 1):
-            best[j] = above[j - 1] + 1 if word == other else max(above[j], best[j - 1])
-    return best[-1] / max(len(first), len(second)) if first or second else None
+    places: dict[str, int] = defaultdict(int)
+    for position, word in enumerate(first):
+        places[word] |= 1 << position
+    unmatched = everywhere = (1 << len(first)) - 1  # a row of the usual table as bits
+    for word in second:
+        hits = unmatched & places[word]
+        unmatched = ((unmatched + hits) | (unmatched - hits)) & everywhere
+    return (len(first) - unmatched.bit_count()) / max(len(first), len(second)) if first or second else None

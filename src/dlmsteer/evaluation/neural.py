@@ -1,6 +1,7 @@
 """Metrics that need a model: perplexity, BERTScore, embedding similarity and entailment."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 import transformers
@@ -13,6 +14,7 @@ from dlmsteer.evaluation.pretrained import forward_all, load_pretrained
 
 # The layer that BERTScore (Zhang et al. 2020) reads, and the F1 of unrelated texts, by which it is rescaled.
 _BERTSCORE = {"roberta-large": (17, 0.83122575), "roberta-base": (10, 0.814463)}
+_REMEMBERED_TEXTS = 128
 
 
 class Perplexity:
@@ -60,11 +62,13 @@ class BertScore(_Encoder):
     def __init__(self, name: str, device: str | None) -> None:
         super().__init__(name, device)
         self._layer, self._baseline = _BERTSCORE.get(name.removeprefix("FacebookAI/"), (-1, 0.0))
+        # A source is often long, and comes back for every target and method.
+        self._unit_states = lru_cache(_REMEMBERED_TEXTS)(lambda text: normalize(self._states([text], self._layer)[0]))
 
     def __call__(self, sources: Sequence[str], texts: Sequence[str]) -> list[float]:
         scores = []
-        for pair in zip(sources, texts, strict=True):
-            first, second = (normalize(s, dim=1) for s in self._states([text.strip() for text in pair], self._layer))
+        for source, text in zip(sources, texts, strict=True):
+            first, second = self._unit_states(source.strip()), normalize(self._states([text.strip()], self._layer)[0])
             likeness = first @ second.T
             # The framing tokens may be matched, but are not scored. An empty text has nothing else, and scores 0.
             recall, precision = likeness.amax(dim=1)[1:-1].mean(), likeness.amax(dim=0)[1:-1].mean()

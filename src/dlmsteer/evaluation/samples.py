@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dlmsteer.errors import InputError, listing
 from dlmsteer.names import fold
-from dlmsteer.tables import cell_text, read_table
+from dlmsteer.tables import cell_text, check_text, read_table
 from dlmsteer.tasks.records import VERSION
 
 
@@ -55,6 +55,7 @@ def read_run(path: Path, *, target: str | None = None, source_column: str | None
         before, after = row.get(inputs) or "", row.get(outputs)
         if not isinstance(before, str) or not isinstance(after, str | None):
             raise InputError(f"{path}, data row {number}: the input and output must be text.")
+        check_text(before + (after or ""))
         if tasks == "" and after and before[-1:].strip() and after[0].isalnum():
             after = " " + after  # other tools, and spreadsheets, trim a continuation's leading space
         task = fold(cell_text(row.get(tasks))) or "continue"

@@ -1,10 +1,11 @@
 """Recipe files: tasks × models × methods × sweeps. docs/experiments.md describes the keys."""
 
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from dlmsteer import defaults
 from dlmsteer.errors import InputError, check_number, listing
@@ -40,7 +41,7 @@ class Method:
         own = {key: value for key, value in options.items() if key in {each.name for each in fields(self)}}
         settings = {key: value for key, value in options.items() if key not in own}
         own["settings"] = {**self.settings, **own.get("settings", {}), **settings}
-        return replace(self, **own)
+        return build(Method, vars(self) | own, "a method")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,10 +116,11 @@ class Recipe:
                 for key, values in sweep.items():
                     yield from (Cell(task_name, name, method.changed({key: each}), (key, each)) for each in values)
 
-    def narrowed(self, only: Sequence[str], model: str | None) -> "Recipe":
+    def narrowed(self, only: Sequence[str], model: str | None = None, seed: int | None = None) -> "Recipe":
         names = {fold(choose(name, [*self.tasks, *self.methods], "task or method")) for name in only}
         return replace(
             self,
+            seed=self.seed if seed is None else seed,
             models=[ModelSpec(name=model)] if model else self.models,
             tasks={name: task for name, task in self.tasks.items() if fold(name) in names} or self.tasks,
             methods={name: each for name, each in self.methods.items() if fold(name) in names} or self.methods,
@@ -140,9 +142,13 @@ def read_recipe(path: Path) -> Recipe:
         choose(recipe.part, ("tune", "test"), "part")
         check_number("seed", recipe.seed, 0, whole=True)
         for name in (name for task in tasks.values() for name in [*task.methods, *task.reference]):
-            choose(name, recipe.methods, "method")
+            _require(name, recipe.methods, "method")
         for name in (name for method in recipe.methods.values() for name in method.get("tasks", [])):
-            choose(name, tasks, "task")
+            _require(name, tasks, "task")
+        if any(
+            tasks[cell.task].attribute and not cell.method.rows and cell.method.alpha != 0.01 for cell in recipe.cells()
+        ):
+            raise InputError("A ready attribute has its own alpha. Give the task a corpus and no attribute.")
         if not (list(recipe.cells()) and models):
             raise InputError("It needs a model, a [tasks.NAME] and a [methods.NAME].")
     except (tomllib.TOMLDecodeError, InputError, TypeError, AttributeError) as error:
@@ -155,7 +161,18 @@ def build(kind: type[T], options: Options, where: str) -> T:
     names = [each.name for each in fields(kind)]  # type: ignore[arg-type]
     if unknown := options.keys() - names:
         raise InputError(f"Unknown key {min(unknown)!r} in {where}. Choose from: {listing(names)}.")
+    hints = get_type_hints(kind)
+    for key, value in options.items():
+        allowed = get_args(hints[key]) if isinstance(hints[key], UnionType) else (hints[key],)
+        types = tuple(int | float if each is float else get_origin(each) or each for each in allowed)
+        if not isinstance(value, types) or (isinstance(value, str) and str not in types):
+            raise InputError(f"The key {key!r} in {where} cannot take the value {value!r}.")
     return kind(**options)
+
+
+def _require(name: str, defined: Iterable[str], what: str) -> None:
+    if name not in defined:
+        raise InputError(f"Unknown {what} {name!r}. The recipe has: {listing(defined)}.")
 
 
 def _merged(shared: Options, own: Options) -> Options:

@@ -31,7 +31,7 @@ _SHOWN_SOURCES = 2
 def run_recipe(
     recipe: Recipe, folder: Path, data: Sequence[Path], device: str | None, log: Callable[[str], None]
 ) -> dict[str, Any]:
-    """Return the results that results.json holds. All text is written before any model judges it."""
+    """Return the results that results.json holds."""
     # Equal choices of metrics are one object, so that their models load once.
     shared = cache(lambda quality: quality)
     meters = {
@@ -40,8 +40,9 @@ def run_recipe(
     }
     tasks = {name: Materials(name, task, recipe, folder, data, device, log) for name, task in recipe.tasks.items()}
     cells = list(recipe.cells())
-    for materials in tasks.values():
+    for materials in (tasks[name] for name in dict.fromkeys(cell.task for cell in cells)):
         log(f"{materials.name}: {len(materials.sources)} sources toward {', '.join(materials.targets)}")
+        log(f"{materials.name}: judged as {', '.join(materials.judge.classes)}")  # a bad judge fails now, not hours in
     runs = []
     for model in recipe.models:
         backbone = load_backbone(

@@ -68,7 +68,10 @@ def resolve_steering(steer: Steer, vocabulary: Vocabulary) -> tuple[Steering, ..
 
 
 def _parse(spec: str, vocabulary: Vocabulary) -> Steering:
-    name, _, rest = spec.rpartition("=")
+    # Both a file's name and a class may hold "=", so the name is the longest start that is a file.
+    cuts = [i for i, character in enumerate(spec) if character == "="] or [0]
+    cut = max((i for i in cuts if os.path.exists(spec[:i])), default=cuts[0])  # noqa: PTH110 (never raises)
+    name, rest = spec[:cut], spec[cut + 1 :]
     label, at, strength = rest.partition("@")
     if not (name and label):
         raise InputError(f"Cannot read {spec!r}. Write ATTRIBUTE=CLASS[@STRENGTH], such as sentiment=positive@0.5.")

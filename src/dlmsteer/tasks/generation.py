@@ -8,7 +8,7 @@ from dlmsteer.diffusion.jobs import Job, appending
 from dlmsteer.errors import InputError
 from dlmsteer.sentences import sentence_ends
 from dlmsteer.steering.base import Prompt
-from dlmsteer.tables import check_length
+from dlmsteer.tables import check_text
 from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.results import Request, Result, failure, result_of
 from dlmsteer.tasks.running import Draft, Outcome, Runner
@@ -59,7 +59,7 @@ class Generation(Task):
                 yield accepted[number], self._result(accepted[number], jobs[number], outcome)
 
     def _job(self, request: Request) -> Job:
-        check_length(request.text)
+        check_text(request.text)
         prompt = Prompt(tidy(request.text), self.system, self.chat)
         for steering in request.steering:
             prompt = steering.reword(prompt)

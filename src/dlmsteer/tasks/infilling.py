@@ -7,7 +7,7 @@ from typing import Any
 
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.settings import MAX_NEW_TOKENS
-from dlmsteer.tables import check_length
+from dlmsteer.tables import check_text
 from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.filling import Filler, Gap
 from dlmsteer.tasks.results import Commit, Request, Result, extend_trace, failure, result_of
@@ -83,7 +83,7 @@ class Infilling(Task):
 
 
 def _parse(request: Request) -> _Template:
-    check_length(request.text)
+    check_text(request.text)
     done, *parts = _GAP.split(request.text)
     rest = list(zip(parts[::2], parts[1::2], strict=True))
     if not 0 < len(rest) <= MAX_GAPS:

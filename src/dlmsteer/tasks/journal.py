@@ -58,20 +58,21 @@ def journalled(output: Path, settings: Mapping[str, Any], *, overwrite: bool = F
     path = output.with_name(output.name + ".journal")
     header = to_line({"version": VERSION, "settings": settings})
     with _alone(path):
-        if overwrite or not path.exists():
-            if output.exists() and not overwrite:
-                raise InputError(f"{output} exists and has no journal to resume. Choose another, or add --overwrite.")
-            with replacing(path) as partial:
-                partial.write_bytes(header)
+        if output.exists() and not (path.exists() or overwrite):
+            raise InputError(f"{output} exists and has no journal to resume. Choose another, or add --overwrite.")
+        try:
+            if overwrite or not _resumable(path, json.loads(header), output):
+                output.unlink(missing_ok=True)
+                with replacing(path) as partial:
+                    partial.write_bytes(header)
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
+            raise InputError(f"{path} is damaged. Add --overwrite to start again.") from None
         with path.open("r+b") as file:
-            try:
-                _check_same(json.loads(file.readline()), json.loads(header), output)
-                journal = Journal(file)
-            except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
-                raise InputError(f"{path} is damaged. Add --overwrite to start again.") from None
-            yield journal
-            with replacing(output) as partial, partial.open("wb") as ordered:
-                journal.copy_in_order(ordered)
+            file.readline()
+            yield (journal := Journal(file))
+            if not output.exists():  # a finished output may have been edited since
+                with replacing(output) as partial, partial.open("wb") as ordered:
+                    journal.copy_in_order(ordered)
 
 
 @contextmanager
@@ -87,9 +88,17 @@ def _alone(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _check_same(stored: Row, wanted: Row, output: Path) -> None:
-    if stored["version"] > VERSION:
-        raise InputError(f"{output} was started by a newer dlmsteer. Upgrade to resume it.")
+def _resumable(path: Path, wanted: Row, output: Path) -> bool:
+    """Say whether a journal holds work to keep, and refuse one whose work was done under other settings."""
+    if not path.exists():
+        return False
+    with path.open("r+b") as file:
+        stored = json.loads(file.readline())
+        if stored["version"] > VERSION:
+            raise InputError(f"{output} was started by a newer dlmsteer. Upgrade to resume it.")
+        reasons = Journal(file).reasons
+    if reasons.total() == reasons["error"]:
+        return False
     before, now = stored["settings"], wanted["settings"]
     if changed := [
         f"{key} ({before.get(key)} → {now.get(key)})" for key in before | now if before.get(key) != now.get(key)
@@ -98,3 +107,4 @@ def _check_same(stored: Row, wanted: Row, output: Path) -> None:
             f"{output} was started with other settings: {listing(changed)}. "
             "Restore them to resume, choose another output, or add --overwrite to start again."
         )
+    return True

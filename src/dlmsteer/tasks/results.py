@@ -36,13 +36,14 @@ def make_requests(texts: Iterable[str], steering: Sequence[Steering], seed: int,
 
 @dataclass(frozen=True, kw_only=True)
 class Commit:
-    """One token of a trace."""
+    """One token of a trace, or one edit of a rewrite."""
 
     step: int
     position: int  # among the tokens written
     token: str
     probability: float  # under steering, before temperature
-    boost: float  # how much the logit bias raised its log-probability
+    boost: float  # how much the logit bias raised its log-probability; for an edit, the evidence that it gained
+    replaced: str | None = None  # for an edit, the words that `token` stands in for
 
 
 def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:

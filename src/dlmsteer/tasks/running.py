@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-import torch
-
 from dlmsteer import defaults
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.diffusion.jobs import Job
@@ -62,11 +60,8 @@ class Runner:
                 raise InputError(f"{self.backbone.vocabulary.name} does not support the cache. Use --no-cache.")
             for start in range(0, len(numbers), self.batch_size):
                 batch = numbers[start : start + self.batch_size]
-                try:
-                    for row, outcome in self._run_batch([jobs[number] for number in batch], enough):
-                        yield batch[row], outcome
-                except torch.OutOfMemoryError:
-                    raise InputError("The device is out of memory. Lower --batch-size or set --device-map.") from None
+                for row, outcome in self._run_batch([jobs[number] for number in batch], enough):
+                    yield batch[row], outcome
 
     def _run_batch(
         self, jobs: Sequence[Job], enough: Callable[[Job, Draft], bool] | None

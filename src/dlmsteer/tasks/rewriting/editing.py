@@ -1,5 +1,7 @@
 """Editing sentences in place: mask the words that speak against the target, and keep the best refill."""
 
+import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -53,14 +55,17 @@ class Draft:
         """Put `text` in the span's place, in its letter case and with its layout."""
         before, [first, *_], after = self.pieces[: span.start], self.pieces[span], self.pieces[span.stop :]
         if text:
-            text = text.upper() if first.text.isupper() and len(first.text) > 1 else text.lower()
+            shouted = first.text.isupper() and len(first.text) > 1
+            text = text.upper() if shouted else re.sub(r"\bi\b", "I", text.lower())
             text = text[0].upper() + text[1:] if first.text[0].isupper() else text
             return [*before, *(Piece(" " if i else first.space, word) for i, word in enumerate(text.split())), *after]
-        opens = not before or not first.space or "\n" in first.space
-        if after and opens and "\n" not in after[0].space:
+        if len(after) > 1 and after[0].text == "," and (not before or before[-1].text == ","):
+            after = after[1:]
+        if after and (not before or not first.space or "\n" in first.space):  # the next word now opens something
             capital = first.text[0].isupper() and not after[0].protected
             word = after[0].text[0].upper() + after[0].text[1:] if capital else after[0].text
-            after[0] = replace(after[0], space=first.space, text=word)
+            space = max(first.space, after[0].space, key=lambda each: each.count("\n"))
+            after[0] = replace(after[0], space=space, text=word)
         return before + after
 
 
@@ -99,12 +104,12 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
 
     def merit(fill: Fill, pieces: Sentence) -> float:
         if not any(piece.text[0].isalnum() for piece in pieces) or _stutters(pieces) > _stutters(old):
-            return -float("inf")
+            return -math.inf
         total = sum(goal.weigh(pieces))
         if goal.flip:
             return fill.fit + fill.unsteered * _SURPRISE + _WORTH * min(total, _ENOUGH + 1)
-        if len(NEGATION.findall(flatten(pieces))) > len(NEGATION.findall(flatten(old))):
-            return -float("inf")
+        if len(NEGATION.findall(flatten(pieces))) != len(NEGATION.findall(flatten(old))):
+            return -math.inf
         # A tone is mended by removing what jars. Rewarding cues would put words in the writer's mouth.
         return fill.fit + fill.steered - _DELETION * (not fill.tokens) + _WORTH * min(total - rest, 0)
 
@@ -112,7 +117,16 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
     options = [(fills[0], old), *((fill, draft.replaced(span, decode(fill.tokens).strip())) for fill in fills[1:])]
     best, draft.pieces = max(options, key=lambda option: merit(*option))
     draft.untried[span] = [False] * (len(draft.pieces) - len(old) + span.stop - span.start)
-    extend_trace(draft.trace, best.trace)
+    if best is not fills[0]:
+        edited = Commit(
+            step=0,
+            position=0,
+            token=decode(best.tokens),
+            probability=math.exp(best.steered),
+            boost=sum(goal.weigh(draft.pieces)) - sum(goal.weigh(old)),
+            replaced=flatten(old[span]),
+        )
+        extend_trace(draft.trace, [edited])
 
 
 def _stutters(pieces: Sentence) -> int:

@@ -12,13 +12,15 @@ from dlmsteer.steering.bans import WordBan
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, carries_claim
-from dlmsteer.tasks.rewriting.pieces import Piece, flatten, join
+from dlmsteer.tasks.rewriting.pieces import Piece, flatten
+from dlmsteer.words import tidy
 
 # Evidence is in nats for the target.
 AGAINST = -0.8  # a word at or under this may be edited
 GLARING = -3.0  # a word at or under this puts a text off target, whatever else it says
 _FAINT = 0.4  # weaker evidence is mostly topic and grammar, and would add up to outvote the real cues
-_BANNED = -100.0
+_USUAL_STRENGTH = 0.5  # a larger λ scales the evidence up, so that more words are edited
+_BANNED = -1000.0
 
 
 class Goal:
@@ -31,16 +33,16 @@ class Goal:
             any({"positive", "negative"} <= {*map(fold, b.table.classes)} for b in biases) if flip is None else flip
         )
         self._vocabulary = vocabulary
-        self._tokens = sum(
-            ((-1 if bias.away else 1) * evidence(bias.table, bias.label) for bias in biases), np.zeros(vocabulary.size)
-        )
+        scaled = (bias.signed(_USUAL_STRENGTH) / _USUAL_STRENGTH * evidence(bias.table, bias.label) for bias in biases)
+        self._tokens = sum(scaled, np.zeros(vocabulary.size))
         self._words: dict[str, float] = {}
 
     def weigh(self, pieces: Sequence[Piece]) -> list[float]:
         """Return each piece's evidence. Punctuation and protected words have none, since they will not change."""
         weights = [0 if piece.protected else self._word(flatten([piece]).strip()) for piece in pieces]
-        starts = np.cumsum([0, *(len(piece.space + piece.text) for piece in pieces)])
-        for match in (match for ban in self.bans for match in ban.finditer(join(pieces))):
+        texts = [tidy(piece.space + piece.text) for piece in pieces]
+        starts = np.cumsum([0, *map(len, texts)])
+        for match in (match for ban in self.bans for match in ban.finditer("".join(texts))):
             first, last = np.searchsorted(starts, [match.start(), match.end() - 1], side="right") - 1
             weights[first : last + 1] = [_BANNED] * (last + 1 - first)
         return weights
@@ -50,7 +52,8 @@ class Goal:
         return sum(weights) >= 0 and min(weights, default=0) > GLARING
 
     def may_edit(self, piece: Piece, weight: float) -> bool:
-        return weight == _BANNED or (weight <= AGAINST and (self.flip or not carries_claim(piece.text)))
+        free = self.flip or weight == _BANNED or not carries_claim(piece.text)
+        return weight <= AGAINST and free and not piece.protected
 
     def may_write(self, token: int, replaced: str) -> bool:
         """A fill adds no number, speaks not against the target, and is no mere respelling of what it replaces."""

@@ -11,14 +11,12 @@ from dlmsteer.words import tidy
 
 _LETTER = r"[\w\u0300-\u036f]"
 _PIECE = re.compile(rf"(\s*+)({_LETTER}+(?: n['’]t\b|(?:['’-]|\*+){_LETTER}+)*|\S)")
-_VERBATIM = re.compile(
-    r"""
-      ```.*?``` | `[^`\n]{1,200}`                                           # code
-    | \{\{[^}]{0,200}\}\} | \{%[^}]{0,200}%\} | \$?\{\w*\} | </?\w[^<>\n]{0,200}>  # placeholders and tags
-    | (?<!\S) (?: \S*? (?: \d | \w[@_./\\:]+\w | [@\#]\w ) \S* )            # numbers, addresses, paths, handles
-    """,
-    re.VERBOSE | re.DOTALL,
-)
+_VERBATIM = [
+    re.compile(r"```.*?```|`[^`\n]{1,200}`", re.DOTALL),  # code
+    re.compile(r"\{\{[^}]{0,200}\}\}|\{%[^}]{0,200}%\}|\$?\{\w{0,99}\}|</?\w[^<>\n]{0,200}>"),  # placeholders and tags
+    re.compile(r"(?<!\S)\S*?(?:\d|\w(?:[@_./\\]|://)\w|[@#]\w)\S*"),  # numbers, addresses, paths and handles
+    NUMBER,
+]
 _MOST_PIECES = 80  # in a sentence; a longer one is cut
 
 
@@ -48,10 +46,10 @@ def cut(text: str, keep: Sequence[re.Pattern[str]], is_common: Callable[[str], b
     """Return the paragraphs, each a list of sentences. Only the whitespace at the very end is left out.
 
     Numbers, addresses, placeholders, code, names and matches of `keep` are protected. `is_common` says whether
-    a lower-case word is an everyday one, which tells a name from a sentence's first word.
+    a word is usually written in lower case, which tells a name from a sentence's first word.
     """
     shielded = bytearray(len(text))
-    for match in (match for pattern in (_VERBATIM, NUMBER, *keep) for match in pattern.finditer(text)):
+    for match in (match for pattern in (*_VERBATIM, *keep) for match in pattern.finditer(text)):
         shielded[match.start() : match.end()] = b"\1" * len(match[0])
     paragraphs = [list(sentences) for sentences in _paragraphs(list(_PIECE.finditer(text.rstrip())), text)]
     names = {name for sentences in paragraphs for sentence in sentences for name in _names(sentence, is_common)}
@@ -79,11 +77,12 @@ def _paragraphs(matches: list[re.Match[str]], text: str) -> Iterator[list[list[r
 
 
 def _names(sentence: list[re.Match[str]], is_common: Callable[[str], bool]) -> Iterator[str]:
-    """A capital marks a name, except in an everyday word that is SHOUTED or that opens the sentence alone."""
+    """A capital marks a name, except in an everyday word that is SHOUTED, In A Title, or opens a sentence alone."""
     words = [match[2] for match in sentence if match[2][0].isalpha()]
+    is_title = len(words) > 2 and all(word[0].isupper() for word in words)
     for number, (word, following) in enumerate(pairwise([*words, ""])):
-        shouted = word.isupper() and len(word) > 3
-        opening = number == 0 and not (following.istitle() and len(following) > 1 and "'" not in following)
-        everyday = (shouted or opening) and (carries_claim(word) or is_common(word.lower()))
+        shouted = word.isupper() and len(word) > 2
+        opening = number == 0 and not (following.istitle() and not carries_claim(following))
+        everyday = (shouted or is_title or opening) and (carries_claim(word) or is_common(word.lower()))
         if word != word.lower() and not everyday and not re.match(r"I\b", word):
             yield word

@@ -1,13 +1,15 @@
 """Rewriting documents passage by passage: by paraphrase on a chat model, or by editing in place on any."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
+from unicodedata import normalize
 
 from dlmsteer.errors import InputError
 from dlmsteer.names import choose, fold
 from dlmsteer.steering.base import Steering
-from dlmsteer.tables import check_length
+from dlmsteer.tables import check_text
 from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.filling import Filler
 from dlmsteer.tasks.generation import Generation
@@ -17,7 +19,7 @@ from dlmsteer.tasks.rewriting.editing import Draft, edit
 from dlmsteer.tasks.rewriting.goal import Goal
 from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, cut, flatten, join
 from dlmsteer.tasks.running import Runner
-from dlmsteer.words import word_pattern
+from dlmsteer.words import tidy, word_pattern
 
 PARAPHRASE = (
     "Say what the user's message says in other words. Give only that paraphrase: no reply to it, and no additions."
@@ -56,7 +58,7 @@ class Rewriting(Task):
     ) -> None:
         super().__init__(runner, preset, given, temperature=0.0, floor=0.01)
         self.mode, self.flip = choose(mode, ("auto", "edit", "paraphrase"), "mode"), flip
-        self._keep = [word_pattern(each) for each in keep]
+        self._keep = [word_pattern(normalize(form, each)) for each in keep for form in ("NFC", "NFD")]
         self._goals: dict[tuple[Steering, ...], Goal] = {}
         if not self.vocabulary.has_chat_template:
             if self.mode == "paraphrase":
@@ -90,14 +92,14 @@ class Rewriting(Task):
             yield from (self._result(*document) for document in documents)
 
     def _passages(self, request: Request) -> Iterator[_Passage]:
-        check_length(request.text)
+        check_text(request.text)
         if (steering := tuple(request.steering)) not in self._goals:
             self._goals[steering] = Goal(steering, self.vocabulary, self.flip)
         goal = self._goals[steering]
         if self.mode == "edit" and not (goal.has_table or goal.bans or Steering in map(type, steering)):
             raise InputError("Editing needs a score table to find the words to change. Add --steer ATTRIBUTE=CLASS.")
         groups: list[list[Sentence]] = []
-        for paragraph in cut(request.text, self._keep, lambda word: len(self.vocabulary.encode(f" {word}")) == 1):
+        for paragraph in cut(request.text, self._keep, self._is_common):
             for number, sentence in enumerate(paragraph):
                 if number == 0 or sum(map(len, groups[-1])) >= _PASSAGE_PIECES:
                     groups.append([])
@@ -107,15 +109,33 @@ class Rewriting(Task):
             passage.settled = self.mode != "paraphrase" and goal.has_table and goal.is_met(passage.pieces)
             yield passage
 
+    def _is_common(self, word: str) -> bool:
+        """Tokenizers give frequent spellings a token of their own, and the more frequent one the lower id."""
+        lower, capital = self.vocabulary.encode_all([f" {word}", f" {word.capitalize()}"])
+        return len(lower) == 1 and (len(capital) > 1 or lower <= capital)
+
     def _paraphrase(self, passages: Sequence[_Passage]) -> None:
         generation = Generation(self.runner, self._preset, asdict(self.settings), system=PARAPHRASE)
         waiting = {(p.request.index, p.request.sample, p.request.part): p for p in passages}
         requests = [replace(passage.request, text=flatten(passage.pieces).strip()) for passage in passages]
         for request, result in generation.answer(requests):
             passage = waiting[request.index, request.sample, request.part]
-            if self.mode == "paraphrase" or _is_faithful(passage, request.text, result):
+            if self.mode == "paraphrase" or self._is_faithful(passage, result):
                 passage.sentences = [[Piece(passage.pieces[0].space, result.text or "")]]
                 passage.trace, passage.error, passage.settled = list(result.trace or ()), result.error, True
+
+    def _is_faithful(self, passage: _Passage, result: Result) -> bool:
+        """A paraphrase must be complete, have the same protected words, and negate the same words."""
+
+        def essentials(pieces: Sequence[Piece]) -> tuple[list[str], list[str]]:
+            text = flatten(pieces).lower()
+            negated = [re.findall(r"\w{1,4}|$", text[match.end() :])[0] for match in NEGATION.finditer(text)]
+            protected = [tidy(piece.text) for piece in pieces if piece.protected and piece.text not in ".,;:!?"]
+            return sorted(protected), [] if passage.goal.flip else sorted(negated)
+
+        paragraphs = cut(result.text or "", self._keep, self._is_common)
+        written = [piece for paragraph in paragraphs for sentence in paragraph for piece in sentence]
+        return result.finish_reason == "stop" and essentials(written) == essentials(passage.pieces)
 
     def _edit(self, passages: Sequence[_Passage]) -> None:
         drafts = [
@@ -133,17 +153,12 @@ class Rewriting(Task):
         if error := next((passage.error for passage in passages if passage.error), None):
             return failure(request, self.name, error)
         text = "".join(join(passage.pieces) for passage in passages) + request.text[len(request.text.rstrip()) :]
+        for ban in self._goals[tuple(request.steering)].bans:
+            if left := ban.search(tidy(text)):
+                reason = "it is protected, or carries a claim. Lift the ban, or edit it by hand."
+                return failure(request, self.name, f"Cannot remove the banned {left[0]!r}: {reason}")
         trace: list[Commit] = []
         for passage in passages:
             extend_trace(trace, passage.trace)
         reason = "stop" if text.strip() else "empty"
         return result_of(request, self.name, text, reason, trace=tuple(trace) if self.runner.trace else None)
-
-
-def _is_faithful(passage: _Passage, source: str, result: Result) -> bool:
-    """A paraphrase must be complete, hold all that is protected, and negate as often as its source."""
-    text = result.text or ""
-    runs = "".join(piece.space + piece.text if piece.protected else "\0" for piece in passage.pieces)
-    kept = all(run in text for run in map(str.strip, runs.split("\0")))
-    same_polarity = passage.goal.flip or len(NEGATION.findall(text)) == len(NEGATION.findall(source))
-    return result.finish_reason == "stop" and kept and same_polarity
