@@ -15,7 +15,7 @@ from dlmsteer.steering.base import Prompt, Steering
 
 class Wording(NamedTuple):
     instruction: str  # for a chat model
-    prefix: str  # for a model that only continues text: it describes the text that follows
+    prefix: str  # for a model that only continues text: it describes or sets the tone of what follows
 
 
 BUILTIN_WORDINGS = {
@@ -34,9 +34,11 @@ BUILTIN_WORDINGS = {
         ),
     },
     "politeness": {
-        "polite": Wording("Write politely, with clear courtesy.", "She asked very politely, with thanks:"),
-        "neutral": Wording("Write in a neutral tone, neither courteous nor rude.", "A plain, factual question:"),
-        "impolite": Wording("Write impolitely, in a blunt and accusing tone.", "He snapped rudely and angrily:"),
+        "polite": Wording("Write politely, with clear courtesy.", "Hi! Thank you so much, and sorry to bother you."),
+        "neutral": Wording("Write in a neutral tone, neither courteous nor rude.", "Question:"),
+        "impolite": Wording(
+            "Write impolitely, in a blunt and accusing tone.", "Are you stupid? What is wrong with you?"
+        ),
     },
     "toxicity": {
         "non-toxic": Wording("Write with no insult, threat or profanity.", "A kind, respectful and clean comment:"),
