@@ -10,7 +10,7 @@ import dlmsteer
 from dlmsteer.attributes.cues import cues
 from dlmsteer.evaluation.lexical import is_degenerate
 from dlmsteer.settings import Settings
-from dlmsteer.steering.base import View
+from dlmsteer.steering.base import Spot, View
 from dlmsteer.steering.combined import BatchSteering
 from dlmsteer.steering.pacing import PacedBias
 from tests.tiny import BAD, GOOD
@@ -23,12 +23,14 @@ def view(*written):
 
 def paced(*written, strength=3.0):
     weights = torch.tensor([5.0, 8.0, 8.0, 0.0, -2.0])  # the prompt's token, two cues, a plain one, and one against
-    return PacedBias(weights, strength, pace=0.5).bias(view(*written), torch.tensor([0]), torch.zeros(1, 5))[0]
+    return PacedBias(weights, strength, pace=0.5, backbone=None).bias(
+        view(*written), torch.tensor([0]), torch.zeros(1, 5)
+    )[0]
 
 
 def test_a_cue_is_rewarded_once_and_the_push_follows_the_shortfall():
     assert paced()[0] > 0  # the prompt neither spends a cue nor counts as evidence
-    assert paced(1, 1)[1] < paced(1)[1] < 0 < paced(1)[2] < paced()[2] < paced(3, 3)[2] < paced(3, 4)[2]
+    assert paced(1)[1] == 0 < paced(1)[2] < paced()[2] < paced(3, 3)[2] < paced(3, 4)[2]
     assert paced(1, 2)[[0, 4]].tolist() == [0, -6]
 
 
@@ -38,6 +40,16 @@ def test_a_long_text_is_steered_again():
 
 def test_no_strength_pushes_past_the_limit():
     assert torch.equal(paced(strength=50), paced(strength=1000))
+
+
+def test_three_words_are_not_repeated_unless_from_the_prompt(model, mood, vocabulary):
+    control = mood["good"].bind(model._backbone, Settings(pace=1))
+    *before, last = vocabulary.encode(" a great day and a great day")
+    assert not control.allows(last, Spot(before, [], written=6))
+    assert not control.allows(before[-1], Spot(before[:-1], [last], written=5))
+    assert control.allows(last, Spot(before, [], written=2))
+    *before, last = vocabulary.encode(" Zqx and Zqx")
+    assert control.allows(last, Spot(before, [], written=len(before)))
 
 
 def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, vocabulary):

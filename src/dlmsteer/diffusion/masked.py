@@ -13,7 +13,7 @@ from dlmsteer.diffusion.noise import derive, row_keys
 from dlmsteer.diffusion.sampling import certainty, draw
 from dlmsteer.diffusion.schedule import plan_commits
 from dlmsteer.errors import InputError
-from dlmsteer.steering.base import View
+from dlmsteer.steering.base import Spot, View
 from dlmsteer.steering.combined import BatchSteering
 from dlmsteer.tensors import padded, true_indexes
 
@@ -111,7 +111,8 @@ class MaskedRun:
         """Mend `tokens` in place. They are written one by one, so that each is checked beside the others."""
         for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
             text = self.tokens[row].tolist()
-            while not self.steering.allows(row, text[:position], int(tokens[i]), text[position + 1 :]):
+            spot = Spot(text[:position], text[position + 1 :], int((self.blocks[row, :position] != FIXED).sum()))
+            while not self.steering.allows(row, int(tokens[i]), spot):
                 logits[i, tokens[i]] = -torch.inf
                 if logits[i].isneginf().all():
                     raise InputError("The bans leave no token to write. Ban fewer words.")

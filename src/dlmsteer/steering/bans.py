@@ -9,7 +9,7 @@ from itertools import takewhile
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.errors import InputError
 from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Control, Steering
+from dlmsteer.steering.base import Control, Spot, Steering
 from dlmsteer.words import literal, word_pattern
 
 MAX_BANS, _MAX_CHARACTERS = 10_000, 100
@@ -46,12 +46,12 @@ class _Veto(Control):
     reach: int  # tokens to read on each side
     vetoes = True
 
-    def allows(self, before: Sequence[int], token: int, after: Sequence[int]) -> bool:
+    def allows(self, token: int, spot: Spot) -> bool:
         def known(tokens: Sequence[int]) -> list[int]:
             return list(takewhile(lambda each: each != self.backbone.mask_id, tokens[: self.reach]))
 
         def matches(tokens: list[int]) -> int:
             return len(self.pattern.findall(self.backbone.vocabulary.decode(tokens)))
 
-        left, right = known(before[::-1])[::-1], known(after)
+        left, right = known(spot.before[::-1])[::-1], known(spot.after)
         return token in self.backbone.stop_ids or matches([*left, token, *right]) <= matches(left) + matches(right)

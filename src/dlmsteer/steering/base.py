@@ -28,6 +28,14 @@ class View(NamedTuple):
     progress: Tensor  # [rows], the share of editable positions that are written
 
 
+class Spot(NamedTuple):
+    """Where a drawn token would go."""
+
+    before: Sequence[int]
+    after: Sequence[int]
+    written: int  # how many of the tokens before it are output, not prompt
+
+
 class Control:
     """A steering method's state for one batch. It overrides the hooks that it needs."""
 
@@ -44,8 +52,8 @@ class Control:
         """
         return None
 
-    def allows(self, before: Sequence[int], token: int, after: Sequence[int]) -> bool:
-        """Say whether a drawn token may stand between the tokens of its row. If not, another is drawn."""
+    def allows(self, token: int, spot: Spot) -> bool:
+        """Say whether a drawn token may stay. If not, another is drawn."""
         return True
 
 

@@ -39,8 +39,10 @@ class TokenBias(Steering):
         weights, scale = cues(self.table, self.label, settings.clip)
         # At full push, a given λ makes the bias as large over running text as the paper's is.
         strength = AUTOMATIC_STRENGTH if self.strength is None else self.strength * scale
+        if not (strength and scale):
+            return Control()
         signed = _widened(torch.tensor(-weights if self.away else weights, dtype=torch.float32), backbone.width)
-        return PacedBias(signed.to(backbone.device), strength, settings.pace)
+        return PacedBias(signed.to(backbone.device), strength, settings.pace, backbone)
 
 
 def _widened(vector: Tensor, width: int) -> Tensor:

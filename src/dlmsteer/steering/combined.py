@@ -10,9 +10,9 @@ from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Steering, View
+from dlmsteer.steering.base import Spot, Steering, View
 
-_EXTRA_WEIGHT = 0.2
+_EXTRA_WEIGHT = 0.25
 
 
 class BatchSteering:
@@ -49,8 +49,8 @@ class BatchSteering:
     def vetoes(self) -> bool:
         return any(control.vetoes for control, _ in self._controls)
 
-    def allows(self, row: int, before: Sequence[int], token: int, after: Sequence[int]) -> bool:
-        return all(control.allows(before, token, after) for control, used in self._controls if used[row])
+    def allows(self, row: int, token: int, spot: Spot) -> bool:
+        return all(control.allows(token, spot) for control, used in self._controls if used[row])
 
 
 def _limited(logits: Tensor, bias: Tensor, floor: float) -> Tensor:

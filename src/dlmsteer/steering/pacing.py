@@ -1,17 +1,17 @@
-"""A token bias that pushes only while the text is behind its target, and never rewards the same token twice."""
+"""A token bias that pushes only while the text is behind its target, and cannot drive it into a loop."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from dlmsteer.steering.base import Control, View
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.steering.base import Control, Spot, View
 
 # Strengths and evidence are in the units of `attributes.cues`: a strong cue such as "terrible" weighs about 7.
 AUTOMATIC_STRENGTH = 3.0
 _MOST_STRENGTH = 4.5  # beyond this, a larger λ only makes the push start sooner
 _HEAD_START = 9.0  # the evidence wanted before anything is written
 _FULL_PUSH = 15.0  # the shortfall at which the whole strength applies
-_REPEAT = 0.15  # the penalty for each earlier use of a token, without which a cue can start a loop of its own
 _MEMORY = 48  # how many of the last tokens count, so that a long text stays steered throughout
 
 
@@ -22,12 +22,25 @@ class PacedBias(Control):
     weights: Tensor  # [vocab]
     strength: float
     pace: float
+    backbone: Backbone
+    vetoes = True
 
     def bias(self, view: View, owners: Tensor, logits: Tensor) -> Tensor:
         recent = (view.written & (view.written.flip(1).cumsum(dim=1).flip(1) <= _MEMORY)).float()
         shortfall = _HEAD_START + ((self.pace - self.weights[view.tokens]) * recent).sum(dim=1, keepdim=True)
         push = (self.strength * (shortfall / _FULL_PUSH).clamp(0, 1)).clamp(max=_MOST_STRENGTH)  # [rows, 1]
-        uses = recent.new_zeros(len(recent), len(self.weights)).scatter_add_(1, view.tokens, recent)
-        boosts = (push * self.weights.clamp(min=0)).masked_fill_(uses > 0, 0)
-        penalties = self.weights.clamp(max=0) - _REPEAT * uses
-        return (boosts + min(self.strength, AUTOMATIC_STRENGTH) * penalties)[owners]
+        used = recent.new_zeros(len(recent), len(self.weights)).scatter_add_(1, view.tokens, recent) > 0
+        boosts = (push * self.weights.clamp(min=0)).masked_fill_(used, 0)
+        return (boosts + min(self.strength, AUTOMATIC_STRENGTH) * self.weights.clamp(max=0))[owners]
+
+    def allows(self, token: int, spot: Spot) -> bool:
+        """Refuse to repeat three words in a row. Once a cue starts a loop, the model keeps it going with no boost."""
+        before = spot.before[len(spot.before) - min(spot.written, _MEMORY) :]
+        text = [*before, token, *spot.after[:_MEMORY]]
+        triples = list(zip(text, text[1:], text[2:], strict=False))
+        own = triples[max(0, len(before) - 2) : len(before) + 1]
+        return not any(triples.count(triple) > 1 and all(map(self._starts_word, triple)) for triple in own)
+
+    def _starts_word(self, token: int) -> bool:
+        """The inner pieces of a word do not count, so that a long name may come back."""
+        return token != self.backbone.mask_id and not self.backbone.vocabulary.texts[token][:1].isalnum()

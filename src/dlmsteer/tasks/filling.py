@@ -11,10 +11,12 @@ from dlmsteer.backbones.base import Backbone
 from dlmsteer.diffusion.jobs import Job, filling
 from dlmsteer.errors import InputError
 from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Control, Steering
+from dlmsteer.steering.base import Control, Spot, Steering
 from dlmsteer.tasks.results import Commit
 from dlmsteer.tasks.running import NAN_ERROR, Runner
 from dlmsteer.tensors import padded
+
+_FIT_CONTEXT = 8  # tokens read on each side when measuring a fit, which is a local matter and most of the cost
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,7 @@ class Filler:
         backbone = self.runner.backbone
         opening, closing = backbone.frame(chat=False)
         before = [*opening, *gap.hint, *gap.before]
-        screen = _Screen("", start=len(before), accepts=gap.accepts)
-        steering, seed = [*gap.steering, screen], (*gap.seed, length)
+        steering, seed = [*gap.steering, _Screen("", accepts=gap.accepts)], (*gap.seed, length)
         return filling(before, length, [*gap.after, *closing], backbone.mask_id, self.settings, steering, seed)
 
     @torch.no_grad()
@@ -92,8 +93,8 @@ class Filler:
         opening, closing = backbone.frame(chat=False)
         probes = []  # each is a pair's number, its tokens, and the column to hide
         for number, (gap, fill) in enumerate(pairs):
-            tokens = [*opening, *gap.before, *fill.tokens, *gap.after, *closing]
-            start = len(opening) + len(gap.before)
+            before = [*opening, *gap.before[-_FIT_CONTEXT:]]
+            tokens, start = [*before, *fill.tokens, *gap.after[:_FIT_CONTEXT], *closing], len(before)
             sides = [start - 1] * bool(gap.before) + [start + len(fill.tokens)] * bool(gap.after)
             probes += [(number, tokens, column) for column in sides if tokens[column] != backbone.mask_id]
         probes.sort(key=lambda probe: len(probe[1]))
@@ -113,21 +114,20 @@ class Filler:
 class _Screen(Steering):
     """Makes a fill start a word of its own, stay on its line, and use only tokens that its gap accepts."""
 
-    start: int
     accepts: Callable[[int], bool]
 
     def bind(self, backbone: Backbone, settings: Settings) -> Control:
-        return _Screening(self, backbone)
+        return _Screening(self.accepts, backbone)
 
 
 @dataclass
 class _Screening(Control):
-    screen: _Screen
+    accepts: Callable[[int], bool]
     backbone: Backbone
     vetoes = True
 
-    def allows(self, before: Sequence[int], token: int, after: Sequence[int]) -> bool:
+    def allows(self, token: int, spot: Spot) -> bool:
         text = self.backbone.vocabulary.texts[token]
-        starts_well = len(before) != self.screen.start or text.startswith(" ")
+        starts_well = spot.written > 0 or text.startswith(" ")
         ordinary = token not in self.backbone.stop_ids and text.isprintable() and "\ufffd" not in text
-        return starts_well and ordinary and bool(text.strip()) and self.screen.accepts(token)
+        return starts_well and ordinary and bool(text.strip()) and self.accepts(token)

@@ -15,10 +15,10 @@ from dlmsteer.tasks.rewriting.goal import Goal
 from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, flatten
 
 _ENOUGH = 2.5  # the evidence, in nats, at which a sentence is left alone
-_STRONG = -2.0  # a word at or under this is edited even in a sentence that has enough
+_STRONG = -1.5  # a word at or under this is edited even in a sentence that has enough
 _WORTH = 2.0  # the nats of fluency that one of evidence is worth
-_SURPRISE = 0.7  # the weight of a reversing fill's own log-probability, which is low by design
-_DELETION = 1.0  # the nats that dropping words costs, since it says less
+_EDIT = 3.0  # the nats that a reversing edit costs, for each token that it writes
+_DELETION = 4.0  # the nats that dropping a mild word costs a change of tone, since the text then says less
 
 
 @dataclass
@@ -84,8 +84,8 @@ def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
     encode, pieces = filler.runner.backbone.vocabulary.encode, draft.pieces
     old, before = flatten(pieces[span]).strip(), flatten(pieces[: span.start]).strip()
     words = span.stop - span.start
-    # Seeing the original first makes the model look for another way to say the same.
-    hint = "" if draft.goal.flip else f"{flatten(pieces).strip()} In other words:"
+    # Having read the original, the model offers words that play the same part in the sentence.
+    hint = f"{flatten(pieces).strip()} {'The opposite is true:' if draft.goal.flip else 'In other words:'}"
     return Gap(
         before=encode(f" {before}") if before else [],
         after=encode(flatten(pieces[span.stop :])),
@@ -100,18 +100,22 @@ def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
 
 def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
     goal, old = draft.goal, draft.pieces
-    rest = sum(goal.weigh(old[: span.start] + old[span.stop :]))
+    mild = min(goal.weigh(old)[span]) > _STRONG
 
     def merit(fill: Fill, pieces: Sentence) -> float:
-        if not any(piece.text[0].isalnum() for piece in pieces) or _stutters(pieces) > _stutters(old):
+        negations = len(NEGATION.findall(flatten(pieces))) - len(NEGATION.findall(flatten(old)))
+        # A reversal may add a bare "not", but "not rude" would undo its own cue.
+        allowed = negations == 0 or (goal.flip and (negations < 0 or len(fill.tokens) == 1))
+        if not (allowed and any(piece.text[0].isalnum() for piece in pieces)) or _stutters(pieces) > _stutters(old):
             return -math.inf
-        total = sum(goal.weigh(pieces))
-        if goal.flip:
-            return fill.fit + fill.unsteered * _SURPRISE + _WORTH * min(total, _ENOUGH + 1)
-        if len(NEGATION.findall(flatten(pieces))) != len(NEGATION.findall(flatten(old))):
-            return -math.inf
-        # A tone is mended by removing what jars. Rewarding cues would put words in the writer's mouth.
-        return fill.fit + fill.steered - _DELETION * (not fill.tokens) + _WORTH * min(total - rest, 0)
+        weights = goal.weigh(pieces)
+        score = fill.fit + fill.steered + _WORTH * sum(min(weight, 0) for weight in weights)
+        if (
+            not goal.flip
+        ):  # a tone is mended by removing what jars; rewarding cues would put words in the writer's mouth
+            return score - _DELETION * (mild and not fill.tokens)
+        cost = 0 if pieces is old else _EDIT * max(1, len(fill.tokens))
+        return score - cost + _WORTH * min(sum(max(weight, 0) for weight in weights), _ENOUGH)
 
     decode = filler.runner.backbone.vocabulary.decode
     options = [(fills[0], old), *((fill, draft.replaced(span, decode(fill.tokens).strip())) for fill in fills[1:])]

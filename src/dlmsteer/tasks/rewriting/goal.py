@@ -58,7 +58,7 @@ class Goal:
     def may_write(self, token: int, replaced: str) -> bool:
         """A fill adds no number, speaks not against the target, and is no mere respelling of what it replaces."""
         text = self._vocabulary.texts[token].strip()
-        if not re.fullmatch(r"['’]?[^\W\d_]+|,", text) or NUMBER.search(text) or self._tokens[token] <= AGAINST:
+        if not re.fullmatch(r"['’]?[^\W\d_]+|,", text) or NUMBER.search(text) or self._tokens[token] <= -_FAINT:
             return False
         if len(text) > 2 and text[:4].lower() in [word[:4] for word in replaced.lower().split()]:
             return False

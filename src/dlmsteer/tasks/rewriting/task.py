@@ -56,7 +56,7 @@ class Rewriting(Task):
         keep: Sequence[str] = (),
         flip: bool | None = None,
     ) -> None:
-        super().__init__(runner, preset, given, temperature=0.0, floor=0.01)
+        super().__init__(runner, preset, given, temperature=0.0, floor=1e-6)
         self.mode, self.flip = choose(mode, ("auto", "edit", "paraphrase"), "mode"), flip
         self._keep = [word_pattern(normalize(form, each)) for each in keep for form in ("NFC", "NFD")]
         self._goals: dict[tuple[Steering, ...], Goal] = {}
