@@ -101,6 +101,6 @@ def test_refusals_name_the_cause(write, name, content, cause):
 
 
 def test_unstreamed_formats_have_a_size_limit(write, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_UNSTREAMED_BYTES", 10)
+    monkeypatch.setattr(tables.reading, "MAX_UNSTREAMED_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read_table(write("a.json", json.dumps(OBJECTS)))

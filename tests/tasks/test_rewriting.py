@@ -70,7 +70,7 @@ def test_keep(model, tone):
     assert result.text == result.input
 
 
-@given(st.lists(st.sampled_from(["we", "can not", "never", "don't", "awful", "rude", "food", "hate"]), min_size=2))
+@given(st.lists(st.sampled_from(["we", "can not", "never", "don't", "awful", "rude", "food", "hate", ","]), min_size=2))
 def test_a_change_of_tone_keeps_every_negation(model, tone, words):
     [result] = model.rewrite(" ".join(words) + ".", steer=tone["kind"])
     assert NEGATION.findall(result.text) == NEGATION.findall(result.input)

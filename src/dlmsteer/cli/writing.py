@@ -116,9 +116,8 @@ def _run(
     backbone = model.backbone()
     with ExitStack() as stack:
         watch = stack.enter_context(unmasking("" if run.input else inputs[0].text)) if run.show else None
-        task = make_task(
-            Runner(backbone, run.batch_size, run.trace or run.explain, watch), run.preset, asdict(settings)
-        )
+        runner = Runner(backbone, run.batch_size, run.trace or run.explain, watch)
+        task = make_task(runner, run.preset, asdict(settings))
         if not (run.input or run.output or run.trace):
             results = sorted(task.run(requests), key=lambda result: result.sample)
             stack.close()

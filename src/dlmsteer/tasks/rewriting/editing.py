@@ -32,15 +32,12 @@ class Draft:
     trace: list[Commit] = field(default_factory=list)
     error: InputError | None = None
 
-    def __post_init__(self) -> None:
-        self.untried = [True] * len(self.pieces)
-
     def next_span(self) -> slice | None:
         """Return the worst word, with the neighbours that speak strongly against the target."""
         weights = self.goal.weigh(self.pieces)
         if self.error or (sum(weights) >= _ENOUGH and min(weights) > _STRONG):
             return None
-        open_ = [new and self.goal.may_edit(p, w) for p, w, new in zip(self.pieces, weights, self.untried, strict=True)]
+        open_ = self.goal.editable(self.pieces, weights)
         if not any(open_):
             return None
         start = stop = min((i for i in range(len(open_)) if open_[i]), key=weights.__getitem__)
@@ -58,7 +55,8 @@ class Draft:
             shouted = first.text.isupper() and len(first.text) > 1
             text = text.upper() if shouted else re.sub(r"\bi\b", "I", text.lower())
             text = text[0].upper() + text[1:] if first.text[0].isupper() else text
-            return [*before, *(Piece(" " if i else first.space, word) for i, word in enumerate(text.split())), *after]
+            words = [Piece(" " if i else first.space, word, tried=True) for i, word in enumerate(text.split())]
+            return before + words + after
         if len(after) > 1 and after[0].text == "," and (not before or before[-1].text == ","):
             after = after[1:]
         if after and (not before or not first.space or "\n" in first.space):  # the next word now opens something
@@ -91,7 +89,7 @@ def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
         after=encode(flatten(pieces[span.stop :])),
         lengths=sorted({0, 1, 2, words}),
         steering=draft.steering if draft.goal.flip else [each for each in draft.steering if not each.label],
-        seed=(*draft.seed, draft.untried.count(True)),
+        seed=(*draft.seed, len(draft.trace), span.start),
         hint=encode(hint),
         accepts=lambda token: draft.goal.may_write(token, old),
         present=encode(f" {old}"),
@@ -99,7 +97,8 @@ def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
 
 
 def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
-    goal, old = draft.goal, draft.pieces
+    goal, old = draft.goal, draft.pieces.copy()
+    old[span] = [replace(piece, tried=True) for piece in old[span]]
     mild = min(goal.weigh(old)[span]) > _STRONG
 
     def merit(fill: Fill, pieces: Sentence) -> float:
@@ -110,9 +109,7 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
             return -math.inf
         weights = goal.weigh(pieces)
         score = fill.fit + fill.steered + _WORTH * sum(min(weight, 0) for weight in weights)
-        if (
-            not goal.flip
-        ):  # a tone is mended by removing what jars; rewarding cues would put words in the writer's mouth
+        if not goal.flip:  # rewarding cues would put words in the writer's mouth
             return score - _DELETION * (mild and not fill.tokens)
         cost = 0 if pieces is old else _EDIT * max(1, len(fill.tokens))
         return score - cost + _WORTH * min(sum(max(weight, 0) for weight in weights), _ENOUGH)
@@ -120,7 +117,6 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
     decode = filler.runner.backbone.vocabulary.decode
     options = [(fills[0], old), *((fill, draft.replaced(span, decode(fill.tokens).strip())) for fill in fills[1:])]
     best, draft.pieces = max(options, key=lambda option: merit(*option))
-    draft.untried[span] = [False] * (len(draft.pieces) - len(old) + span.stop - span.start)
     if best is not fills[0]:
         edited = Commit(
             step=0,

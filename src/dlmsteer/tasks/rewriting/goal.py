@@ -29,9 +29,8 @@ class Goal:
         biases = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
         self.bans = [each.pattern for each in steering if isinstance(each, WordBan)]
         self.has_table = bool(biases)
-        self.flip = (
-            any({"positive", "negative"} <= {*map(fold, b.table.classes)} for b in biases) if flip is None else flip
-        )
+        polar = any({"positive", "negative"} <= {*map(fold, bias.table.classes)} for bias in biases)
+        self.flip = polar if flip is None else flip
         self._vocabulary = vocabulary
         scaled = (bias.signed(_USUAL_STRENGTH) / _USUAL_STRENGTH * evidence(bias.table, bias.label) for bias in biases)
         self._tokens = sum(scaled, np.zeros(vocabulary.size))
@@ -51,18 +50,25 @@ class Goal:
         weights = self.weigh(pieces)
         return sum(weights) >= 0 and min(weights, default=0) > GLARING
 
-    def may_edit(self, piece: Piece, weight: float) -> bool:
-        free = self.flip or weight == _BANNED or not carries_claim(piece.text)
-        return weight <= AGAINST and free and not piece.protected
+    def editable(self, pieces: Sequence[Piece], weights: Sequence[float]) -> list[bool]:
+        """Say which pieces may be edited. What a negation denies is part of the claim, unless it is glaring."""
+        open_, negated = [], False
+        for piece, weight in zip(pieces, weights, strict=True):
+            claim = carries_claim(piece.text) or (negated and weight > GLARING)
+            free = self.flip or weight == _BANNED or not claim
+            open_.append(weight <= AGAINST and free and not (piece.protected or piece.tried))
+            negated = bool(NEGATION.search(piece.text))
+        return open_
 
     def may_write(self, token: int, replaced: str) -> bool:
-        """A fill adds no number, speaks not against the target, and is no mere respelling of what it replaces."""
-        text = self._vocabulary.texts[token].strip()
+        """A fill adds no number or claim, is not against the target, and does not just respell what it replaces."""
+        spelling = self._vocabulary.texts[token]
+        text = spelling.strip()
         if not re.fullmatch(r"['’]?[^\W\d_]+|,", text) or NUMBER.search(text) or self._tokens[token] <= -_FAINT:
             return False
         if len(text) > 2 and text[:4].lower() in [word[:4] for word in replaced.lower().split()]:
             return False
-        return self.flip or not (NEGATION.search(text) or text in ("'t", "’t"))
+        return self.flip or not ((spelling != text and carries_claim(text)) or text in ("'t", "’t"))
 
     def _word(self, word: str) -> float:
         """Add up the word's tokens, as typed or in lower case, whichever the table knows better."""

@@ -27,6 +27,7 @@ class Piece:
     space: str  # the whitespace before it
     text: str
     protected: bool = False
+    tried: bool = False  # editing has written it, or has chosen to keep it
 
 
 Sentence = list[Piece]
