@@ -13,10 +13,10 @@ from dlmsteer.errors import InputError, listing
 _BATCH_TOKENS = 1024
 
 
-def load_pretrained(auto_class: Any, name: str, device: str | None) -> tuple[Any, Any]:
-    """Return a tokenizer that keeps users' text as text, and a model in float32 (half precision on CUDA)."""
+def load_pretrained(auto_class: Any, name: str, device: str | None, *, fast: bool = False) -> tuple[Any, Any]:
+    """Return a tokenizer that keeps users' text as text, and a model in float32 unless it is `fast` or on CUDA."""
     target = pick_device(device)
-    dtype = pick_dtype(None, target) if target.type == "cuda" else torch.float32
+    dtype = pick_dtype(None, target) if fast or target.type == "cuda" else torch.float32
     with fetching(name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, split_special_tokens=True, trust_remote_code=False)
         model, report = auto_class.from_pretrained(

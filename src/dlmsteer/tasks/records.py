@@ -1,4 +1,4 @@
-"""Run files: one JSON object a sample. docs/formats.md describes them."""
+"""Run files: one JSON object a sample. docs/files.md describes them."""
 
 import json
 import math

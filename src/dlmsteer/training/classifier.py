@@ -15,7 +15,7 @@ import transformers
 from dlmsteer import defaults
 from dlmsteer.attributes.corpus import Example
 from dlmsteer.attributes.splits import split
-from dlmsteer.backbones.hardware import pick_device
+from dlmsteer.backbones.hardware import pick_device, pick_dtype
 from dlmsteer.backbones.loading import fetching
 from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.files import require_new_folder
@@ -122,7 +122,9 @@ def _optimise(
         optimiser.param_groups[0]["lr"] = training.learning_rate * min(share / 0.1, (1 - share) / 0.9)
         inputs = tokenizer.pad({"input_ids": [ids for ids, _ in batch]}, return_tensors="pt").to(model.device)
         truth = torch.tensor([label for _, label in batch], device=model.device)
-        torch.nn.functional.cross_entropy(model(**inputs).logits, truth, weight=balance).backward()
+        with torch.autocast(model.device.type, torch.bfloat16, pick_dtype(None, model.device) == torch.bfloat16):
+            loss = torch.nn.functional.cross_entropy(model(**inputs).logits, truth, weight=balance)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimiser.step()
         optimiser.zero_grad()

@@ -22,7 +22,8 @@ class Classifier:
 
     def __init__(self, name: str, device: str | None) -> None:
         self.name = name
-        self.tokenizer, self.model = load_pretrained(transformers.AutoModelForSequenceClassification, name, device)
+        kind = transformers.AutoModelForSequenceClassification
+        self.tokenizer, self.model = load_pretrained(kind, name, device, fast=True)
         config = self.model.config
         self.labels: list[str] = [config.id2label[number] for number in range(config.num_labels)]
         self.independent_labels = config.num_labels == 1 or config.problem_type == "multi_label_classification"
