@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import dlmsteer
 from dlmsteer.cli.main import main
-from tests import servers, tiny
+from tests import servers, tiny, toy
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -56,6 +56,17 @@ def vocabulary(model):
 @pytest.fixture(scope="session")
 def mood(model):
     return dlmsteer.fit({"good": tiny.GOOD * 20, "bad": tiny.BAD * 20}, model)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """trained(process) is the folder of a denoiser for the toy language, and trained("guide") that of its guide."""
+    return functools.cache(functools.partial(toy.train, tmp_path_factory.mktemp("trained")))
+
+
+@pytest.fixture(scope="session")
+def denoiser(trained):
+    return functools.cache(lambda process: dlmsteer.load(trained(process), device="cpu", dtype="float32"))
 
 
 @pytest.fixture

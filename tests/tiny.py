@@ -78,6 +78,12 @@ def save(kind, folder):
         randomised(transformers.ModernBertForMaskedLM(config)).save_pretrained(folder)
     elif kind == "roberta":
         randomised(transformers.RobertaForMaskedLM(transformers.RobertaConfig(**shape(tokens)))).save_pretrained(folder)
+    elif kind in ("classifier", "foreign-classifier"):
+        if kind == "foreign-classifier":
+            tokens = tokenizer(texts=["a wholly other vocabulary, with great and awful in it"])
+            tokens.save_pretrained(folder)
+        config = transformers.RobertaConfig(**shape(tokens), id2label={0: "negative", 1: "neutral", 2: "positive"})
+        randomised(transformers.RobertaForSequenceClassification(config)).save_pretrained(folder)
     elif kind == "causal":
         randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape(tokens)))).save_pretrained(folder)
     elif kind == "dream":

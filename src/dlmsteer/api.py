@@ -21,6 +21,7 @@ from dlmsteer.steering.autoregressive import BiasProcessor
 from dlmsteer.steering.bans import word_bans
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.guidance import Guides
 from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.generation import Generation
 from dlmsteer.tasks.infilling import Infilling
@@ -31,6 +32,7 @@ from dlmsteer.tasks.running import Runner
 __all__ = ["Attribute", "Model", "Result", "fit", "fit_activations", "load", "load_attribute", "logits_processor"]
 
 Name = str | os.PathLike[str]
+Texts = str | Iterable[str]
 
 
 class Model:
@@ -38,16 +40,18 @@ class Model:
 
     def __init__(self, backbone: Backbone) -> None:
         self._backbone = backbone
+        self._guides = Guides()
 
     def __repr__(self) -> str:
         return f"Model({self._backbone.vocabulary.name!r})"
 
     def generate(
         self,
-        prompts: str | Iterable[str],
+        prompts: Texts,
         *,
         steer: Steer = None,
-        ban: str | Iterable[str] = (),
+        guide: Texts = (),
+        ban: Texts = (),
         seed: int = 0,
         samples: int = 1,
         system: str | None = None,
@@ -60,19 +64,21 @@ class Model:
         """Continue each prompt, or answer it if the model has a chat template.
 
         `steer` takes `attribute["class"]`, a string such as "sentiment=positive@0.5", or a list of them.
+        `guide` takes a classifier and its label, as in "my-classifier=positive", or a list of them.
         `settings`, such as `max_new_tokens` and `temperature`, override the preset's.
         Results come in the order of prompts, then samples. A row that fails has an `error`, and the rest finish.
         """
         task = Generation(Runner(self._backbone, batch_size, trace), preset, settings, system=system, chat=chat)
-        return _run(task, prompts, steer, ban, seed, samples)
+        return self._run(task, prompts, steer, guide, ban, seed, samples)
 
     def rewrite(
         self,
-        texts: str | Iterable[str],
+        texts: Texts,
         *,
         steer: Steer = None,
-        keep: str | Iterable[str] = (),
-        ban: str | Iterable[str] = (),
+        guide: Texts = (),
+        keep: Texts = (),
+        ban: Texts = (),
         mode: str = "auto",
         flip: bool | None = None,
         seed: int = 0,
@@ -89,14 +95,15 @@ class Model:
         """
         runner = Runner(self._backbone, batch_size, trace)
         task = Rewriting(runner, preset, settings, mode=mode, keep=_listed(keep), flip=flip)
-        return _run(task, texts, steer, ban, seed, samples)
+        return self._run(task, texts, steer, guide, ban, seed, samples)
 
     def infill(
         self,
-        templates: str | Iterable[str],
+        templates: Texts,
         *,
         steer: Steer = None,
-        ban: str | Iterable[str] = (),
+        guide: Texts = (),
+        ban: Texts = (),
         seed: int = 0,
         samples: int = 1,
         preset: str = "default",
@@ -106,7 +113,14 @@ class Model:
     ) -> list[Result]:
         """Fill each `___` with a few tokens, and each `___{8}` with that many. A result's text is the whole."""
         task = Infilling(Runner(self._backbone, batch_size, trace), preset, settings)
-        return _run(task, templates, steer, ban, seed, samples)
+        return self._run(task, templates, steer, guide, ban, seed, samples)
+
+    def _run(
+        self, task: Task, texts: Texts, steer: Steer, guide: Texts, ban: Texts, seed: int, samples: int
+    ) -> list[Result]:
+        steering = resolve_steering(steer, task.vocabulary) + self._guides.resolve(guide) + word_bans(_listed(ban))
+        results = task.run(make_requests(_listed(texts), steering, seed, samples))
+        return sorted(results, key=lambda result: (result.index, result.sample))
 
 
 def load(
@@ -116,7 +130,7 @@ def load(
     dtype: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
 ) -> Model:
-    """Load a masked LM, LLaDA or Dream from the Hugging Face Hub or a folder, by default on the best hardware."""
+    """Load a masked LM, LLaDA, Dream or a trained denoiser from the Hub or a folder, on the best hardware."""
     return Model(load_backbone(_vocabulary(model), device=device, dtype=dtype, device_map=device_map))
 
 
@@ -129,7 +143,7 @@ def fit(
     bins: str | None = None,
     background: Corpus | None = None,
     min_docs: int = 1,
-    exclude: str | Iterable[str] = (),
+    exclude: Texts = (),
     alpha: float = Scoring.alpha,
     prior: str = Scoring.prior,
     score: str = Scoring.score,
@@ -185,13 +199,5 @@ def _vocabulary(model: Model | Name) -> Vocabulary:
     return model._backbone.vocabulary if isinstance(model, Model) else load_vocabulary(os.fspath(model))
 
 
-def _run(
-    task: Task, texts: str | Iterable[str], steer: Steer, ban: str | Iterable[str], seed: int, samples: int
-) -> list[Result]:
-    steering = resolve_steering(steer, task.vocabulary) + word_bans(_listed(ban))
-    results = task.run(make_requests(_listed(texts), steering, seed, samples))
-    return sorted(results, key=lambda result: (result.index, result.sample))
-
-
-def _listed(items: str | Iterable[str]) -> list[str]:
+def _listed(items: Texts) -> list[str]:
     return [items] if isinstance(items, str) else list(items)

@@ -1,23 +1,59 @@
 """How a text is sampled, and the presets that choose it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.names import choose
 
-ORDERS = ("confidence", "margin", "entropy", "random")
 MAX_NEW_TOKENS = 8192
+
+_CHOICES = {
+    "order": ("confidence", "margin", "entropy", "random"),
+    "allocation": ("constant", "linear", "linear-reverse", "random", "adaptive", "shuffled"),
+    "guide_method": ("gradient", "first-order", "exact"),
+    "guide_schedule": ("constant", "rising", "falling"),
+    "guide_on": ("whole", "output"),
+}
+_COUNTS = {
+    "max_new_tokens": (1, MAX_NEW_TOKENS),
+    "min_new_tokens": (0, MAX_NEW_TOKENS),
+    "steps": (1, 100_000),
+    "block_size": (1, 1_000_000),
+    "lookahead": (0, MAX_NEW_TOKENS),
+    "top_k": (0, 10_000_000),
+    "revisions": (0, 1000),
+    "allocation_warmup": (0, 100_000),
+    "guide_iterations": (1, 100),
+    "guide_candidates": (0, 10_000_000),
+}
+_AMOUNTS = {"temperature": 100, "clip": 1000, "pace": 100, "guide_strength": 1_000_000, "guide_contrast": 100}
+_SHARES = ("top_p", "floor", "time_start", "time_end", "allocation_alpha", "guide_start", "guide_end")
+
+# With the fields' own defaults, these are DLM-SWAI §3.3, TTA-Diffusion's sentiment run and D-CBG. They never change.
+_PAPER: Mapping[str, Mapping[str, Any]] = {
+    "masked": {"steps": 128},
+    "simplex": {"max_new_tokens": 64, "top_p": 0.99, "allocation": "adaptive"},
+    "uniform": {"steps": 32, "guide_method": "exact", "guide_strength": 1.0},
+}
+_MASKED_ONLY = ("block_size", "lookahead", "cache", "order", "eos_last", "pace", "revisions")
+_UNUSABLE = {"masked": (), "simplex": _MASKED_ONLY, "uniform": (*_MASKED_ONLY, "top_k", "top_p", "time_start")}
+# A masked model revises only when one of these is given.
+_REVISION = {"revisions": 3, "allocation": "constant", "time_start": 0.4}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Every choice that shapes an output, besides the prompt, the steering and the seed. See docs/generate.md."""
+    """Every choice that shapes an output, besides the prompt, the steering and the seed.
+
+    docs/generate.md describes the first group, and docs/guide.md the other two.
+    """
 
     max_new_tokens: int = 128
-    steps: int | None = None  # None: one a token
+    min_new_tokens: int = 0
+    steps: int | None = None  # None: one a token, or a trained denoiser's own timesteps
     block_size: int | None = None  # None: the whole output
     lookahead: int = 0
     cache: bool = False
@@ -32,35 +68,73 @@ class Settings:
     floor: float = 0.0  # 0: no limit on the bias
     layers: str | None = None  # for activation steering; None: the third quarter of the model
 
+    allocation: str | Callable[..., Any] = "constant"
+    allocation_alpha: float = 0.6
+    allocation_warmup: int = 0
+    monotone: bool = False
+    revisions: int = 0
+    time_start: float = 1.0
+    time_end: float = 0.0
+
+    guide_method: str = "gradient"
+    guide_strength: float = 2000.0  # for a guide that gives none
+    guide_iterations: int = 3
+    guide_candidates: int = 0  # 0: the whole vocabulary
+    guide_contrast: float = 0.0
+    guide_schedule: str = "constant"
+    guide_start: float = 0.0
+    guide_end: float = 1.0
+    guide_on: str = "whole"
+    one_guide: bool = False
+
     def __post_init__(self) -> None:
-        check_number("max_new_tokens", self.max_new_tokens, 1, MAX_NEW_TOKENS, whole=True)
-        if self.steps is not None:
-            check_number("steps", self.steps, 1, 100_000, whole=True)
-        if self.block_size is not None:
-            check_number("block_size", self.block_size, 1, whole=True)
-        check_number("lookahead", self.lookahead, 0, MAX_NEW_TOKENS, whole=True)
-        check_number("temperature", self.temperature, 0, 100)
-        check_number("top_k", self.top_k, 0, whole=True)
-        check_number("top_p", self.top_p, 0, 1)
-        check_number("clip", self.clip, 0, 1000)
-        check_number("pace", self.pace, 0, 100)
-        check_number("floor", self.floor, 0, 1)
+        for name, (low, high) in _COUNTS.items():
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), low, high, whole=True)
+        for name, high in (_AMOUNTS | dict.fromkeys(_SHARES, 1)).items():
+            check_number(name, getattr(self, name), 0, high)
+        for name, choices in _CHOICES.items():
+            if not (name == "allocation" and callable(self.allocation)):
+                object.__setattr__(self, name, choose(str(getattr(self, name)), choices, name.replace("_", " ")))
+        for small, large in (
+            ("min_new_tokens", "max_new_tokens"),
+            ("time_end", "time_start"),
+            ("guide_start", "guide_end"),
+        ):
+            if getattr(self, small) > getattr(self, large):
+                raise InputError(f"{small} is {getattr(self, small)}, so {large} cannot be {getattr(self, large)}.")
         if self.layers is not None:
             parse_layers(self.layers)
-        object.__setattr__(self, "order", choose(self.order, ORDERS, "order"))
+
+    def changed(self) -> dict[str, Any]:
+        """Return the settings that differ from the fields' own defaults."""
+        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
 
     @classmethod
-    def resolve(cls, preset: str, tuned: Mapping[str, Any], given: Mapping[str, Any]) -> "Settings":
-        """Apply the `given` settings that are not None to a preset. `tuned` holds the backbone's best."""
+    def resolve(
+        cls, preset: str, tuned: Mapping[str, Any], given: Mapping[str, Any], process: str | None = None
+    ) -> "Settings":
+        """Apply the `given` settings that are not None to a preset. `tuned` holds the backbone's best.
+
+        With no `process`, as before a model is loaded, this only checks what holds for all of them.
+        """
         names = [field.name for field in fields(cls)]
         if unknown := given.keys() - names:
-            raise InputError(f"Unknown setting {min(unknown)!r}. Choose from: {listing(names)}.")
-        presets: dict[str, Mapping[str, Any]] = {
-            "default": {"pace": 0.7, "floor": 0.002, **tuned},
-            "paper": {"steps": 128},  # with the fields' own defaults, this is DLM-SWAI §3.3; it never changes
-        }
+            raise InputError(f"Unknown setting {min(unknown)!r}. Choose from: {listing(names, 50)}.")
         chosen = {name: value for name, value in given.items() if value is not None}
-        return cls(**{**presets[choose(preset, presets, "preset")], **chosen})
+        for name in _UNUSABLE.get(process or "", ()):
+            if name in chosen:
+                raise InputError(f"This model uses the {process} process, which has no use for {name}. Drop it.")
+        presets = {"default": tuned, "paper": _PAPER.get(process or "", {})}
+        values = dict(presets[choose(preset, presets, "preset")])
+        if process == "masked" and chosen.keys() & _REVISION:
+            values |= _REVISION
+        elif process == "masked" and (
+            idle := chosen.keys() & {"allocation_alpha", "allocation_warmup", "monotone", "time_end"}
+        ):
+            raise InputError(f"{min(idle)} acts on revision, which a masked model does only with --allocation.")
+        longest = max(values.get("max_new_tokens", cls.max_new_tokens), chosen.get("min_new_tokens", 0))
+        return cls(**values | {"max_new_tokens": longest} | chosen)
 
 
 def parse_layers(spec: str) -> list[int]:

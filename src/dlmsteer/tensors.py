@@ -16,3 +16,10 @@ def true_indexes(wanted: Tensor) -> tuple[Tensor, Tensor]:
 def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
     """Stack rows of integers, padded on the right."""
     return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], batch_first=True, padding_value=filler)
+
+
+def min_max(values: Tensor, counted: Tensor) -> Tensor:
+    """Scale each row's `counted` values to run from 0 to 1. Equal values, and those not counted, become 0."""
+    low = values.masked_fill(~counted, torch.inf).amin(dim=1, keepdim=True)
+    high = values.masked_fill(~counted, -torch.inf).amax(dim=1, keepdim=True)
+    return torch.where(counted & (high > low), (values - low) / (high - low), 0.0)

@@ -76,8 +76,8 @@ def test_builtins_hold_no_artefacts_of_their_corpora(real_model):
     for name in BUILTINS:
         attribute = dlmsteer.load_attribute(name, real_model)
         cues = {vocabulary.texts[i] for label in attribute.classes for i in attribute[label].scores.topk(30).indices}
-        assert not cues & {" n", " .", " ,", " '", "url", " <", "num", " _"}
-    assert " i" not in cues  # sentiment's corpus is lower-cased
+        assert not cues & {" .", " ,", "url", " <", "num", " _"}
+    assert not cues & {" i", " n", " '"}  # sentiment's corpus is lower-cased and pre-tokenised
 
 
 def test_builtins_work_with_any_tokenizer(model):

@@ -8,16 +8,18 @@ from benchmarks.plain_loop import plain_loop
 from dlmsteer.diffusion.jobs import appending
 from dlmsteer.diffusion.masked import MaskedRun
 from dlmsteer.diffusion.schedule import plan_commits
-from dlmsteer.settings import ORDERS, Settings
+from dlmsteer.settings import Settings
 
 PROMPTS = ["The food was", "What a day, and what a place to spend it in. We", "I"]
 
 
 def jobs_for(backbone, prompts, steering=(), **settings):
     before, after = backbone.frame(chat=False)
-    resolved = Settings.resolve("paper", {}, settings)
+    resolved, encode = Settings.resolve("paper", {}, settings, "masked"), backbone.vocabulary.encode
     return [
-        appending(before + backbone.vocabulary.encode(prompt), after, backbone.mask_id, resolved, steering, (0, row))
+        appending(
+            before + encode(prompt), resolved.max_new_tokens, after, backbone.mask_id, resolved, steering, (0, row)
+        )
         for row, prompt in enumerate(prompts)
     ]
 
@@ -61,7 +63,8 @@ def test_the_same_on_the_real_model(real_model):
 
 
 def test_the_paper_preset_never_changes():
-    paper = Settings.resolve("paper", {"top_k": 5}, {})
+    paper = Settings.resolve("paper", {"top_k": 5}, {}, "masked")
+    assert paper.changed() == {"steps": 128}
     assert (paper.steps, paper.block_size, paper.lookahead, paper.cache, paper.clip) == (128, None, 0, False, 8)
     assert (paper.temperature, paper.top_k, paper.top_p, paper.order, paper.eos_last) == (1, 0, 1, "confidence", False)
 
@@ -81,7 +84,13 @@ def test_the_bias_changes_the_unmasking_order(model, mood, predict, vocabulary):
     assert [commit.position for commit in steered.trace] == [1, 0]
 
 
-@given(st.integers(1, 20), st.integers(1, 25), st.integers(1, 40), st.integers(0, 3), st.sampled_from(ORDERS))
+@given(
+    st.integers(1, 20),
+    st.integers(1, 25),
+    st.integers(1, 40),
+    st.integers(0, 3),
+    st.sampled_from(["confidence", "margin", "entropy", "random"]),
+)
 def test_any_length_block_and_step_count(model, length, block, steps, lookahead, order):
     options = {"block_size": block, "steps": steps, "lookahead": lookahead, "order": order}
     [result] = model.generate("Hi", max_new_tokens=length, trace=True, **options)
@@ -137,7 +146,7 @@ def test_ties_go_left(model, predict):
     assert [commit.position for commit in result.trace] == list(range(20))
 
 
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("order", ["confidence", "margin", "entropy", "random"])
 def test_nan_fails_its_row_alone(model, predict, order):
     def poison_the_long_prompt(logits, rows, columns):
         logits[columns > 10] = torch.nan

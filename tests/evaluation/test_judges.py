@@ -12,6 +12,11 @@ from dlmsteer.evaluation.samples import Sample
 from tests import tiny
 
 
+@pytest.fixture(autouse=True)
+def exact_judges(monkeypatch):
+    monkeypatch.setattr("dlmsteer.backbones.hardware.cpu_has_bfloat16", lambda: False)
+
+
 class Numbers(ScoringJudge):
     """Reads each text as its own probability of being toxic."""
 

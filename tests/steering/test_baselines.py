@@ -70,7 +70,7 @@ def test_activation_hooks_spare_other_rows_and_go_after_an_error(any_model, dire
         return backbone.logits(tokens, tokens > 0, torch.tensor([0, 1]), torch.tensor([1, 1]))
 
     before = logits()
-    with pytest.raises(ZeroDivisionError), control.predicting(View(*[tokens] * 4), torch.tensor([True, False])):
+    with pytest.raises(ZeroDivisionError), control.predicting(View(*[tokens] * 8), torch.tensor([True, False])):
         during = logits()
         raise ZeroDivisionError
     assert [torch.equal(a, b) for a, b in zip(before, during, strict=True)] == [False, True]

@@ -16,15 +16,15 @@ from dlmsteer.steering.pacing import PacedBias
 from tests.tiny import BAD, GOOD
 
 
-def view(*written):
-    tokens = torch.tensor([[0, *written]])
-    return View(torch.tensor([0]), tokens, torch.tensor([[False] + [True] * len(written)]), torch.zeros(1))
+def view(*written, places=1):
+    tokens, mask = torch.tensor([[0, *written]]), torch.tensor([[False] + [True] * len(written)])
+    return View(torch.tensor([0]), tokens, mask, mask, torch.zeros(1), torch.zeros(1), *torch.zeros(2, places).long())
 
 
 def paced(*written, strength=3.0):
     weights = torch.tensor([5.0, 8.0, 8.0, 0.0, -2.0])  # the prompt's token, two cues, a plain one, and one against
     return PacedBias(weights, strength, pace=0.5, backbone=None).bias(
-        view(*written), torch.tensor([0]), torch.zeros(1, 5)
+        view(*written), torch.tensor([True]), torch.zeros(1, 5)
     )[0]
 
 
@@ -57,7 +57,7 @@ def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, v
     steering = BatchSteering([[mood["good"].at(9), -mood["bad"].at(9)]], backbone, Settings(floor=0.01))
     logits = torch.full((2, backbone.width), -20.0)
     logits[:, the], logits[:, great] = 0, torch.tensor([-4.0, -5.0])
-    assert steering.reshape(view(), torch.tensor([0, 0]), logits).argmax(dim=1).tolist() == [great, the]
+    assert steering.reshape(view(places=2), logits).argmax(dim=1).tolist() == [great, the]
 
 
 def test_automatic_strength_ignores_the_corpus_size(model, vocabulary):

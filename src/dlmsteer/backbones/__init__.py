@@ -1,1 +1,1 @@
-"""Who predicts: masked LMs, LLaDA and Dream behind one interface."""
+"""Who predicts: masked LMs, LLaDA, Dream and trained denoisers behind one interface."""

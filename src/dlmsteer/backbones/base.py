@@ -11,12 +11,24 @@ from torch import Tensor
 from dlmsteer.backbones.cache import ATTENTION, BlockCache
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError
+from dlmsteer.settings import Settings
 from dlmsteer.tensors import true_indexes
+
+# The steering of the `default` preset, for every masked model.
+PACED: Mapping[str, Any] = {
+    "pace": 0.9,
+    "floor": 0.002,
+    "guide_method": "exact",
+    "guide_candidates": 8,
+    "guide_contrast": 1.0,
+    "guide_strength": 1.0,
+}
 
 
 class Backbone(ABC):
     """A transformers model that predicts masked tokens. Each family is a subclass."""
 
+    process = "masked"
     shift: ClassVar[int] = 0  # position i is predicted by the output at i - shift
     paper_strength: ClassVar[float] = 0.5  # λ
 
@@ -52,6 +64,10 @@ class Backbone(ABC):
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
         """Return the tokens that the model needs before and after a text."""
         return [], []
+
+    def output_length(self, prompt: int, settings: Settings, seed: tuple[int, ...]) -> int:
+        """Return how many tokens to write after a prompt of so many."""
+        return settings.max_new_tokens
 
     def can_write(self, text: str) -> bool:
         """Say whether an ordinary token with this text may be sampled."""

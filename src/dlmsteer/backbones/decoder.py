@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.base import PACED, Backbone
 
 
 class TwoWayDecoder(Backbone):
@@ -23,7 +23,7 @@ class TwoWayDecoder(Backbone):
     @property
     def defaults(self) -> Mapping[str, Any]:
         # In one long block, EOS is often the surest prediction and crowds out the answer.
-        return {"block_size": 32, "top_p": 0.95, "eos_last": True}
+        return {**PACED, "block_size": 32, "top_p": 0.95, "eos_last": True}
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

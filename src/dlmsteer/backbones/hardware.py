@@ -1,6 +1,9 @@
 """Choosing a device, and the number format that is fastest on it."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.names import choose
@@ -28,6 +31,11 @@ def pick_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
     if device.type == "mps":
         return torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
     return torch.bfloat16 if device.type == "cpu" and cpu_has_bfloat16() else torch.float32
+
+
+def trainable_attention(device: torch.device) -> AbstractContextManager[object]:
+    """On a CPU, the fused attention's backward pass over short texts is several times slower than plain products."""
+    return sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
 
 
 def cpu_has_bfloat16() -> bool:

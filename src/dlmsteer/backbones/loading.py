@@ -9,6 +9,7 @@ import transformers
 from safetensors import SafetensorError
 
 from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.denoiser import KEY, Denoiser
 from dlmsteer.backbones.dream import Dream
 from dlmsteer.backbones.hardware import pick_device, pick_dtype
 from dlmsteer.backbones.llada import LLaDA
@@ -38,7 +39,7 @@ def fetching(name: str) -> Iterator[None]:
 
 def _identify(name: str) -> tuple[type[Backbone], dict[str, Any]]:
     config, _ = transformers.PreTrainedConfig.get_config_dict(name)
-    return _FAMILIES.get(str(config.get("model_type")).lower(), MaskedLM), config
+    return _FAMILIES.get(str(config.get("model_type")).lower(), Denoiser if KEY in config else MaskedLM), config
 
 
 def load_vocabulary(name: str) -> Vocabulary:

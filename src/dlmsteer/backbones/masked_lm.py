@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.base import PACED, Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError
 
@@ -37,10 +37,11 @@ class MaskedLM(Backbone):
     @property
     def defaults(self) -> Mapping[str, Any]:
         if self.vocabulary.has_chat_template:
-            return {"block_size": 32, "top_k": 40, "eos_last": True}
+            return {**PACED, "block_size": 32, "top_k": 40, "eos_last": True}
         # Trained with at most a third of the tokens masked, these models write well only a few at a time,
         # and close the sentence at the last mask unless more masks follow it.
         return {
+            **PACED,
             "max_new_tokens": 48,
             "block_size": 4,
             "lookahead": 3,
@@ -60,11 +61,7 @@ class MaskedLM(Backbone):
         return frozenset({*end_of_turn[:1], tokenizer.eos_token_id, tokenizer.sep_token_id} - {None})
 
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
-        if chat:
-            return [], []
-        framed, bare = self.vocabulary.tokenizer.encode("a"), self.vocabulary.encode("a")
-        start = framed.index(bare[0])
-        return framed[:start], framed[start + len(bare) :]
+        return ([], []) if chat else self.vocabulary.frame
 
     def can_write(self, text: str) -> bool:
         """Untuned models fall into runs of blank tokens, and cannot complete a character that they split."""

@@ -52,6 +52,13 @@ class Vocabulary:
         pairs = [[*anchor, token] for token in range(self.size)]
         return [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
 
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        framed, bare = self.tokenizer.encode("a"), self.encode("a")
+        start = framed.index(bare[0])
+        return framed[:start], framed[start + len(bare) :]
+
     def encode_all(self, texts: Sequence[str]) -> list[list[int]]:
         """Encode texts with no special tokens and no truncation."""
         return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]

@@ -11,7 +11,7 @@ from typer import Argument, Option, Typer
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
 from dlmsteer.cli.options import AsJson, CorpusOptions, Device, Seed, grouped
-from dlmsteer.errors import InputError, warn
+from dlmsteer.errors import InputError, require_extra, warn
 from dlmsteer.evaluation.formatting import METRICS, class_grid, comparison, figure
 from dlmsteer.names import choose
 
@@ -24,7 +24,7 @@ Forced = Annotated[bool, Option("--forced-choice", help="Match one input's outpu
 
 @dataclass
 class JudgeOptions:
-    judge: Annotated[str, Option(help="A classifier or NLI model (a Hub name or a folder), or llm:MODEL.")]
+    judge: Annotated[str, Option(help="A classifier or NLI model (a Hub name or a folder), llm:MODEL or qed:0.55.")]
     label_map: Annotated[list[str] | None, Option(metavar="LABEL=CLASS", help="Repeatable. Renames a label.")] = None
     classes: Annotated[str | None, Option(help="For NLI or your rubric: a,b,c. Default: the targets.")] = None
     hypothesis: Annotated[str, Option(help="For NLI, with {} for the class.")] = "This text is {}."
@@ -63,10 +63,13 @@ def evaluate(
     similarity: Annotated[str | None, Option(help="A sentence-transformers model.")] = None,
     entailment: Annotated[str | None, Option(help="An NLI model, to check that rewrites keep the meaning.")] = None,
     source_column: Annotated[str | None, Option(help="What those three compare with. Default: input.")] = None,
+    molecules: Annotated[str | None, Option(help="Score SMILES, with novelty against this table of them.")] = None,
+    figures: Annotated[Path | None, Option(help="A folder for the diagnostic plots of runs made with --trace.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure whether steering worked, and what it cost."""
     from dlmsteer.attributes.corpus import read_corpus
+    from dlmsteer.evaluation.diagnostics import curves
     from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
     from dlmsteer.evaluation.quality import Quality, combine, score_quality
     from dlmsteer.evaluation.samples import read_run
@@ -74,12 +77,15 @@ def evaluate(
     whole = choose(judge_on, ("whole", "output"), "--judge-on") == "whole"
     files = {str(path): read_run(path, target=target, source_column=source_column) for path in runs}
     samples = [sample for each in files.values() for sample in each]
+    if figures and not any(len(sample.frames) > 1 for sample in samples):
+        raise InputError("--figures needs a run made with --trace, by a trained denoiser or with --allocation.")
     judge = judging.load([name for sample in samples for name, _ in sample.aims])
     quality = Quality(
         perplexity=None if perplexity.lower() == "none" else perplexity,
         bertscore=bertscore,
         similarity=similarity,
         entailment=entailment,
+        molecules=molecules,
         device=judging.device,
     )
     with err.status("Judging and measuring"):
@@ -97,6 +103,8 @@ def evaluate(
         "judge": {"name": judge.name, "forced_choice": judging.forced_choice, "validation": checked},
         "runs": {name: score(slice(end - len(files[name]), end)) for name, end in zip(files, ends, strict=True)},
     }
+    if figures:
+        _save_figures(curves([sample.frames for sample in samples], measures) or {}, figures)
     if as_json:
         print(json.dumps(report, ensure_ascii=False, indent=2))
     else:
@@ -105,6 +113,15 @@ def evaluate(
         warn("No row has a target, so there is no accuracy. Name the class that counts as right with --target.")
     if report["unparsed"]:
         warn(f"{report['unparsed']:,} verdicts could not be read. They count as misses.")
+
+
+def _save_figures(curves: dict[str, Any], folder: Path) -> None:
+    require_extra("matplotlib", "eval")
+    from dlmsteer.evaluation.trace_plots import trace_figures
+
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, picture in trace_figures(curves):
+        (folder / f"{name}.png").write_bytes(picture)
 
 
 def _print_evaluation(report: dict[str, Any]) -> None:
@@ -153,7 +170,6 @@ def experiment(
     device: Device = None,
 ) -> None:
     """Run a recipe's comparison, and write its report as JSON, Markdown and HTML."""
-    from dlmsteer.errors import require_extra
     from dlmsteer.experiments.recipe import read_recipe
 
     require_extra("matplotlib", "eval")

@@ -66,15 +66,15 @@ class CorpusOptions:
     group_column: Annotated[str | None, Option(help="Rows that share this column's value belong together.")] = None
     bins: Bins = None
 
-    def read(self) -> "Iterator[Example]":
+    def read(self, *, labelled: bool = True) -> "Iterator[Example]":
         from dlmsteer.attributes.corpus import read_corpus
 
-        return read_corpus(**asdict(self))
+        return read_corpus(**asdict(self), labelled=labelled)
 
 
 @dataclass
 class ModelOptions:
-    model: Annotated[str, Option(help="A masked LM, LLaDA or Dream: a Hub name or a folder.")] = defaults.MODEL
+    model: Annotated[str, Option(help="A masked LM, LLaDA, Dream, or a folder from train.")] = defaults.MODEL
     device: Device = None
     dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest here.")] = None
     device_map: Annotated[str | None, Option(help="'auto' spreads the model over all GPUs.")] = None
@@ -101,6 +101,12 @@ class RunOptions:
             "A negative strength, or -auto, steers away.",
         ),
     ] = None
+    guide: Annotated[
+        list[str] | None,
+        Option(
+            metavar="CLASSIFIER=LABEL[@STRENGTH]", help="Repeatable. Any sequence classifier: a Hub name or a folder."
+        ),
+    ] = None
     ban: Annotated[list[str] | None, Option(help="Repeatable. A word or phrase never to write, or a .txt of them.")] = (
         None
     )
@@ -122,6 +128,7 @@ class SettingOptions:
     """The fields of `Settings`. None leaves the choice to the preset."""
 
     max_new_tokens: Annotated[int | None, Option(help="The output's length.")] = None
+    min_new_tokens: Annotated[int | None, Option(help="The least length, for models that choose their own.")] = None
     steps: Annotated[int | None, Option(help="Denoising steps for one output. Fewer is faster and rougher.")] = None
     block_size: Annotated[int | None, Option(help="Tokens denoised together.")] = None
     lookahead: Annotated[int | None, Option(help="Extra masks shown after the block.")] = None
@@ -138,3 +145,23 @@ class SettingOptions:
         None
     )
     layers: Annotated[str | None, Option(help="Where activation steering acts, such as 14-21.")] = None
+    allocation: Annotated[
+        str | None,
+        Option(help="Each token's timestep: constant, linear, linear-reverse, random, adaptive or shuffled."),
+    ] = None
+    allocation_alpha: Annotated[float | None, Option(help="α of adaptive allocation. 1 is constant.")] = None
+    allocation_warmup: Annotated[int | None, Option(help="First steps that use constant allocation.")] = None
+    monotone: Annotated[bool | None, Option(help="Never raise a token's timestep.")] = None
+    revisions: Annotated[int | None, Option(help="Masked models: rounds of masking again and rewriting.")] = None
+    time_start: Annotated[float | None, Option(help="t/T at the first step or revision.")] = None
+    time_end: Annotated[float | None, Option(help="t/T after the last.")] = None
+    guide_method: Annotated[str | None, Option(help="gradient, first-order or exact.")] = None
+    guide_strength: Annotated[float | None, Option(help="λ or γ, for a guide that gives none.")] = None
+    guide_iterations: Annotated[int | None, Option(help="Gradient steps in each denoising step.")] = None
+    guide_candidates: Annotated[int | None, Option(help="Tokens that a guide weighs at each place; 0 for all.")] = None
+    guide_contrast: Annotated[float | None, Option(help="How hard to push the other classes down.")] = None
+    guide_schedule: Annotated[str | None, Option(help="The strength is constant, rising or falling.")] = None
+    guide_start: Annotated[float | None, Option(help="Guide from this share of the run on.")] = None
+    guide_end: Annotated[float | None, Option(help="Guide up to this share of the run.")] = None
+    guide_on: Annotated[str | None, Option(help="The guide reads the whole text, or the output.")] = None
+    one_guide: Annotated[bool | None, Option(help="Draw one of the guides at each step, instead of adding all.")] = None

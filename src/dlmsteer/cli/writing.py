@@ -106,11 +106,12 @@ def _run(
 ) -> None:
     from dlmsteer.steering.attribute import resolve_steering
     from dlmsteer.steering.bans import word_bans
+    from dlmsteer.steering.guidance import Guides
     from dlmsteer.tasks.batch import run_to_file
     from dlmsteer.tasks.results import make_requests
     from dlmsteer.tasks.running import Runner
 
-    steering = resolve_steering(run.steer, model.vocabulary)
+    steering = resolve_steering(run.steer, model.vocabulary) + Guides().resolve(run.guide)
     steering += word_bans(word for item in run.ban or [] for word in phrases(item))
     requests = list(make_requests([each.text for each in inputs], steering, run.seed, run.samples))
     backbone = model.backbone()

@@ -1,1 +1,1 @@
-"""The denoising loop, and the jobs, schedules and draws that it runs on."""
+"""The denoising loops, and the jobs, schedules and draws that they run on."""

@@ -18,6 +18,7 @@ class Job:
     settings: Settings
     steering: Sequence[Steering]
     seed: tuple[int, ...]  # all that the row's random draws depend on
+    start: int = 0  # where the text begins, after any instructions
 
     @property
     def editable(self) -> list[int]:
@@ -26,6 +27,7 @@ class Job:
 
 def appending(
     before: Sequence[int],
+    length: int,
     after: Sequence[int],
     mask_id: int,
     settings: Settings,
@@ -33,8 +35,7 @@ def appending(
     seed: tuple[int, ...],
 ) -> Job:
     """Write between `before` and `after`. A block appears when its turn comes, with `lookahead` masks behind it."""
-    length, ahead = settings.max_new_tokens, settings.lookahead
-    size = _block_size(length, settings)
+    size, ahead = _block_size(length, settings), settings.lookahead
     return Job(
         tokens=[*before, *[mask_id] * (length + ahead), *after],
         blocks=[FIXED] * len(before) + [i // size for i in range(length)] + [FIXED] * (ahead + len(after)),

@@ -1,73 +1,88 @@
-"""Block-wise masked diffusion (DLM-SWAI §3.3): predict, steer, rank the positions, and commit the best."""
+"""Block-wise masked diffusion (DLM-SWAI §3.3): predict, steer, rank the positions, and commit the best.
 
+With revision, the draft's tokens are then masked again, each at the rate of its own timestep, and rewritten.
+"""
+
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
+from dlmsteer.diffusion.allocation import Allocator
 from dlmsteer.diffusion.jobs import FIXED, Job
-from dlmsteer.diffusion.noise import derive, row_keys
-from dlmsteer.diffusion.sampling import certainty, draw
-from dlmsteer.diffusion.schedule import plan_commits
-from dlmsteer.errors import InputError
-from dlmsteer.steering.base import Spot, View
-from dlmsteer.steering.combined import BatchSteering
-from dlmsteer.tensors import padded, true_indexes
+from dlmsteer.diffusion.noise import derive, uniform
+from dlmsteer.diffusion.run import NEVER, Run, Step
+from dlmsteer.diffusion.sampling import certainty
+from dlmsteer.diffusion.schedule import plan_commits, plan_times
+from dlmsteer.steering.base import View
+from dlmsteer.tensors import true_indexes
 
-_NEVER = 2**31  # the block in which padding appears
 _LAST = -1e30  # ranks below any certainty, but above positions that are not open
+_HORIZON = 1000  # T, for the allocation policies
 
 
-class Step(NamedTuple):
-    """The tokens that one step committed. Every field is [commits]."""
-
-    rows: Tensor
-    positions: Tensor
-    tokens: Tensor
-    steered: Tensor  # the token's log-probability, untempered
-    unsteered: Tensor  # the same without the logit bias
-
-
-class MaskedRun:
-    """A batch of jobs with equal settings. Iterate to take its steps; clear `running[row]` to cancel a row."""
-
-    def __init__(self, backbone: Backbone, jobs: Sequence[Job]) -> None:
-        [self.settings] = {job.settings for job in jobs}
-        self.backbone = backbone
-        self.steering = BatchSteering([job.steering for job in jobs], backbone, self.settings)
-        self.tokens = self._pad([job.tokens for job in jobs], backbone.mask_id)  # [batch, length]
-        self.blocks = self._pad([job.blocks for job in jobs], FIXED)
-        self.appears = self._pad([job.appears for job in jobs], _NEVER)
-        self.open = self.blocks != FIXED  # editable, and not written yet
-        self.running = self.open.any(dim=1)
-        self.broken = torch.zeros_like(self.running)  # rows whose logits were NaN
-        self.stops = torch.tensor(sorted(backbone.stop_ids), dtype=torch.long, device=backbone.device)
-        # Keys count from each row's first editable position, so a longer prompt leaves the noise as it is.
-        ordinals = self.open.cumsum(dim=1)
-        self.keys = derive(row_keys([job.seed for job in jobs], backbone.device)[:, None], ordinals)
+class MaskedRun(Run):
+    def __init__(self, backbone: Backbone, jobs: Sequence[Job], *, snapshots: bool = False) -> None:
+        super().__init__(backbone, jobs, snapshots=snapshots)
+        self.revises = self.settings.revisions > 0
         self.plans = [plan_commits(_block_sizes(job), self.settings.steps) for job in jobs]
-
-    @property
-    def written(self) -> Tensor:
-        return (self.blocks != FIXED) & ~self.open
+        self.may_stop = self.editable.cumsum(dim=1) > self.settings.min_new_tokens
 
     def __iter__(self) -> Iterator[Step]:
         for block in range(max(map(len, self.plans))):
-            yield from self._write(block)
+            commits = [plan[block] if block < len(plan) else [] for plan in self.plans]
+            yield from self._write(self.blocks == block, self.appears <= block, commits, 0)
+        if self.revises:
+            yield from self._revise()
 
-    def _write(self, block: int) -> Iterator[Step]:
-        commits = self._pad([plan[block] if block < len(plan) else [] for plan in self.plans], 0)  # [batch, steps]
-        rows = (self.running & (commits[:, 0] > 0)).nonzero()[:, 0]
+    def _revise(self) -> Iterator[Step]:
+        allocator = Allocator(self.settings, _HORIZON, self.tokens)
+        times = plan_times(self.settings, self.settings.revisions)
+        visible, revisable = (self.appears != NEVER) & ~self.open, self.written & ~self.ended
+        self.may_stop[:] = False
+        noisy = self.tokens.masked_fill(self.editable, self.backbone.mask_id)
+        for number, time in enumerate(times):
+            rows = self.running.nonzero()[:, 0]
+            if not len(rows):
+                return
+            nowhere = rows[:0]
+            view = self._view(rows, nowhere, nowhere, torch.ones_like(rows), number)
+            span = times[number - 1] if number else 1.0, time
+            snapshot = self._allocate(allocator, view, number, span, noisy[rows], self.tokens[rows])
+            if number == self.settings.revisions:
+                self.running[:] = False
+            yield Step(nowhere, nowhere, nowhere, nowhere.float(), nowhere.float(), snapshot)
+
+            self.keys = derive(self.keys, number)
+            again = revisable & self.running[:, None] & (uniform(derive(self.keys, -2)) < allocator.times)
+            self.open |= again
+            self.tokens[again] = self.backbone.mask_id
+            noisy = self.tokens.clone()
+            commits = [
+                self._refill_plan(count, plan)
+                for count, plan in zip(again.sum(dim=1).tolist(), self.plans, strict=True)
+            ]
+            yield from self._write(again, visible, commits, number + 1)
+
+    def _refill_plan(self, count: int, draft: Sequence[Sequence[int]]) -> list[int]:
+        """Commit as many tokens a step as the draft did."""
+        steps = math.ceil(count * sum(map(len, draft)) / sum(map(sum, draft)))
+        return plan_commits([count], steps)[0] if count else []
+
+    def _write(self, block: Tensor, visible: Tensor, plans: Sequence[Sequence[int]], turn: int) -> Iterator[Step]:
+        """Write the `block`, in which each row commits as its plan says. The draft is turn 0, and revisions follow."""
+        commits = self._pad([[*plan, 0] for plan in plans], 0)  # [batch, steps]
+        rows = (self._unfinished() & (commits[:, 0] > 0)).nonzero()[:, 0]
         if not len(rows):
             return
-        layout, attention = true_indexes(self.appears[rows] <= block)  # the position in each input column
-        active = (self.blocks[rows] == block).gather(1, layout)
+        layout, attention = true_indexes(visible[rows])  # the position in each input column
+        active = block[rows].gather(1, layout) & attention
         cache = self.backbone.new_cache(active) if self.settings.cache else None
         for quota in commits.T:
-            busy = self.running[rows] & (quota[rows] > 0)
+            busy = (self._unfinished() & (quota > 0))[rows]
             if not busy.all():
                 if not busy.any():
                     return
@@ -75,18 +90,26 @@ class MaskedRun:
                 if cache is not None:
                     cache.keep(busy)
             owners, columns = (active & self.open[rows].gather(1, layout)).nonzero(as_tuple=True)
-            view = self._view(rows)
+            done = self.written[rows].sum(dim=1)
+            share = torch.zeros_like(done) if turn else done / self.editable[rows].sum(dim=1)
+            progress = (turn + share) / (1 + self.settings.revisions)
+            view = self._view(rows, owners, layout[owners, columns], progress, done + turn * NEVER)
             with torch.no_grad():
                 with self.steering.predicting(view):
                     logits = self.backbone.logits(view.tokens.gather(1, layout), attention, owners, columns, cache)
-                step = self._commit(view, owners, layout[owners, columns], logits, quota[rows])
+                step = self._commit_best(view, logits, quota[rows])
+            self.running &= ~self.broken if self.revises else self._unfinished()
             yield step
 
-    def _commit(self, view: View, owners: Tensor, positions: Tensor, logits: Tensor, quota: Tensor) -> Step:
+    def _unfinished(self) -> Tensor:
+        return self.running & ~self.broken & (self.open & ~self.ended).any(dim=1)
+
+    def _commit_best(self, view: View, logits: Tensor, quota: Tensor) -> Step:
         """Rank the open positions, with ties going to the left, and draw tokens only for each row's best."""
+        owners, positions, rows = view.owners, view.positions, view.rows[view.owners]
         logits += self.backbone.bans  # -inf, which no bias can lift
-        steered = self.steering.reshape(view, owners, logits)
-        rows = view.rows[owners]
+        logits[:, self.stops] = logits[:, self.stops].masked_fill(~self.may_stop[rows, positions, None], -torch.inf)
+        steered = self.steering.reshape(view, logits)
         keys = self.keys[rows, positions]
         merit = certainty(steered, self.settings.order, keys)
         self.broken[rows[merit.isnan()]] = True
@@ -95,41 +118,8 @@ class MaskedRun:
         table = merit.new_full(view.tokens.shape, -torch.inf).index_put_((owners, positions), merit)
         ranks = table.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
         chosen = ((ranks[owners, positions] < quota[owners]) & ~self.broken[rows]).nonzero()[:, 0]
-
-        rows, positions, steered, logits = rows[chosen], positions[chosen], steered[chosen], logits[chosen]
-        tokens = draw(steered, self.settings, keys[chosen])
-        if self.steering.vetoes:
-            self._redraw_vetoed(rows, positions, tokens, steered, keys[chosen])
-            logits[steered.isneginf()] = -torch.inf  # so that the two differ by the bias alone
-        self.tokens[rows, positions] = tokens
-        self.open[rows, positions] = False
-        after_stop = (self.written & torch.isin(self.tokens, self.stops)).cumsum(dim=1) > 0
-        self.running &= (self.open & ~after_stop).any(dim=1) & ~self.broken
-        return Step(rows, positions, tokens, _log_chance(steered, tokens), _log_chance(logits, tokens))
-
-    def _redraw_vetoed(self, rows: Tensor, positions: Tensor, tokens: Tensor, logits: Tensor, keys: Tensor) -> None:
-        """Mend `tokens` in place. They are written one by one, so that each is checked beside the others."""
-        for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
-            text = self.tokens[row].tolist()
-            spot = Spot(text[:position], text[position + 1 :], int((self.blocks[row, :position] != FIXED).sum()))
-            while not self.steering.allows(row, int(tokens[i]), spot):
-                logits[i, tokens[i]] = -torch.inf
-                if logits[i].isneginf().all():
-                    raise InputError("The bans leave no token to write. Ban fewer words.")
-                tokens[i] = draw(logits[i : i + 1], self.settings, keys[i : i + 1])[0]
-            self.tokens[row, position] = tokens[i]
-
-    def _view(self, rows: Tensor) -> View:
-        written = self.written[rows]
-        return View(rows, self.tokens[rows], written, written.sum(dim=1) / (self.blocks[rows] != FIXED).sum(dim=1))
-
-    def _pad(self, rows: Sequence[Sequence[int]], filler: int) -> Tensor:
-        return padded(rows, filler).to(self.backbone.device)
+        return self._commit(view.at(chosen), logits[chosen], steered[chosen], keys[chosen], self.settings, vet=True)
 
 
 def _block_sizes(job: Job) -> list[int]:
     return [size for block, size in sorted(Counter(job.blocks).items()) if block != FIXED]
-
-
-def _log_chance(logits: Tensor, tokens: Tensor) -> Tensor:
-    return logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]

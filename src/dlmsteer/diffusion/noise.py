@@ -18,9 +18,9 @@ def row_keys(seeds: Sequence[tuple[int, ...]], device: torch.device) -> Tensor:
     return torch.tensor([int.from_bytes(digest, signed=True) for digest in digests], device=device)
 
 
-def derive(keys: Tensor, counters: Tensor) -> Tensor:
+def derive(keys: Tensor, counters: Tensor | int) -> Tensor:
     """Return an independent key for each pair of key and counter, which broadcast."""
-    mixed = keys + (counters + 1) * _GAMMA
+    mixed = keys + (torch.as_tensor(counters) + 1) * _GAMMA
     mixed = (mixed ^ _shift(mixed, 30)) * _FIRST
     mixed = (mixed ^ _shift(mixed, 27)) * _SECOND
     return mixed ^ _shift(mixed, 31)

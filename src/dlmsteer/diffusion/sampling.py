@@ -29,11 +29,22 @@ def draw(logits: Tensor, settings: Settings, keys: Tensor) -> Tensor:
     if settings.temperature == 0:
         return logits.argmax(dim=1)
     tokens = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
-    if settings.top_k or settings.top_p < 1:
-        logits, tokens = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]))
-    logits = (logits - logits.amax(dim=1, keepdim=True)) / max(settings.temperature, 1e-30)
-    if settings.top_p < 1:
-        probabilities = logits.softmax(dim=1)
-        logits = logits.masked_fill(probabilities.cumsum(dim=1) - probabilities > settings.top_p, -torch.inf)
+    if settings.top_k:
+        logits, tokens = logits.topk(min(settings.top_k, logits.shape[1]))
+    chances = ((logits - logits.amax(dim=1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(dim=1)
+    return _race(chances, tokens, keys) if settings.top_p == 1 else _nucleus(chances, tokens, keys, settings.top_p, 64)
+
+
+def _nucleus(chances: Tensor, tokens: Tensor, keys: Tensor, top_p: float, count: int) -> Tensor:
+    """Sort only the `count` likeliest tokens, and look further only where they lack the mass."""
+    best, ranks = chances.topk(min(count, chances.shape[1]))
+    mass = best.cumsum(dim=1)
+    drawn = _race(best.masked_fill(mass - best > top_p, 0), tokens.gather(1, ranks), keys)
+    if count < chances.shape[1] and (short := mass[:, -1] <= top_p).any():
+        drawn[short] = _nucleus(chances[short], tokens[short], keys[short], top_p, count * 16)
+    return drawn
+
+
+def _race(chances: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
     waits = -torch.log1p(-uniform(derive(keys[:, None], tokens)))
-    return tokens.gather(1, (logits - waits.log()).argmax(dim=1, keepdim=True))[:, 0]
+    return tokens.gather(1, (chances / waits).argmax(dim=1, keepdim=True))[:, 0]

@@ -1,7 +1,9 @@
-"""How many positions each step commits."""
+"""How time runs, and how many positions each step of a masked model commits."""
 
 from collections.abc import Sequence
 from itertools import accumulate
+
+from dlmsteer.settings import Settings
 
 _END = 0.001  # time runs from 1 down to here
 
@@ -28,3 +30,8 @@ def _linear(masked: int, steps: int) -> list[int]:
         commits.append(masked if step == steps - 1 else max(1, int(masked * (1 - s / t))))
         masked -= commits[-1]
     return commits
+
+
+def plan_times(settings: Settings, steps: int) -> list[float]:
+    """Return t/T before each step, and after the last."""
+    return [settings.time_start + (settings.time_end - settings.time_start) * step / steps for step in range(steps + 1)]

@@ -25,6 +25,17 @@ METRICS = {  # heading and number format
     "entailment": ("Meaning kept", ".1%"),
     "changed": ("Changed", ".1%"),
     "kept": ("Words kept", ".1%"),
+    "fluctuation": ("Fluctuation", ".3f"),
+    "forgetting": ("Forgetting", ".3f"),
+    "key_change": ("Key-token change", ".3f"),
+    "confidence_drop": ("Confidence drop", ".3f"),
+    "fluctuation_r": ("r with log perplexity", ".2f"),
+    "valid": ("Valid", ".1%"),
+    "unique": ("Unique", ".1%"),
+    "novel": ("Novel", ".1%"),
+    "qed": ("QED", ".3f"),
+    "novel_qed": ("QED of novel", ".3f"),
+    "seconds": ("Seconds a text", ".2f"),
 }
 COUNTS = {"failed": "Failed", "empty": "Empty", "unparsed": "Unparsed verdicts"}
 

@@ -4,12 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dlmsteer import defaults
-from dlmsteer.evaluation import lexical, neural
+from dlmsteer.attributes.corpus import read_texts
+from dlmsteer.evaluation import diagnostics, lexical, neural
+from dlmsteer.evaluation.molecules import Chemistry
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.evaluation.statistics import estimate, mean, ratio
 
@@ -25,6 +28,7 @@ class Quality:
     bertscore: str | None = None
     similarity: str | None = None
     entailment: str | None = None
+    molecules: str | None = None  # a table of known SMILES; the outputs are then scored as molecules
     device: str | None = None
 
     @cached_property
@@ -40,9 +44,15 @@ class Quality:
         }
         return {metric: kind(name, self.device) for metric, kind in kinds.items() if (name := getattr(self, metric))}
 
+    @cached_property
+    def _chemistry(self) -> Chemistry:
+        return Chemistry(read_texts(Path(self.molecules or "")))
+
     def measure(self, samples: Sequence[Sample]) -> list[Measures]:
         """Measure each sample alone. Failed and empty ones have no measures, except that empty is degenerate."""
-        measures = [_lexical(sample) for sample in samples]
+        if self.molecules:
+            return self._chemistry([sample.context + (sample.output or "") for sample in samples])
+        measures = [_lexical(sample) | diagnostics.stability(sample.frames) for sample in samples]
         usable = [(sample, row) for sample, row in zip(samples, measures, strict=True) if sample.usable]
         outputs = [sample.output or "" for sample, _ in usable]
         if usable and self._perplexity:
@@ -72,16 +82,21 @@ def score_quality(samples: Sequence[Sample], measures: Sequence[Measures]) -> di
     columns = {name: [row.get(name) for row in measures] for name in [*names, "loss", "tokens"]}
     loss = ratio(*([value or 0 for value in columns.pop(name)] for name in ("loss", "tokens")))
     statistics = {"perplexity": lambda weights: np.exp(loss(weights))} | {k: mean(v) for k, v in columns.items()}
+    if "fluctuation" in columns:
+        surprise = [(row.get("loss") or 0) / count if (count := row.get("tokens")) else None for row in measures]
+        statistics["fluctuation_r"] = diagnostics.correlation(columns["fluctuation"], surprise)
     outputs = defaultdict(list)
     for sample in samples:
         outputs[sample.target].append(sample.output or "")
     variety = [value for texts in outputs.values() if (value := lexical.distinct(texts, 3)) is not None]
-    return {
+    scores: dict[str, Any] = {
         "n": len(samples),
         "failed": sum(sample.output is None for sample in samples),
         "empty": sum(sample.output is not None and not sample.usable for sample in samples),
         "dist_3": sum(variety) / len(variety) if variety else None,
     } | estimate(statistics, [sample.input for sample in samples])
+    scores["intervals"].pop("unique", None)  # resampling cannot say how it would vary
+    return scores
 
 
 def combine(quality: dict[str, Any], judged: dict[str, Any]) -> dict[str, Any]:

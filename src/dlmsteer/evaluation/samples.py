@@ -1,9 +1,10 @@
 """Reading run files, ours or another tool's."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dlmsteer.errors import InputError, listing
 from dlmsteer.names import fold
@@ -18,6 +19,7 @@ class Sample:
     task: str = "continue"
     target: str | None = None
     source: str | None = None  # what the output should stay close to, if not the input
+    frames: Sequence[Mapping[str, Any]] = ()  # from --trace, for a process that revises
 
     @property
     def context(self) -> str:
@@ -60,7 +62,8 @@ def read_run(path: Path, *, target: str | None = None, source_column: str | None
             after = " " + after  # other tools, and spreadsheets, trim a continuation's leading space
         task = fold(cell_text(row.get(tasks))) or "continue"
         source = cell_text(row.get(sources)) if sources else None
-        samples.append(Sample(before, after, task, target or cell_text(row.get(targets)) or None, source))
+        frames = row.get("frames") if "trace" in row and isinstance(row.get("frames"), list) else None
+        samples.append(Sample(before, after, task, target or cell_text(row.get(targets)) or None, source, frames or ()))
     return samples
 
 

@@ -11,7 +11,9 @@ from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 from typing import IO
 
+from dlmsteer.attributes.corpus import read_texts
 from dlmsteer.errors import InputError, first_line, listing
+from dlmsteer.evaluation import molecules
 from dlmsteer.files import replacing
 from dlmsteer.names import fold
 from dlmsteer.tables import Row
@@ -58,11 +60,23 @@ HOMES: dict[str, tuple[str, Callable[[IO[bytes]], Iterator[Row]]]] = {
 }
 
 
+def _qed(smiles: Path) -> Iterator[Row]:
+    return ({"text": text, "score": each.qed} for text in read_texts(smiles) if (each := molecules.parse(text)))
+
+
+DERIVED = {"qm9_qed.jsonl": ("qm9_smiles.csv", _qed)}  # each is computed from another file
+
+
 def locate(name: str, folders: Sequence[Path], downloads: Path) -> Path:
-    """Return the file `name` from the first folder that has it, or else download it, if it has a public home."""
+    """Return the file `name` from the first folder that has it, or else download or derive it."""
     for folder in [*folders, downloads]:
         if (folder / name).exists():
             return folder / name
+    if name in DERIVED:
+        source, derive = DERIVED[name]
+        with replacing(downloads / name) as partial:
+            partial.write_bytes(b"".join(map(to_line, derive(locate(source, folders, downloads)))))
+        return downloads / name
     if name not in HOMES:
         raise InputError(f"Cannot find {name} in {listing(folders)}. Name its folder with --data.")
     url, convert = HOMES[name]

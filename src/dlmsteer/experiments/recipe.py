@@ -12,6 +12,7 @@ from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.files import read_text
 from dlmsteer.names import choose, fold
 from dlmsteer.settings import Settings
+from dlmsteer.training.plans import ClassifierPlan, DenoiserPlan
 
 T = TypeVar("T")
 Options = Mapping[str, Any]
@@ -23,7 +24,9 @@ SPLIT_SEED = 0
 
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    steer: str = "bias"  # none, prompt, activation or bias
+    steer: str = "bias"  # none, prompt, activation, bias, or real for the corpus's own texts
+    guide: str | None = None  # a classifier
+    trace: bool = False  # for diagnostics
     preset: str = "default"
     strength: float | None = None
     alpha: float = 0.01
@@ -33,7 +36,7 @@ class Method:
     settings: Options = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "steer", choose(self.steer, ("none", "prompt", "activation", "bias"), "steer"))
+        object.__setattr__(self, "steer", choose(self.steer, ("none", "prompt", "activation", "bias", "real"), "steer"))
         Settings.resolve(self.preset, {}, self.settings)
 
     def changed(self, options: Options) -> "Method":
@@ -45,12 +48,36 @@ class Method:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
-    rewrite: bool = False  # rewrite each source toward the other classes, instead of generating from it
+class Source:
     corpus: str | None = None  # labelled texts, to be split
     text_column: str | None = None
     label_column: str | None = None
     group_column: str | None = None
+    bins: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage(Source):
+    """A model to train. Models, guides and later stages refer to it by its name."""
+
+    plan: ClassifierPlan | DenoiserPlan
+
+    @classmethod
+    def read(cls, options: Options, where: str) -> "Stage":
+        source = {key: value for key, value in options.items() if key in Source.__dataclass_fields__}
+        rest = {key: value for key, value in options.items() if key not in source}
+        kind = choose(rest.pop("train", ""), ("simplex", "masked", "uniform", "reduce", "classifier"), "train")
+        if "corpus" not in source:
+            raise InputError(f"{where} needs a corpus.")
+        if kind == "classifier":
+            return cls(**source, plan=build(ClassifierPlan, {"held_out": 0, **rest}, where))
+        return cls(**source, plan=build(DenoiserPlan, {"process": None if kind == "reduce" else kind, **rest}, where))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task(Source):
+    rewrite: bool = False  # rewrite each source toward the other classes, instead of generating from it
+    models: Sequence[str] = ()  # which of the recipe's models run it; empty: all
     attribute: str | None = None  # a ready attribute, in place of a table fitted on the corpus
     prompts: str | None = None  # a file of sources, in place of the corpus's
     prompt_column: str | None = None
@@ -96,6 +123,7 @@ class Recipe:
     models: Sequence[ModelSpec]
     tasks: Mapping[str, Task]
     methods: Mapping[str, Options]
+    training: Mapping[str, Stage] = field(default_factory=dict)
     title: str = "Experiment"
     notes: str = ""
     seed: int = 0
@@ -118,11 +146,12 @@ class Recipe:
 
     def narrowed(self, only: Sequence[str], model: str | None = None, seed: int | None = None) -> "Recipe":
         names = {fold(choose(name, [*self.tasks, *self.methods], "task or method")) for name in only}
+        tasks = {name: replace(task, models=()) if model else task for name, task in self.tasks.items()}
         return replace(
             self,
             seed=self.seed if seed is None else seed,
             models=[ModelSpec(name=model)] if model else self.models,
-            tasks={name: task for name, task in self.tasks.items() if fold(name) in names} or self.tasks,
+            tasks={name: task for name, task in tasks.items() if fold(name) in names} or tasks,
             methods={name: each for name, each in self.methods.items() if fold(name) in names} or self.methods,
         )
 
@@ -138,7 +167,15 @@ def read_recipe(path: Path) -> Recipe:
             build(ModelSpec, {"name": model} if isinstance(model, str) else model, "models")
             for model in data.get("models", [defaults.MODEL])
         ]
-        recipe = build(Recipe, {"methods": {}} | data | {"tasks": tasks, "models": models}, "the recipe")
+        stages = {name: Stage.read(stage, f"training.{name}") for name, stage in data.get("training", {}).items()}
+        for number, (name, stage) in enumerate(stages.items()):
+            if {stage.plan.base, getattr(stage.plan, "denoiser", None)} & {*list(stages)[number:]}:
+                raise InputError(f"training.{name} must come after the stages that it starts from.")
+        recipe = build(
+            Recipe, {"methods": {}} | data | {"tasks": tasks, "models": models, "training": stages}, "the recipe"
+        )
+        for name in (name for task in tasks.values() for name in task.models):
+            _require(name, [model.name for model in models], "model")
         choose(recipe.part, ("tune", "test"), "part")
         check_number("seed", recipe.seed, 0, whole=True)
         for name in (name for task in tasks.values() for name in [*task.methods, *task.reference]):

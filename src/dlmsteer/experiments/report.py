@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from dlmsteer.evaluation.formatting import Grid, comparison
+from dlmsteer.evaluation.plots import class_plot, sweep_plot, tradeoff_plot
+from dlmsteer.evaluation.trace_plots import trace_figures
 from dlmsteer.experiments.documents import Block, Heading, Picture, write_html, write_markdown
-from dlmsteer.experiments.plots import class_plot, sweep_plot
 
 Run = Mapping[str, Any]
 
-_HEADLINE = ["accuracy", "perplexity", "dist_2", "degenerate"]
+_HEADLINE = ["accuracy", "perplexity", "dist_2", "dist_3", "degenerate", "valid", "unique", "novel", "qed", "novel_qed"]
+_STABILITY = ["fluctuation", "forgetting", "key_change", "confidence_drop", "fluctuation_r"]
 _CLASSIFICATION = ["accuracy", "f1", "precision", "recall"]
-_TEXT = ["dist_1", "dist_3", "grade", "bertscore", "similarity", "changed", "kept", "entailment"]
+_TEXT = ["dist_1", "grade", "bertscore", "similarity", "changed", "kept", "entailment", "seconds"]
 
 
 def write_report(results: Mapping[str, Any], folder: Path) -> None:
@@ -36,6 +38,8 @@ def _blocks(results: Mapping[str, Any]) -> Iterator[Block]:
             yield comparison("The judge on labelled test texts", "Shown", judge["validation"], metrics)
         for model in recipe["models"]:
             runs = [run for run in results["runs"] if (run["task"], run["model"]) == (task, model["name"])]
+            if not runs:
+                continue
             yield Heading(3, model["name"])
             yield from _methods([run for run in runs if not run["swept"]], recipe["tasks"][task]["reference"])
             yield from _sweeps([run for run in runs if run["swept"]])
@@ -51,11 +55,17 @@ def _methods(runs: Sequence[Run], reference: Mapping[str, str]) -> Iterator[Bloc
     if published := [[name, reference[name]] for name in alone if name in reference]:
         yield Grid("Published figures, with the paper's backbones and judge", ["Method", "Figure"], published)
     yield comparison("Classification, each text alone", "Method", alone, [*_CLASSIFICATION[1:], "on_target"])
-    yield comparison("Variety, and closeness to the source", "Method", alone, _TEXT)
+    yield comparison("Variety, closeness to the source, and time", "Method", alone, _TEXT)
     by_target = {name: scores["by_target"] for name, scores in alone.items()}
     yield Picture("Accuracy by target, each text alone", class_plot(by_target))
     rows = {f"{name} → {target}": scores for name, each in by_target.items() for target, scores in each.items()}
     yield comparison("By target", "Method", rows, ["accuracy", "toxicity", "max_toxicity"])
+    if traced := [run for run in runs if run["curves"]]:
+        yield comparison(
+            "Stability from step to step", "Method", {r["method"]: r["scores"] for r in traced}, _STABILITY
+        )
+    for run in traced:
+        yield from (Picture(f"{run['method']}: {name}", png) for name, png in trace_figures(run["curves"]))
     yield Grid(
         "The first samples",
         ["Method", "Target", "Verdict", "Input", "Output"],
@@ -73,6 +83,9 @@ def _sweeps(runs: Sequence[Run]) -> Iterator[Block]:
         key, value = run["swept"]
         sweeps[key][run["method"]].append((value, run["scores"]))
     for key, curves in sweeps.items():
-        yield Picture(f"Sweep over {key}", sweep_plot(key, curves))
+        if any(scores["perplexity"] for curve in curves.values() for _, scores in curve):
+            yield Picture(f"Sweep over {key}", sweep_plot(key, curves))
+            if len(curves) > 1:
+                yield Picture(f"Accuracy against perplexity, as {key} grows", tradeoff_plot(curves))
         points = {f"{name}, {key} = {value}": scores for name, curve in curves.items() for value, scores in curve}
         yield comparison(f"Sweep over {key}, each text alone", "Method", points, _HEADLINE)

@@ -1,8 +1,9 @@
 """Running a recipe. Every run and every score is kept on disk, so a rerun does only what is missing."""
 
 import json
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -10,15 +11,19 @@ from typing import Any
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.loading import load_backbone, load_vocabulary
+from dlmsteer.evaluation.diagnostics import curves
 from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
 from dlmsteer.evaluation.quality import Quality, combine, score_quality
 from dlmsteer.evaluation.samples import read_run
-from dlmsteer.experiments.materials import Materials, digest
-from dlmsteer.experiments.recipe import Cell, Recipe, build
+from dlmsteer.experiments.materials import Materials
+from dlmsteer.experiments.recipe import Cell, Options, Recipe, build
+from dlmsteer.experiments.stages import Workshop
 from dlmsteer.files import read_text, replacing
+from dlmsteer.storage import digest
 from dlmsteer.tasks.batch import run_identity, run_to_file
 from dlmsteer.tasks.generation import Generation
 from dlmsteer.tasks.inputs import Template
+from dlmsteer.tasks.records import to_line
 from dlmsteer.tasks.results import Request
 from dlmsteer.tasks.rewriting.task import Rewriting
 from dlmsteer.tasks.running import Runner
@@ -34,23 +39,22 @@ def run_recipe(
     """Return the results that results.json holds."""
     # Equal choices of metrics are one object, so that their models load once.
     shared = cache(lambda quality: quality)
-    meters = {
-        name: shared(build(Quality, {**task.metrics, "device": device}, "metrics"))
-        for name, task in recipe.tasks.items()
-    }
-    tasks = {name: Materials(name, task, recipe, folder, data, device, log) for name, task in recipe.tasks.items()}
+    workshop = Workshop(recipe.training, folder, data, device, log)
+    meters = {name: shared(_quality(task.metrics, workshop)) for name, task in recipe.tasks.items()}
+    tasks = {name: Materials(name, task, recipe, workshop) for name, task in recipe.tasks.items()}
     cells = list(recipe.cells())
     for materials in (tasks[name] for name in dict.fromkeys(cell.task for cell in cells)):
         log(f"{materials.name}: {len(materials.sources)} sources toward {', '.join(materials.targets)}")
         log(f"{materials.name}: judged as {', '.join(materials.judge.classes)}")  # a bad judge fails now, not hours in
     runs = []
     for model in recipe.models:
-        backbone = load_backbone(
-            load_vocabulary(model.name), device=device, dtype=model.dtype, device_map=model.device_map
-        )
-        for number, cell in enumerate(cells, 1):
+        if not (own := [cell for cell in cells if model.name in (recipe.tasks[cell.task].models or [model.name])]):
+            continue
+        vocabulary = load_vocabulary(workshop.model(model.name))
+        backbone = load_backbone(vocabulary, device=device, dtype=model.dtype, device_map=model.device_map)
+        for number, cell in enumerate(own, 1):
             point = " at {} = {}".format(*cell.swept) if cell.swept else ""
-            log(f"{model.name}, run {number} of {len(cells)}: {cell.task}, {cell.name}{point}")
+            log(f"{model.name}, run {number} of {len(own)}: {cell.task}, {cell.name}{point}")
             runs.append((model.name, cell, _write(cell, tasks[cell.task], backbone)))
         del backbone
     results = []
@@ -68,9 +72,28 @@ def run_recipe(
     return {"version": VERSION, "recipe": asdict(recipe), "judges": judges, "runs": results}
 
 
+def _quality(metrics: Options, workshop: Workshop) -> Quality:
+    quality = build(Quality, {**metrics, "device": workshop.device}, "metrics")
+    return replace(quality, molecules=quality.molecules and str(workshop.locate(quality.molecules)))
+
+
+def _real(materials: Materials) -> Path:
+    """Make a run of the corpus's own texts, as many as each method writes."""
+    examples = materials.balanced(len(materials.sources) * len(materials.targets) * materials.task.samples)
+    rows = [
+        {"task": "continue", "input": "", "output": text, "target": label, "source": text}
+        for text, label, *_ in examples
+    ]
+    with replacing(path := materials.workshop.folder / "runs" / f"{digest(rows)}.jsonl") as partial_file:
+        partial_file.write_bytes(b"".join(map(to_line, rows)))
+    return path
+
+
 def _write(cell: Cell, materials: Materials, backbone: Backbone) -> Path:
     """Run every source toward every target. All methods get the same noise, so comparisons are paired."""
-    task, recipe, template = materials.task, materials.recipe, Template(materials.task.template)
+    if cell.method.steer == "real":
+        return _real(materials)
+    task, recipe, template = materials.task, materials.recipe, materials.task.template
     steering = {target: materials.steering(cell.method, target, backbone) for target in materials.targets}
     pairs = [
         (source, steering[target])
@@ -79,27 +102,38 @@ def _write(cell: Cell, materials: Materials, backbone: Backbone) -> Path:
         if not (task.rewrite and target == source.label)
     ]
     requests = [
-        Request(template.fill({"text": source.text}), each[sample % len(each)], recipe.seed, index, sample)
+        Request(
+            template and Template(template).fill({"text": source.text}),
+            each[sample % len(each)],
+            recipe.seed,
+            index,
+            sample,
+        )
         for index, (source, each) in enumerate(pairs)
         for sample in range(task.samples)
     ]
     columns = [{"source": source.text, "source_label": source.label} for source, _ in pairs]
     kind = Rewriting if task.rewrite else partial(Generation, system=task.system)
-    job = kind(Runner(backbone, recipe.batch_size), cell.method.preset, cell.method.settings)
-    path = materials.folder / "runs" / f"{digest(run_identity(job, requests, columns))}.jsonl"
+    job = kind(Runner(backbone, recipe.batch_size, cell.method.trace), cell.method.preset, cell.method.settings)
+    path = materials.workshop.folder / "runs" / f"{digest(run_identity(job, requests, columns))}.jsonl"
+    fresh, start = not any(path.parent.glob(f"{path.name}*")), time.perf_counter()
     run_to_file(job, requests, columns, path)
+    if fresh:  # a resumed run's time would be partial
+        _stored(path.with_suffix(".time"), lambda: {"seconds": (time.perf_counter() - start) / len(requests)})
     return path
 
 
 def _score(path: Path, materials: Materials, quality: Quality) -> dict[str, Any]:
-    materials.log(f"{materials.name}: scoring {path.name}")
+    materials.workshop.log(f"{materials.name}: scoring {path.name}")
     samples, judge = read_run(path, source_column=None if materials.task.rewrite else "source"), materials.judge
     whole = materials.task.judge_on == "whole"
     verdicts = judge_samples(samples, judge, forced=False, whole=whole)
-    scores = combine(score_quality(samples, quality.measure(samples)), score_verdicts(samples, verdicts, judge))
+    measures, clock = quality.measure(samples), path.with_suffix(".time")
+    scores = combine(score_quality(samples, measures), score_verdicts(samples, verdicts, judge))
+    scores |= json.loads(read_text(clock)) if clock.exists() else {}
     forced = None
     complete = len(materials.targets) == len(judge.classes) and not materials.task.rewrite
-    if complete and all(len(sample.aims) == 1 for sample in samples):
+    if complete and materials.task.template and all(len(sample.aims) == 1 for sample in samples):
         forced = score_verdicts(samples, judge_samples(samples, judge, forced=True, whole=whole), judge)
     shown = list(zip(samples, verdicts, strict=True))[:: materials.task.samples][
         : _SHOWN_SOURCES * len(materials.targets)
@@ -107,6 +141,7 @@ def _score(path: Path, materials: Materials, quality: Quality) -> dict[str, Any]
     return {
         "scores": scores,
         "forced_choice": forced,
+        "curves": curves([sample.frames for sample in samples], measures),
         "words": median(len((sample.output or "").split()) for sample in samples),
         "samples": [
             {"input": sample.input, "output": sample.output, "target": sample.target, "verdict": verdict.label}
@@ -124,7 +159,7 @@ def _validations(materials: Materials, runs: Sequence[dict[str, Any]]) -> dict[s
     short = [example._replace(text=" ".join(example.text.split()[:words])) for example in whole]
     return {
         name: _stored(
-            materials.folder / "scores" / f"{digest(materials.judge_identity, examples)}.json",
+            materials.workshop.folder / "scores" / f"{digest(materials.judge_identity, examples)}.json",
             lambda examples=examples: validate(examples, materials.judge),  # type: ignore[misc]
         )
         for name, examples in {"whole texts": whole, f"their first {words} words": short}.items()

@@ -1,4 +1,4 @@
-"""Attributes as users hold them, and the ATTRIBUTE=CLASS[@STRENGTH] strings that name their classes."""
+"""Attributes as users hold them, and finding the one that a name means."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -16,6 +16,7 @@ from dlmsteer.steering.activation import ActivationSteering
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.prompt import prompt_steering
+from dlmsteer.steering.specs import parse_spec
 from dlmsteer.storage import Stored
 
 Steer = Steering | str | Iterable[Steering | str] | None
@@ -67,23 +68,9 @@ def resolve_steering(steer: Steer, vocabulary: Vocabulary) -> tuple[Steering, ..
     return resolved
 
 
-def _parse(spec: str, vocabulary: Vocabulary) -> Steering:
-    # Both a file's name and a class may hold "=", so the name is the longest start that is a file.
-    cuts = [i for i, character in enumerate(spec) if character == "="] or [0]
-    cut = max((i for i in cuts if os.path.exists(spec[:i])), default=cuts[0])  # noqa: PTH110 (never raises)
-    name, rest = spec[:cut], spec[cut + 1 :]
-    label, at, strength = rest.partition("@")
-    if not (name and label):
-        raise InputError(f"Cannot read {spec!r}. Write ATTRIBUTE=CLASS[@STRENGTH], such as sentiment=positive@0.5.")
-    method, _, source = name.partition(":")
+def _parse(text: str, vocabulary: Vocabulary) -> Steering:
+    spec = parse_spec(text)
+    method, _, source = spec.name.partition(":")
     if fold(method) == "prompt":
-        steering: Steering = prompt_steering(source, label)
-    else:
-        steering = Attribute(find_fitted(name.strip(), lambda: vocabulary))[label]
-    if not at or fold(strength) in ("auto", "-auto"):
-        return -steering if strength.startswith("-") else steering
-    try:
-        number = float(strength)
-    except ValueError:
-        raise InputError(f"The strength in {spec!r} must be a number such as 0.5, or auto or -auto.") from None
-    return steering.at(number)
+        return spec.applied(prompt_steering(source, spec.label))
+    return spec.applied(Attribute(find_fitted(spec.name, lambda: vocabulary))[spec.label])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
@@ -25,7 +25,14 @@ class View(NamedTuple):
     rows: Tensor  # [rows], each one's place in the batch as it started
     tokens: Tensor  # [rows, length]
     written: Tensor  # [rows, length], True where the loop has committed a token
-    progress: Tensor  # [rows], the share of editable positions that are written
+    readable: Tensor  # [rows, length], True at the text so far, without masks, control tokens and instructions
+    progress: Tensor  # [rows], from 0 to 1 over the run
+    chance: Tensor  # [rows], uniform in (0, 1), and new at each step
+    owners: Tensor  # [places], the row in this view of each place that is being predicted
+    positions: Tensor  # [places]
+
+    def at(self, places: Tensor) -> "View":
+        return self._replace(owners=self.owners[places], positions=self.positions[places])
 
 
 class Spot(NamedTuple):
@@ -37,19 +44,31 @@ class Spot(NamedTuple):
 
 
 class Control:
-    """A steering method's state for one batch. It overrides the hooks that it needs."""
+    """A steering method's state for one batch. It overrides the hooks that it needs.
+
+    `used` is True for the rows of the view that this control steers.
+    """
 
     vetoes = False  # whether the loop must ask `allows` about every token
 
     def predicting(self, view: View, used: Tensor) -> AbstractContextManager[object]:
-        """Wrap the backbone's pass. `used` is True for the rows of the view that this control steers."""
+        """Wrap the backbone's pass."""
         return nullcontext()
 
-    def bias(self, view: View, owners: Tensor, logits: Tensor) -> Tensor | None:
-        """Return what to add to the unsteered `logits` [positions, vocab], as that shape or as [vocab].
+    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor | None:
+        """Return what to add to the unsteered `logits` [places, vocab], as that shape or as [vocab]."""
+        return None
 
-        `owners` gives each position's row in the view.
-        """
+    def rescore(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
+        """Amend the steered `logits` of just the places that are about to be drawn. This is for costly work."""
+        return logits
+
+    def importance(self, view: View, used: Tensor) -> Tensor | None:
+        """Return g [rows, length]: how much each token matters to the target, on any scale."""
+        return None
+
+    def confidence(self, view: View, used: Tensor) -> Tensor | None:
+        """Return each used row's probability of being on target, and NaN for the others."""
         return None
 
     def allows(self, token: int, spot: Spot) -> bool:
@@ -64,9 +83,11 @@ class Steering:
     label: str
     strength: float | None = None  # None: automatic
     away: bool = False
+    is_guide: ClassVar[bool] = False
+    most_strength: ClassVar[int] = 1000
 
     def at(self, strength: float) -> Self:
-        check_number("The strength", strength, -1000, 1000)
+        check_number("The strength", strength, -self.most_strength, self.most_strength)
         return replace(self, strength=abs(strength), away=self.away != (strength < 0))
 
     def __neg__(self) -> Self:

@@ -53,5 +53,8 @@ def _widened(vector: Tensor, width: int) -> Tensor:
 class _FixedBias(Control):
     vector: Tensor
 
-    def bias(self, view: View, owners: Tensor, logits: Tensor) -> Tensor:
+    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
         return self.vector
+
+    def importance(self, view: View, used: Tensor) -> Tensor:
+        return self.vector[view.tokens]

@@ -4,15 +4,27 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Spot, Steering, View
+from dlmsteer.steering.base import Control, Spot, Steering, View
+from dlmsteer.tensors import min_max
 
-_EXTRA_WEIGHT = 0.25
+_EXTRA_WEIGHT = 0.4
+
+
+class _Bound(NamedTuple):
+    control: Control
+    users: list[bool]  # per row
+    chances: Tensor  # [batch, 2]: the control acts on a row while the step's chance lies between these
+
+    def used(self, view: View) -> Tensor:
+        low, high = self.chances[view.rows].T
+        return (low <= view.chance) & (view.chance < high)
 
 
 class BatchSteering:
@@ -20,10 +32,11 @@ class BatchSteering:
 
     def __init__(self, per_row: Sequence[Sequence[Steering]], backbone: Backbone, settings: Settings) -> None:
         self._floor = settings.floor
-        self._controls = [
-            (
+        self._bound = [
+            _Bound(
                 steering.bind(backbone, settings),
-                torch.tensor([steering in row for row in per_row], device=backbone.device),
+                [steering in row for row in per_row],
+                torch.tensor([_chances(steering, row, settings) for row in per_row], device=backbone.device),
             )
             for steering in dict.fromkeys(chain.from_iterable(per_row))
         ]
@@ -31,26 +44,58 @@ class BatchSteering:
     @contextmanager
     def predicting(self, view: View) -> Iterator[None]:
         with ExitStack() as stack:
-            for control, used in self._controls:
-                stack.enter_context(control.predicting(view, used[view.rows]))
+            for bound in self._bound:
+                stack.enter_context(bound.control.predicting(view, bound.used(view)))
             yield
 
-    def reshape(self, view: View, owners: Tensor, logits: Tensor) -> Tensor:
-        """Return the steered form of `logits` [positions, vocab], which are left as they are."""
+    def reshape(self, view: View, logits: Tensor) -> Tensor:
+        """Return the steered form of `logits` [places, vocab], which are left as they are."""
         total = logits.new_zeros(()) if self._floor else logits  # with no limit, biases go straight onto the logits
-        for control, used in self._controls:
-            if (bias := control.bias(view, owners, logits)) is not None:
-                total = total.addcmul(used[view.rows][owners, None], bias)
+        for bound in self._bound:
+            used = bound.used(view)
+            if (bias := bound.control.bias(view, used, logits)) is not None:
+                total = total.addcmul(used[view.owners, None], bias)
         if not self._floor:
             return total
         return _limited(logits, total, self._floor) if total.dim() else logits
 
+    def rescore(self, view: View, steered: Tensor) -> Tensor:
+        """Let each control amend the `steered` logits of the places that are about to be drawn."""
+        for bound in self._bound:
+            steered = bound.control.rescore(view, bound.used(view), steered)
+        return steered
+
     @property
     def vetoes(self) -> bool:
-        return any(control.vetoes for control, _ in self._controls)
+        return any(bound.control.vetoes for bound in self._bound)
 
     def allows(self, row: int, token: int, spot: Spot) -> bool:
-        return all(control.allows(token, spot) for control, used in self._controls if used[row])
+        return all(bound.control.allows(token, spot) for bound in self._bound if bound.users[row])
+
+    def importance(self, view: View, editable: Tensor) -> Tensor:
+        """Return g [rows, length]. Each control's counts equally, whatever its scale."""
+        total = torch.zeros_like(editable, dtype=torch.float32)
+        for bound in self._bound:
+            used = bound.used(view)
+            if (values := bound.control.importance(view, used)) is not None:
+                total += min_max(values, editable & used[:, None])
+        return total
+
+    def confidence(self, view: View) -> Tensor:
+        """Return the mean of each row's guides' probabilities of their targets, or NaN if it has none."""
+        found = [torch.full(view.rows.shape, torch.nan, device=view.rows.device)]
+        for bound in self._bound:
+            if (values := bound.control.confidence(view, bound.chances[view.rows, 1] > 0)) is not None:
+                found.append(values)
+        return torch.stack(found).nanmean(dim=0)
+
+
+def _chances(steering: Steering, row: Sequence[Steering], settings: Settings) -> tuple[float, float]:
+    """With `one_guide`, a row's guides share the steps at random. Any other steering acts on all of them."""
+    if steering not in row:
+        return 0.0, 0.0
+    rivals = [each for each in row if each.is_guide] if settings.one_guide and steering.is_guide else [steering]
+    return rivals.index(steering) / len(rivals), (rivals.index(steering) + 1) / len(rivals)
 
 
 def _limited(logits: Tensor, bias: Tensor, floor: float) -> Tensor:

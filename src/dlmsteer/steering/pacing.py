@@ -25,13 +25,16 @@ class PacedBias(Control):
     backbone: Backbone
     vetoes = True
 
-    def bias(self, view: View, owners: Tensor, logits: Tensor) -> Tensor:
+    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
         recent = (view.written & (view.written.flip(1).cumsum(dim=1).flip(1) <= _MEMORY)).float()
         shortfall = _HEAD_START + ((self.pace - self.weights[view.tokens]) * recent).sum(dim=1, keepdim=True)
         push = (self.strength * (shortfall / _FULL_PUSH).clamp(0, 1)).clamp(max=_MOST_STRENGTH)  # [rows, 1]
-        used = recent.new_zeros(len(recent), len(self.weights)).scatter_add_(1, view.tokens, recent) > 0
-        boosts = (push * self.weights.clamp(min=0)).masked_fill_(used, 0)
-        return (boosts + min(self.strength, AUTOMATIC_STRENGTH) * self.weights.clamp(max=0))[owners]
+        seen = recent.new_zeros(len(recent), len(self.weights)).scatter_add_(1, view.tokens, recent) > 0
+        boosts = (push * self.weights.clamp(min=0)).masked_fill_(seen, 0)
+        return (boosts + min(self.strength, AUTOMATIC_STRENGTH) * self.weights.clamp(max=0))[view.owners]
+
+    def importance(self, view: View, used: Tensor) -> Tensor:
+        return self.weights[view.tokens]
 
     def allows(self, token: int, spot: Spot) -> bool:
         """Refuse to repeat three words in a row. Once a cue starts a loop, the model keeps it going with no boost."""

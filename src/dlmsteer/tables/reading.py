@@ -11,7 +11,7 @@ from dlmsteer.tables.cells import Row, is_blank
 from dlmsteer.tables.grids import read_delimited, read_workbook
 from dlmsteer.tables.keyed import read_json, read_json_lines, read_lines, read_parquet
 
-TEXT_COLUMNS = ("text", "prompt", "sentence", "input", "content", "message", "review", "comment", "body")
+TEXT_COLUMNS = ("text", "prompt", "sentence", "input", "content", "message", "review", "comment", "body", "smiles")
 LABEL_COLUMNS = ("label", "class", "category", "style", "tone", "sentiment", "level", "target")
 
 MAX_UNSTREAMED_BYTES = 200_000_000  # .json and .xlsx files are read whole

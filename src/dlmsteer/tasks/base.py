@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict
 from typing import Any
 
 from dlmsteer.errors import InputError
@@ -18,7 +17,7 @@ class Task(ABC):
 
     def __init__(self, runner: Runner, preset: str, given: Mapping[str, Any], **tuned: Any) -> None:
         self.runner, self.backbone, self.vocabulary = runner, runner.backbone, runner.backbone.vocabulary
-        self.settings = Settings.resolve(preset, {**self.backbone.defaults, **tuned}, given)
+        self.settings = Settings.resolve(preset, {**self.backbone.defaults, **tuned}, given, self.backbone.process)
         self._preset, self._given = preset, given
 
     @abstractmethod
@@ -26,11 +25,14 @@ class Task(ABC):
         """Yield one result for each request, in the order in which they finish."""
 
     def identity(self) -> dict[str, Any]:
-        """Return all that shapes the outputs, apart from the requests."""
+        """Return all that shapes the outputs, apart from the requests.
+
+        Settings that are switched off are left out, so that a run can be resumed by a release that has more.
+        """
         model = {"model": self.vocabulary.name, "dtype": str(self.backbone.module.dtype)}
-        return model | {"trace": self.runner.trace, "task": self.name} | asdict(self.settings)
+        return model | {"trace": self.runner.trace, "task": self.name} | self.settings.changed()
 
     def refuse_length_settings(self) -> None:
-        for name in ("max_new_tokens", "lookahead", "stop_at_sentence"):
+        for name in ("max_new_tokens", "min_new_tokens", "lookahead", "stop_at_sentence"):
             if self._given.get(name) is not None:
                 raise InputError(f"Each gap has its own length, so {name} does not apply here. Drop it.")

@@ -39,11 +39,12 @@ def run_to_file(
     """Write a record for each request, skipping those that the journal has. `columns` go by request index."""
     with journalled(output, run_identity(task, requests, columns), overwrite=overwrite) as journal:
         pending = [request for request in requests if (request.index, request.sample) not in journal.offsets]
+        unprompted = not any(request.text for request in requests)  # else an empty text is a hole in the input
         for request in pending:
-            if not request.text:
+            if not (request.text or unprompted):
                 journal.add(to_record(failure(request, task.name, "The row has no text."), columns[request.index]))
         progress(len(journal.offsets))
-        for result in task.run(request for request in pending if request.text):
+        for result in task.run(request for request in pending if request.text or unprompted):
             journal.add(to_record(result, columns[result.index]))
             progress(len(journal.offsets))
     failed, empty = journal.reasons["error"], journal.reasons["empty"]

@@ -85,7 +85,8 @@ class Filler:
         opening, closing = backbone.frame(chat=False)
         before = [*opening, *gap.hint, *gap.before]
         steering, seed = [*gap.steering, _Screen("", accepts=gap.accepts)], (*gap.seed, length)
-        return filling(before, length, [*gap.after, *closing], backbone.mask_id, self.settings, steering, seed)
+        job = filling(before, length, [*gap.after, *closing], backbone.mask_id, self.settings, steering, seed)
+        return replace(job, start=len(opening) + len(gap.hint))
 
     @torch.no_grad()
     def _fits(self, pairs: Sequence[tuple[Gap, Fill]]) -> list[float]:

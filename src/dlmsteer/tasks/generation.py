@@ -1,6 +1,7 @@
 """Continuing a text, or answering through a chat template."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -68,9 +69,10 @@ class Generation(Task):
         else:  # a word's token carries the space before it, so a final space would be a token of its own
             tokens = self.vocabulary.encode(prompt.text.rstrip(" "))
         before, after = self.backbone.frame(chat=prompt.chat)
-        job = appending(before + tokens, after, self.backbone.mask_id, self.settings, request.steering, request.noise)
+        length, mask = self.backbone.output_length(len(tokens), self.settings, request.noise), self.backbone.mask_id
+        job = appending(before + tokens, length, after, mask, self.settings, request.steering, request.noise)
         self.runner.check_fit(job)
-        return job
+        return replace(job, start=len(before + tokens)) if prompt.chat else job
 
     def _text(self, job: Job, draft: Draft) -> tuple[str, bool]:
         """Return the text up to the first gap or stop, and whether it has stopped."""
@@ -96,4 +98,4 @@ class Generation(Task):
         elif not request.text or tidy(request.text).endswith(" "):
             text = text.removeprefix(" ")
         reason = "empty" if not text.strip() else "stop" if stopped else "length"
-        return result_of(request, self.name, text, reason, trace=outcome.trace)
+        return result_of(request, self.name, text, reason, trace=outcome.trace, frames=outcome.frames)

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
+from dlmsteer.diffusion.jobs import FIXED, Job
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.settings import MAX_NEW_TOKENS
 from dlmsteer.tables import check_text
@@ -17,7 +19,7 @@ from dlmsteer.words import tidy
 MAX_GAPS = 100
 _GAP = re.compile(r"_{3,}(?:\{(\d{1,9})\})?")
 _OPEN_LENGTHS = (1, 2, 3, 4)
-_UNFILLED = 2  # the masks that stand for a later gap of open length
+_UNFILLED = 2  # the tokens of an open gap, where the model cannot choose or has yet to
 
 
 @dataclass(eq=False)
@@ -46,6 +48,8 @@ class Infilling(Task):
                     templates.append(_parse(request))
                 except InputError as error:
                     yield failure(request, self.name, error)
+            if self.backbone.process != "masked":
+                yield from self._fill_together(templates)
             while templates:
                 yield from self._fill_next(templates)
 
@@ -65,6 +69,39 @@ class Infilling(Task):
                 templates.remove(template)
                 trace = tuple(template.trace) if self.runner.trace else None
                 yield result_of(template.request, self.name, template.done, "stop", trace=trace)
+
+    def _fill_together(self, templates: list[_Template]) -> Iterator[Result]:
+        """A trained process has no masks, so it denoises all gaps at once around the fixed words."""
+        jobs: list[tuple[_Template, Job]] = []
+        while templates:
+            try:
+                jobs.append((template := templates.pop(0), self._job(template)))
+            except InputError as error:
+                yield failure(template.request, self.name, error)
+        for number, outcome in self.runner.run([job for _, job in jobs]):
+            template, tokens = jobs[number][0], (token for token in outcome.draft if token is not None)
+            if outcome.error:
+                yield failure(template.request, self.name, outcome.error)
+                continue
+            text = template.done
+            for size, after in template.rest:
+                text += self.vocabulary.decode([*islice(tokens, int(size or _UNFILLED))]).strip() + after
+            yield result_of(template.request, self.name, text, "stop", trace=outcome.trace, frames=outcome.frames)
+
+    def _job(self, template: _Template) -> Job:
+        def fixed(text: str) -> list[int]:
+            return self.vocabulary.encode(tidy(text).rstrip(" "))
+
+        (opening, closing), request = self.backbone.frame(chat=False), template.request
+        tokens = opening + fixed(template.done)
+        blocks = [FIXED] * len(tokens)
+        for size, after in template.rest:
+            tokens += [self.backbone.mask_id] * int(size or _UNFILLED) + fixed(after)
+            blocks += [0] * int(size or _UNFILLED) + [FIXED] * len(fixed(after))
+        tokens, blocks = tokens + closing, blocks + [FIXED] * len(closing)
+        job = Job(tokens, blocks, [0] * len(tokens), self.settings, request.steering, request.noise)
+        self.runner.check_fit(job)
+        return job
 
     def _gap(self, template: _Template) -> Gap:
         backbone, request = self.backbone, template.request

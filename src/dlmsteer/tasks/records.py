@@ -26,6 +26,8 @@ def to_record(result: Result, columns: Row) -> Row:
     }
     if result.trace is not None:
         record["trace"] = [asdict(commit) for commit in result.trace]
+    if result.frames:
+        record["frames"] = [vars(frame) for frame in result.frames]
     for name, value in columns.items():
         free = name
         while free in record or (free != name and free in columns):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dlmsteer.errors import InputError, check_number
+from dlmsteer.names import fold
 from dlmsteer.steering.base import Steering
 
 MAX_SAMPLES = 10_000
@@ -46,6 +47,20 @@ class Commit:
     replaced: str | None = None  # for an edit, the words that `token` stands in for
 
 
+@dataclass(frozen=True, kw_only=True)
+class Frame:
+    """The whole output after one step of a process that revises. Each list has an entry for every token."""
+
+    time: float  # t/T
+    noisy: list[str | None]  # what showed in the step's input; None for a mask
+    predicted: list[str | None]  # the model's likeliest tokens, before steering
+    tokens: list[str | None]
+    times: list[float]  # each token's own t/T, for the noise that comes next
+    importance: list[float]
+    predicted_confidence: float | None  # the guide's probability of its target, for `predicted`
+    confidence: float | None  # the same for `tokens`
+
+
 def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
     """Append the trace of a later piece of the same output."""
     steps, tokens = trace[-1].step + 1 if trace else 0, len(trace)
@@ -65,6 +80,7 @@ class Result:
     finish_reason: str  # length, stop, empty or error
     error: str | None = None
     trace: tuple[Commit, ...] | None = None
+    frames: tuple[Frame, ...] | None = None
 
 
 def result_of(
@@ -75,17 +91,20 @@ def result_of(
     *,
     error: str | None = None,
     trace: tuple[Commit, ...] | None = None,
+    frames: tuple[Frame, ...] | None = None,
 ) -> Result:
+    targets = {fold(each.target): each.target for each in request.steering if each.label}
     return Result(
         index=request.index,
         sample=request.sample,
         task=task,
-        target=" + ".join(steering.target for steering in request.steering if steering.label) or None,
+        target=" + ".join(targets.values()) or None,
         input=request.text,
         text=text,
         finish_reason=finish_reason,
         error=error,
         trace=trace,
+        frames=frames,
     )
 
 

@@ -9,20 +9,26 @@ from typing import NamedTuple, TypeVar
 from dlmsteer import defaults
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.diffusion.jobs import Job
-from dlmsteer.diffusion.masked import MaskedRun, Step
+from dlmsteer.diffusion.masked import MaskedRun
+from dlmsteer.diffusion.run import Run
+from dlmsteer.diffusion.simplex import SimplexRun
+from dlmsteer.diffusion.uniform import UniformRun
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.tasks.results import Commit
+from dlmsteer.tasks.results import Commit, Frame
+from dlmsteer.tasks.tracing import Tracer
 
 T = TypeVar("T")
 Draft = list[int | None]  # a job's editable positions, with None where nothing is written yet
 
+_RUNS: dict[str, Callable[..., Run]] = {"masked": MaskedRun, "simplex": SimplexRun, "uniform": UniformRun}
 NAN_ERROR = "The model's logits are NaN. Try --dtype float32."
 
 
 class Outcome(NamedTuple):
     draft: Draft
-    trace: tuple[Commit, ...] | None
     error: str | None
+    trace: tuple[Commit, ...] | None = None
+    frames: tuple[Frame, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,8 +72,8 @@ class Runner:
     def _run_batch(
         self, jobs: Sequence[Job], enough: Callable[[Job, Draft], bool] | None
     ) -> Iterator[tuple[int, Outcome]]:
-        run = MaskedRun(self.backbone, jobs)
-        traces: list[list[Commit]] = [[] for _ in jobs]
+        run = _RUNS[self.backbone.process](self.backbone, jobs, snapshots=self.trace)
+        tracer = Tracer(jobs, self.backbone) if self.trace else None
 
         def draft(row: int) -> Draft:
             editable = jobs[row].editable
@@ -76,27 +82,14 @@ class Runner:
 
         running = run.running.clone()
         for step in run:
-            if self.trace:
-                self._record(step, jobs, traces)
+            if tracer:
+                tracer.record(step)
             if self.watch:
                 texts = self.backbone.vocabulary.texts
                 self.watch([None if token is None else texts[token] for token in draft(int(running.byte().argmax()))])
-            if enough:
+            if enough and not run.revises:
                 run.running[[row for row in step.rows.unique().tolist() if enough(jobs[row], draft(row))]] = False
             for row in (running & ~run.running).nonzero()[:, 0].tolist():
                 error = NAN_ERROR if run.broken[row] else None
-                yield row, Outcome(draft(row), tuple(traces[row]) if self.trace else None, error)
+                yield row, Outcome(draft(row), error, *tracer.of(row) if tracer else ())
             running = run.running.clone()
-
-    def _record(self, step: Step, jobs: Sequence[Job], traces: list[list[Commit]]) -> None:
-        numbers = [trace[-1].step + 1 if trace else 0 for trace in traces]
-        fields = step.rows, step.positions, step.tokens, step.steered.exp(), step.steered - step.unsteered
-        for row, position, token, probability, boost in zip(*(field.tolist() for field in fields), strict=True):
-            commit = Commit(
-                step=numbers[row],
-                position=jobs[row].editable.index(position),
-                token=self.backbone.vocabulary.texts[token],
-                probability=probability,
-                boost=boost,
-            )
-            traces[row].append(commit)

@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dlmsteer.backbones.classifier import Classifier
 from dlmsteer.errors import InputError, listing, require_extra
 from dlmsteer.evaluation.judges.base import Judge
-from dlmsteer.evaluation.judges.local import Classifier, ClassifierJudge, EntailmentJudge
+from dlmsteer.evaluation.judges.local import ClassifierJudge, EntailmentJudge
 from dlmsteer.evaluation.judges.rubrics import RUBRICS, Rubric
+from dlmsteer.evaluation.molecules import QedJudge
 from dlmsteer.files import read_text
 from dlmsteer.names import fold
 
 
 @dataclass(frozen=True, kw_only=True)
 class JudgeSpec:
-    name: str  # a classifier or an entailment model, or llm:MODEL
+    name: str  # a classifier or an entailment model, llm:MODEL or qed:THRESHOLD
     label_map: Mapping[str, str] = field(default_factory=dict)
     classes: Sequence[str] = ()
     hypothesis: str = "This text is {}."
@@ -29,6 +31,9 @@ class JudgeSpec:
             self._refuse("label_map")
             return self._llm(classes)
         self._refuse("rubric", "url")
+        if self.name.startswith("qed:"):
+            self._refuse("label_map", "classes")
+            return QedJudge(self.name.removeprefix("qed:"))
         classifier = Classifier(self.name, device)
         if classifier.entailment is None:
             self._refuse("classes")

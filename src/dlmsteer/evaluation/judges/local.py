@@ -2,49 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from numpy.typing import NDArray
-from torch import Tensor
 
+from dlmsteer.backbones.classifier import Classifier
 from dlmsteer.errors import InputError
 from dlmsteer.evaluation.judges.base import ScoringJudge
-from dlmsteer.evaluation.pretrained import forward_all, load_pretrained
 from dlmsteer.names import choose, fold
 from dlmsteer.training.classifier import read_card
-
-
-class Classifier:
-    """A sequence classifier of texts, or of pairs of texts."""
-
-    def __init__(self, name: str, device: str | None) -> None:
-        self.name = name
-        kind = transformers.AutoModelForSequenceClassification
-        self.tokenizer, self.model = load_pretrained(kind, name, device, fast=True)
-        config = self.model.config
-        self.labels: list[str] = [config.id2label[number] for number in range(config.num_labels)]
-        self.independent_labels = config.num_labels == 1 or config.problem_type == "multi_label_classification"
-        self.entailment = next((n for n, label in enumerate(self.labels) if fold(label).startswith("entail")), None)
-
-    def logits(self, texts: Sequence[str]) -> Tensor:
-        """Return [texts, labels]. A long text is read in windows, which count by their length."""
-        encoded = self.tokenizer(list(texts), truncation=True, return_overflowing_tokens=True)
-        owners = torch.tensor(encoded["overflow_to_sample_mapping"])
-        sizes = torch.tensor([float(len(ids)) for ids in encoded["input_ids"]])
-        sums = torch.zeros(len(texts), len(self.labels)).index_add_(0, owners, self._run(encoded) * sizes[:, None])
-        return sums / owners.bincount(sizes)[:, None]
-
-    def pair_logits(self, premises: Sequence[str], hypotheses: Sequence[str]) -> Tensor:
-        return self._run(self.tokenizer(list(premises), list(hypotheses), truncation=True))
-
-    def _run(self, encoded: Any) -> Tensor:
-        logits = torch.zeros(len(encoded["input_ids"]), len(self.labels))
-        for rows, output in forward_all(self.tokenizer, self.model, encoded):
-            logits[rows] = output.logits.float().cpu()
-        return logits
 
 
 class ClassifierJudge(ScoringJudge):

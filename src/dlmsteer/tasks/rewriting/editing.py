@@ -35,8 +35,9 @@ class Draft:
     def next_span(self) -> slice | None:
         """Return the worst word, with the neighbours that speak strongly against the target."""
         weights = self.goal.weigh(self.pieces)
-        if self.error or (sum(weights) >= _ENOUGH and min(weights) > _STRONG):
+        if self.error or (sum(weights) + self.goal.margin(self.pieces) >= _ENOUGH and min(weights) > _STRONG):
             return None
+        weights = self.goal.blame(self.pieces)
         open_ = self.goal.editable(self.pieces, weights)
         if not any(open_):
             return None
@@ -107,7 +108,7 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
         allowed = negations == 0 or (goal.flip and (negations < 0 or len(fill.tokens) == 1))
         if not (allowed and any(piece.text[0].isalnum() for piece in pieces)) or _stutters(pieces) > _stutters(old):
             return -math.inf
-        weights = goal.weigh(pieces)
+        weights = [*goal.weigh(pieces), goal.margin(pieces)]
         score = fill.fit + fill.steered + _WORTH * sum(min(weight, 0) for weight in weights)
         if not goal.flip:  # rewarding cues would put words in the writer's mouth
             return score - _DELETION * (mild and not fill.tokens)
@@ -123,7 +124,7 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
             position=0,
             token=decode(best.tokens),
             probability=math.exp(best.steered),
-            boost=sum(goal.weigh(draft.pieces)) - sum(goal.weigh(old)),
+            boost=sum(goal.weigh(draft.pieces)) + goal.margin(draft.pieces) - sum(goal.weigh(old)) - goal.margin(old),
             replaced=flatten(old[span]),
         )
         extend_trace(draft.trace, [edited])

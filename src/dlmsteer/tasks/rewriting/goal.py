@@ -11,6 +11,7 @@ from dlmsteer.names import fold
 from dlmsteer.steering.bans import WordBan
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.guidance import Guidance
 from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, carries_claim
 from dlmsteer.tasks.rewriting.pieces import Piece, flatten
 from dlmsteer.words import tidy
@@ -28,8 +29,10 @@ class Goal:
         """`flip` says whether claims may be reversed. None allows it for an attribute of positive and negative."""
         biases = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
         self.bans = [each.pattern for each in steering if isinstance(each, WordBan)]
-        self.has_table = bool(biases)
-        polar = any({"positive", "negative"} <= {*map(fold, bias.table.classes)} for bias in biases)
+        self._guides = [each for each in steering if isinstance(each, Guidance) and each.strength != 0]
+        self.has_target = bool(biases or self._guides)
+        classes = [*(bias.table.classes for bias in biases), *(guide.classifier.labels for guide in self._guides)]
+        polar = any({"positive", "negative"} <= {*map(fold, names)} for names in classes)
         self.flip = polar if flip is None else flip
         self._vocabulary = vocabulary
         scaled = (bias.signed(_USUAL_STRENGTH) / _USUAL_STRENGTH * evidence(bias.table, bias.label) for bias in biases)
@@ -46,9 +49,31 @@ class Goal:
             weights[first : last + 1] = [_BANNED] * (last + 1 - first)
         return weights
 
+    def margin(self, pieces: Sequence[Piece]) -> float:
+        """Return the guides' log-odds for the target, which are evidence that no single word holds."""
+        return self._margins([pieces])[0]
+
+    def blame(self, pieces: Sequence[Piece]) -> list[float]:
+        """Add to each piece's evidence its effect on the margin, when read from the left and from the right."""
+        weights, cuts = self.weigh(pieces), range(len(pieces) + 1)
+        if not self._guides:
+            return weights
+        left, right = self._margins([pieces[:cut] for cut in cuts]), self._margins([pieces[cut:] for cut in cuts])
+        effects = (np.diff(left) - np.diff(right)) / 2
+        return [
+            own + effect * piece.text[0].isalpha() for own, effect, piece in zip(weights, effects, pieces, strict=True)
+        ]
+
+    def _margins(self, texts: Sequence[Sequence[Piece]]) -> list[float]:
+        total = np.zeros(len(texts))
+        for guide in self._guides:
+            own, rest = guide.log_chances(guide.classifier.logits([flatten(pieces).strip() for pieces in texts]))
+            total += (own - rest).numpy()
+        return total.tolist()
+
     def is_met(self, pieces: Sequence[Piece]) -> bool:
         weights = self.weigh(pieces)
-        return sum(weights) >= 0 and min(weights, default=0) > GLARING
+        return sum(weights) + self.margin(pieces) >= 0 and min(weights, default=0) > GLARING
 
     def editable(self, pieces: Sequence[Piece], weights: Sequence[float]) -> list[bool]:
         """Say which pieces may be edited. What a negation denies is part of the claim, unless it is glaring."""

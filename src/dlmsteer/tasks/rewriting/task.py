@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unicodedata import normalize
 
@@ -57,6 +57,8 @@ class Rewriting(Task):
         flip: bool | None = None,
     ) -> None:
         super().__init__(runner, preset, given, temperature=0.0, floor=1e-6)
+        if self.backbone.process != "masked":
+            raise InputError(f"Rewriting needs a masked model, and this one uses the {self.backbone.process} process.")
         self.mode, self.flip = choose(mode, ("auto", "edit", "paraphrase"), "mode"), flip
         self._keep = [word_pattern(normalize(form, each)) for each in keep for form in ("NFC", "NFD")]
         self._goals: dict[tuple[Steering, ...], Goal] = {}
@@ -96,8 +98,8 @@ class Rewriting(Task):
         if (steering := tuple(request.steering)) not in self._goals:
             self._goals[steering] = Goal(steering, self.vocabulary, self.flip)
         goal = self._goals[steering]
-        if self.mode == "edit" and not (goal.has_table or goal.bans or Steering in map(type, steering)):
-            raise InputError("Editing needs a score table to find the words to change. Add --steer ATTRIBUTE=CLASS.")
+        if self.mode == "edit" and not (goal.has_target or goal.bans or Steering in map(type, steering)):
+            raise InputError("Editing needs a score table or a guide to find the words to change. Add --steer.")
         groups: list[list[Sentence]] = []
         for paragraph in cut(request.text, self._keep, self._is_common):
             for number, sentence in enumerate(paragraph):
@@ -106,7 +108,7 @@ class Rewriting(Task):
                 groups[-1].append(sentence)
         for number, sentences in enumerate(groups):
             passage = _Passage(replace(request, part=number), goal, sentences)
-            passage.settled = self.mode != "paraphrase" and goal.has_table and goal.is_met(passage.pieces)
+            passage.settled = self.mode != "paraphrase" and goal.has_target and goal.is_met(passage.pieces)
             yield passage
 
     def _is_common(self, word: str) -> bool:
@@ -115,7 +117,8 @@ class Rewriting(Task):
         return len(lower) == 1 and (len(capital) > 1 or lower <= capital)
 
     def _paraphrase(self, passages: Sequence[_Passage]) -> None:
-        generation = Generation(self.runner, self._preset, asdict(self.settings), system=PARAPHRASE)
+        generation = Generation(self.runner, self._preset, {}, system=PARAPHRASE)
+        generation.settings = self.settings
         waiting = {(p.request.index, p.request.sample, p.request.part): p for p in passages}
         requests = [replace(passage.request, text=flatten(passage.pieces).strip()) for passage in passages]
         for request, result in generation.answer(requests):

@@ -1,4 +1,4 @@
-"""Loading and batching for the models that judge and measure."""
+"""Loading and batching for the models that judge, measure and guide."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

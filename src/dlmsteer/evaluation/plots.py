@@ -11,17 +11,17 @@ from matplotlib.ticker import PercentFormatter
 
 from dlmsteer.evaluation.formatting import METRICS, Scores
 
-_STYLE: Any = {
+STYLE: Any = {
     "text.parse_math": False,  # users' names stay text
     "axes.spines.top": False,
     "axes.spines.right": False,
     "figure.constrained_layout.use": True,
     "font.size": 9,
 }
-_SYMBOLS = {"strength": "strength λ", "clip": "clip τ", "alpha": "prior α"}
+_SYMBOLS = {"strength": "strength λ", "clip": "clip τ", "alpha": "prior α", "guide_strength": "guide strength"}
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def sweep_plot(key: str, curves: Mapping[str, Sequence[tuple[Any, Scores]]]) -> bytes:
     """Plot accuracy, perplexity and collapse side by side, since each alone misleads. Bands are 95% intervals."""
     values = list(dict.fromkeys(value for points in curves.values() for value, _ in points))
@@ -39,10 +39,24 @@ def sweep_plot(key: str, curves: Mapping[str, Sequence[tuple[Any, Scores]]]) -> 
             axes.set_ylim(-0.02, 1.02)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False)
-    return _png(figure)
+    return png(figure)
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
+def tradeoff_plot(curves: Mapping[str, Sequence[tuple[Any, Scores]]]) -> bytes:
+    """Plot accuracy against perplexity along each method's sweep. The better curve lies up and to the left."""
+    figure = Figure(figsize=(10, 3.5))
+    axes = figure.subplots()
+    for name, points in curves.items():
+        (x, *_), (y, low, high) = (_with_bounds([s for _, s in points], each) for each in ("perplexity", "accuracy"))
+        axes.errorbar(x, y, np.abs([y - low, high - y]), marker="o", elinewidth=0.5, label=name)
+    axes.set(xlabel="Perplexity", ylabel="Accuracy")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.legend(frameon=False, loc="outside right center")
+    return png(figure)
+
+
+@matplotlib.rc_context(STYLE)
 def class_plot(methods: Mapping[str, Mapping[str, Scores]]) -> bytes:
     """Plot each method's accuracy on each target class (DLM-SWAI's Figure 3)."""
     targets = list(dict.fromkeys(target for each in methods.values() for target in each))
@@ -56,7 +70,7 @@ def class_plot(methods: Mapping[str, Mapping[str, Scores]]) -> bytes:
     axes.set(ylim=(0, 1.02), ylabel="Accuracy")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(frameon=False, loc="outside right center")
-    return _png(figure)
+    return png(figure)
 
 
 def _with_bounds(points: Sequence[Scores], metric: str) -> Any:
@@ -64,6 +78,6 @@ def _with_bounds(points: Sequence[Scores], metric: str) -> Any:
     return np.array(rows, dtype=float).T
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     figure.savefig(image := io.BytesIO(), format="png", dpi=130)
     return image.getvalue()

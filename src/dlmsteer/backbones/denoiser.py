@@ -1,0 +1,88 @@
+"""The models that `dlmsteer train` makes: a stock masked LM, whose config says how it was trained."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from dlmsteer.backbones.base import PACED
+from dlmsteer.backbones.masked_lm import MaskedLM
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError
+from dlmsteer.settings import Settings
+
+KEY, VERSION = "dlmsteer", 1
+# In simplex noise, a token is plain to see before this span of t/T and lost after it, for any vocabulary size.
+TELLING_TIMES = (0.15, 0.6)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """The entry `dlmsteer` of config.json."""
+
+    process: str
+    timesteps: int  # T
+    token_times: bool  # whether the network is told each token's own timestep
+    lengths: list[int]  # how many training texts had each number of tokens
+    version: int = VERSION
+
+
+class Denoiser(MaskedLM):
+    """It was trained on whole texts and has no EOS, so the length of its output is chosen first."""
+
+    paper_strength = 0.2
+
+    def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
+        super().__init__(module, vocabulary)
+        entry = getattr(module.config, KEY)
+        if entry["version"] > VERSION:
+            raise InputError(f"{vocabulary.name} was trained by a newer dlmsteer. Upgrade to use it.")
+        self.card = Card(**entry)
+        self.process = self.card.process
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        tuned: Mapping[str, Mapping[str, Any]] = {
+            "masked": {**PACED, "order": "random", "top_k": 40, "temperature": 0.85},
+            "simplex": {
+                "steps": 50,
+                "time_start": TELLING_TIMES[1],
+                "time_end": TELLING_TIMES[0],
+                "top_k": 40,
+                "temperature": 0.85,
+                "guide_strength": 200.0,
+                "guide_candidates": 40,
+            },
+            "uniform": {"steps": 64, "guide_method": "first-order", "guide_strength": 2.0},
+        }
+        return {"max_new_tokens": len(self.card.lengths) - 1, **tuned[self.process]}
+
+    def output_length(self, prompt: int, settings: Settings, seed: tuple[int, ...]) -> int:
+        """Draw from the training texts' lengths, among those that the prompt and the settings allow."""
+        shortest = max(1, settings.min_new_tokens)
+        counts = self.card.lengths[prompt + shortest : prompt + settings.max_new_tokens + 1]
+        if not any(counts):
+            return settings.max_new_tokens
+        return shortest + random.Random(str(seed)).choices(range(len(counts)), counts)[0]
+
+    def can_write(self, text: str) -> bool:
+        return "\ufffd" not in text
+
+    @property
+    def embeddings(self) -> Tensor:
+        """[vocab, hidden]"""
+        return self.module.get_input_embeddings().weight
+
+    def timed_logits(
+        self, tokens: Tensor, attention: Tensor, rows: Tensor, columns: Tensor, noisy: Tensor, times: Tensor
+    ) -> Tensor:
+        """Predict the places that hold the embeddings `noisy`, at t/T = `times`. The rest hold their clean `tokens`.
+
+        The linear embedding of time is the mask token's, which these processes have no other use for. So a
+        checkpoint needs no weight of its own, and a pretrained model starts out reading noise as partly masked.
+        """
+        inputs = self.module.get_input_embeddings()(tokens)
+        timed = noisy + times[:, None] * self.embeddings[self.mask_id]
+        return self.logits(inputs.index_put((rows, columns), timed.to(inputs.dtype)), attention, rows, columns)

@@ -1,0 +1,188 @@
+"""Classifier guidance: TTA-Diffusion's gradient steps on the logits, and D-CBG in its first-order and exact forms."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import ClassVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.classifier import Classifier
+from dlmsteer.backbones.hardware import trainable_attention
+from dlmsteer.names import choose
+from dlmsteer.settings import Settings
+from dlmsteer.steering.base import Control, Steering, View
+from dlmsteer.steering.reading import Reader
+from dlmsteer.steering.specs import parse_spec
+
+_READERS: WeakKeyDictionary[Backbone, dict[Classifier, Reader]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Guidance(Steering):
+    classifier: Classifier
+    is_guide: ClassVar[bool] = True
+    most_strength: ClassVar[int] = 1_000_000
+
+    def identity(self) -> object:
+        return [super().identity(), self.classifier.name]
+
+    def reader(self, backbone: Backbone) -> Reader:
+        readers = _READERS.setdefault(backbone, {})
+        if self.classifier not in readers:
+            readers[self.classifier] = Reader(self.classifier, backbone)
+        return readers[self.classifier]
+
+    def log_chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Return log p(target) and log p(anything else), from the classifier's logits."""
+        label = self.classifier.labels.index(self.label)
+        if self.classifier.independent_labels:
+            logits, label = pad(logits[:, [label]], (1, 0)), 1
+        chances = logits.log_softmax(dim=1)
+        own, rest = chances[:, label], torch.cat([chances[:, :label], chances[:, label + 1 :]], dim=1).logsumexp(dim=1)
+        return (rest, own) if self.away else (own, rest)
+
+    def bind(self, backbone: Backbone, settings: Settings) -> Control:
+        kind = {"gradient": _Gradient, "first-order": _FirstOrder, "exact": _Exact}[settings.guide_method]
+        return kind(self, self.reader(backbone), settings)
+
+
+@dataclass
+class Guides:
+    """Turns CLASSIFIER=LABEL[@STRENGTH] strings into guidance, loading each classifier once."""
+
+    loaded: dict[str, Classifier] = field(default_factory=dict)
+
+    def resolve(self, specs: str | Iterable[str] | None) -> tuple[Steering, ...]:
+        found = []
+        for spec in map(parse_spec, [specs] if isinstance(specs, str) else specs or []):
+            if spec.name not in self.loaded:
+                self.loaded[spec.name] = Classifier(spec.name, "cpu", fast=False)
+            classifier = self.loaded[spec.name]
+            found.append(spec.applied(Guidance(choose(spec.label, classifier.labels, "label"), classifier=classifier)))
+        return tuple(found)
+
+
+@dataclass
+class _Guiding(Control):
+    guide: Guidance
+    reader: Reader
+    settings: Settings
+
+    def objective(self, logits: Tensor) -> Tensor:
+        """With a contrast of 1 this is the margin between the classes, which does not saturate."""
+        own, rest = self.guide.log_chances(logits)
+        return own - self.settings.guide_contrast * rest
+
+    def strength(self, view: View, used: Tensor) -> Tensor:
+        """Return each row's λ at this point of its run."""
+        settings, progress = self.settings, view.progress
+        shape = {"constant": 1.0, "rising": progress, "falling": 1 - progress}[settings.guide_schedule]
+        within = (settings.guide_start <= progress) & (progress <= settings.guide_end)
+        return used * within * (settings.guide_strength if self.guide.strength is None else self.guide.strength) * shape
+
+    def gradient(self, view: View, rows: Tensor, soft: Tensor | None) -> Tensor:
+        """Return ∂objective/∂embedding [rows, length, hidden] for the `rows` mask, with `soft` at the places."""
+        embeddings, readable = self.reader.table[view.tokens], view.readable.clone()
+        if soft is not None:
+            embeddings[view.owners, view.positions], readable[view.owners, view.positions] = soft, True
+        with torch.enable_grad(), trainable_attention(rows.device):
+            embeddings.requires_grad_()
+            total = self.objective(self.reader.soft_logits(embeddings[rows], readable[rows])).sum()
+            return torch.autograd.grad(total, embeddings)[0]
+
+    def importance(self, view: View, used: Tensor) -> Tensor | None:
+        return self.gradient(view, used, None).float().norm(dim=2) if used.any() else None
+
+    def confidence(self, view: View, used: Tensor) -> Tensor | None:
+        if not used.any():
+            return None
+        texts = [
+            tokens[readable].tolist() for tokens, readable in zip(view.tokens[used], view.readable[used], strict=True)
+        ]
+        chances = self.guide.log_chances(self.reader.hard_logits(texts))[0].exp()
+        return chances.new_full(used.shape, torch.nan).masked_scatter(used, chances)
+
+
+@dataclass
+class _Differentiating(_Guiding):
+    """A method whose bias comes from a gradient, which then also gives the step's importance at no cost."""
+
+    last: Tensor | None = None
+
+    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor | None:
+        strength, self.last = self.strength(view, used), None
+        if not (rows := strength > 0).any():
+            return None
+        mine = rows[view.owners]
+        if mine.all():
+            return self.shift(view, rows, logits, strength[view.owners, None])
+        part = view.at(mine)
+        return torch.zeros_like(logits).index_put_(
+            (mine,), self.shift(part, rows, logits[mine], strength[part.owners, None])
+        )
+
+    def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def importance(self, view: View, used: Tensor) -> Tensor | None:
+        if self.last is None or not len(view.owners):  # no step has just read these tokens
+            return super().importance(view, used)
+        return self.last.float().norm(dim=2)
+
+
+class _Gradient(_Differentiating):
+    """TTA-Diffusion: logits += λ · ∇ log p(target | softmax(logits) · E), several times over.
+
+    A token's gradient is proportional to its probability, so little is lost by keeping only the top candidates.
+    """
+
+    def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
+        table, count = self.reader.table, min(self.settings.guide_candidates, logits.shape[1])
+        values, ids = logits.topk(count) if count else (logits, None)
+        vectors = table if ids is None else table[ids]  # [vocab, hidden] or [places, candidates, hidden]
+        shift = torch.zeros_like(values)
+        for _ in range(self.settings.guide_iterations):
+            chances = (values + shift).softmax(dim=1)
+            self.last = self.gradient(view, rows, (chances[:, None].to(table.dtype) @ vectors)[:, 0])
+            gains = (self.last[view.owners, view.positions][:, None] @ vectors.mT)[:, 0].float()
+            shift += strength * chances * (gains - (chances * gains).sum(dim=1, keepdim=True))
+        return shift if ids is None else torch.zeros_like(logits).scatter_(1, ids, shift)
+
+
+class _FirstOrder(_Differentiating):
+    """D-CBG's approximation: one gradient estimates what every token would gain at every place."""
+
+    def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
+        table, places = self.reader.table, (view.owners, view.positions)
+        expected = logits.softmax(dim=1).to(table.dtype) @ table  # stands in where there is no token yet
+        present = torch.where(view.written[places][:, None], table[view.tokens[places]], expected)
+        self.last = self.gradient(view, rows, present)
+        slope = self.last[places]
+        return strength * (slope @ table.T - (slope * present).sum(dim=1, keepdim=True)).float()
+
+
+class _Exact(_Guiding):
+    """D-CBG: add γ · log p(target | the text with this token in this place), for each candidate."""
+
+    def rescore(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
+        strength = self.strength(view, used)[view.owners]
+        values, ids = logits.topk(min(self.settings.guide_candidates or logits.shape[1], logits.shape[1]))
+        tried = values.isfinite() & (strength > 0)[:, None]
+        if not tried.any():
+            return logits
+        gains = torch.full_like(values, torch.inf).masked_scatter(tried, self.scores(view, ids, tried))
+        # A token that was not tried counts as the worst that was.
+        lift = (gains - gains.amin(dim=1, keepdim=True)).masked_fill(~tried, 0)
+        return logits.scatter_add(1, ids, strength[:, None] * lift)
+
+    def scores(self, view: View, ids: Tensor, tried: Tensor) -> Tensor:
+        place, rank = tried.nonzero(as_tuple=True)
+        owners, where = view.owners[place], (torch.arange(len(place), device=ids.device), view.positions[place])
+        tokens = view.tokens[owners].index_put(where, ids[place, rank])
+        readable = view.readable[owners].index_put(where, tried.new_ones(()))
+        texts = [[token for token in row if token >= 0] for row in tokens.masked_fill(~readable, -1).tolist()]
+        return self.objective(self.reader.hard_logits(texts))

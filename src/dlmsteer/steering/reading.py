@@ -1,0 +1,51 @@
+"""How a classifier reads a denoiser's text: as soft embeddings for gradients, or as real tokens for scores."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.classifier import Classifier
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.tensors import true_indexes
+
+
+class Reader:
+    """A classifier, fitted to a backbone's vocabulary, device and dtype. Of too long a text it reads the end."""
+
+    def __init__(self, classifier: Classifier, backbone: Backbone) -> None:
+        self.classifier, self._source = classifier, backbone.vocabulary
+        self._model = classifier.model.to(backbone.device, backbone.module.dtype)
+        self._own = Vocabulary(classifier.tokenizer, classifier.name)
+        self._shared = self._own.fingerprint == self._source.fingerprint
+        self._opening, self._closing = self._own.frame
+        self._room = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
+        self._weights = self._model.get_input_embeddings().weight
+        table = self._weights if self._shared else self._bridge()
+        self.table = pad(table, (0, 0, 0, backbone.width - len(table)))  # [the denoiser's vocab, hidden]
+
+    def _bridge(self) -> Tensor:
+        """Embed each of the denoiser's tokens as the mean of the classifier's embeddings for its text."""
+        pieces = self._own.encode_all(self._source.texts)
+        ids, ends = list(chain.from_iterable(pieces)), [0, *accumulate(map(len, pieces))]
+        as_tensors = (torch.tensor(each, device=self._weights.device) for each in (ids, ends[:-1]))
+        return embedding_bag(next(as_tensors), self._weights, next(as_tensors), mode="mean")
+
+    def soft_logits(self, embeddings: Tensor, readable: Tensor) -> Tensor:
+        """Classify the `readable` [rows, length] ones of `embeddings` [rows, length, hidden], differentiably."""
+        readable = readable & (readable.flip(1).cumsum(dim=1).flip(1) <= self._room)
+        opening, closing = (self._weights[ids].expand(len(readable), -1, -1) for ids in (self._opening, self._closing))
+        columns, attention = true_indexes(pad(readable, (len(self._opening), len(self._closing)), value=True))
+        inputs = torch.cat([opening, embeddings, closing], dim=1)
+        inputs = inputs.gather(1, columns[:, :, None].expand(-1, -1, inputs.shape[2]))
+        return self._model(inputs_embeds=inputs, attention_mask=attention.long()).logits.float()
+
+    def hard_logits(self, texts: Sequence[Sequence[int]]) -> Tensor:
+        """Classify texts of the denoiser's tokens. Under another tokenizer they are spelt out and encoded again."""
+        if not self._shared:
+            texts = self._own.encode_all([self._source.decode(text).strip() for text in texts])
+        ids = [[*self._opening, *text[-self._room :], *self._closing] for text in texts]
+        return self.classifier.encoded_logits({"input_ids": ids}).to(self.table.device)

@@ -1,0 +1,160 @@
+"""The one training loop, on accelerate: it keeps to a budget of epochs or minutes, and resumes after a kill."""
+
+import json
+import math
+import random
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from dlmsteer.backbones.hardware import pick_device, pick_dtype, trainable_attention
+from dlmsteer.errors import InputError, first_line, require_extra
+from dlmsteer.files import replacing, require_new_folder
+from dlmsteer.training.plans import Plan
+
+CHECKPOINT, VERSION = "checkpoint.safetensors", 1
+_WARMUP, _COOLING = 0.05, 0.6  # the shares of a run in which the learning rate rises, and falls
+
+
+@dataclass(frozen=True)
+class Observer:
+    progress: Callable[[float], None] = lambda share: None
+    log: Callable[[str], None] = lambda line: None
+
+
+class Loop:
+    """Under `accelerate launch`, each process takes its share of the batches, and the first one writes."""
+
+    def __init__(self, plan: Plan, folder: Path, identity: str, device: str | None) -> None:
+        """`identity` stands for the data and the plan. Only a checkpoint that has the same is resumed."""
+        require_extra("accelerate", "train")
+        from accelerate import Accelerator
+
+        self.plan, self._path, self._identity = plan, folder / CHECKPOINT, identity
+        self._step, self._minutes = 0, 0.0
+        if self._path.exists():
+            self._step, self._minutes = self._read_header()
+        else:
+            require_new_folder(folder)
+        chosen = pick_device(device)
+        self._accelerator = Accelerator(cpu=chosen.type == "cpu" and device is not None)
+        self.device = self._accelerator.device if self._accelerator.num_processes > 1 else chosen
+        self.is_main: bool = self._accelerator.is_main_process
+        torch.manual_seed(plan.seed)
+
+    def run(
+        self,
+        objective: torch.nn.Module,
+        lengths: Sequence[int],
+        observer: Observer,
+        *,
+        from_scratch: bool,
+        review: Callable[[], str] = str,
+    ) -> None:
+        """Minimise `objective(example numbers, share of the run)`. `review` adds to each checkpoint's log line."""
+        accelerator, plan = self._accelerator, self.plan
+        objective.to(self.device).requires_grad_().train()
+        optimisers = _optimisers(objective, from_scratch)
+        if self._step:
+            self._restore(objective, optimisers)
+            observer.log(f"Resuming at step {self._step:,}.")
+        model = accelerator.prepare_model(objective, device_placement=False)
+        total = plan.epochs * math.ceil(len(lengths) / plan.batch_size / accelerator.num_processes)
+        peak = plan.learning_rate or (6e-3 if from_scratch else 1e-4)
+        half = pick_dtype(None, self.device) == torch.bfloat16
+        start, saved, losses = time.monotonic() - 60 * self._minutes, self._minutes, []
+        for step, batch in enumerate(self._batches(lengths)):
+            if step < self._step:
+                continue
+            # The learning rate follows the epochs or the clock, whichever is further on, so a timed run still anneals.
+            minutes = self._agreed((time.monotonic() - start) / 60)
+            if (share := max((step + 0.5) / total, minutes / (plan.max_minutes or math.inf))) >= 1:
+                break
+            if minutes - saved >= plan.checkpoint_minutes and losses:
+                self._save(objective, optimisers, step, saved := minutes)
+                observer.log(f"Step {step:,}, {minutes:.1f} min: loss {torch.stack(losses).mean():.3f}. {review()}")
+                losses.clear()
+            torch.manual_seed(hash((plan.seed, step, accelerator.process_index)))  # so a resumed run repeats itself
+            with torch.autocast(self.device.type, torch.bfloat16, half), trainable_attention(self.device):
+                loss = model(batch, share)
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(objective.parameters(), 1.0)
+            for optimiser in optimisers:
+                optimiser.param_groups[0]["lr"] = peak * min(share / _WARMUP, 1, (1 - share) / _COOLING)
+                optimiser.step()
+                optimiser.zero_grad()
+            losses.append(loss.detach())
+            observer.progress(share)
+        objective.eval().requires_grad_(False)
+
+    def finish(self, *parts: Any) -> None:
+        """Save the model and its tokenizer in the checkpoint's place."""
+        if self.is_main:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            for part in parts:
+                part.save_pretrained(self._path.parent)
+            self._path.unlink(missing_ok=True)
+        self._accelerator.wait_for_everyone()
+
+    def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        """Yield this process's batches. They come in random order, each of similar lengths."""
+        rng, size, processes = random.Random(self.plan.seed), self.plan.batch_size, self._accelerator.num_processes
+        for _ in range(self.plan.epochs):
+            ordered = sorted(range(len(lengths)), key=lambda number: lengths[number] * rng.uniform(0.9, 1.1))
+            batches = [ordered[start : start + size] for start in range(0, len(ordered), size)]
+            rng.shuffle(batches)
+            for start in range(0, len(batches), processes):
+                yield batches[(start + self._accelerator.process_index) % len(batches)]
+
+    def _agreed(self, value: float) -> float:
+        """Processes have their own clocks, but must stop at the same step."""
+        return float(self._accelerator.reduce(torch.tensor(value, device=self.device), "mean"))
+
+    def _save(self, model: torch.nn.Module, optimisers: Sequence[Any], step: int, minutes: float) -> None:
+        if not self.is_main:
+            return
+        tensors = {name: value.detach() for name, value in model.named_parameters()}
+        for number, optimiser in enumerate(optimisers):
+            for index, state in optimiser.state_dict()["state"].items():
+                tensors |= {f"{number}/{index}/{key}": value for key, value in state.items()}
+        header = {"version": VERSION, "identity": self._identity, "step": step, "minutes": minutes}
+        with replacing(self._path) as partial:
+            save_file(tensors, partial, metadata={"dlmsteer": json.dumps(header)})
+
+    def _read_header(self) -> tuple[int, float]:
+        try:
+            with safe_open(self._path, "pt") as file:
+                header = json.loads(file.metadata()["dlmsteer"])
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{self._path} is damaged ({first_line(error)}). Delete it to start again.") from None
+        if (header["version"], header["identity"]) != (VERSION, self._identity):
+            raise InputError(
+                f"{self._path.parent} holds an unfinished run with other texts or settings. "
+                "Repeat that command to resume it, or choose another --output."
+            )
+        return header["step"], header["minutes"]
+
+    def _restore(self, model: torch.nn.Module, optimisers: Sequence[Any]) -> None:
+        states: list[dict[int, dict[str, torch.Tensor]]] = [{} for _ in optimisers]
+        with safe_open(self._path, "pt") as file:
+            for name, value in model.named_parameters():
+                value.data.copy_(file.get_tensor(name))
+            for name in (name for name in list(file.keys()) if "/" in name):
+                number, index, key = name.split("/")
+                states[int(number)].setdefault(int(index), {})[key] = file.get_tensor(name)
+        for optimiser, state in zip(optimisers, states, strict=True):
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+
+
+def _optimisers(model: torch.nn.Module, from_scratch: bool) -> list[torch.optim.Optimizer]:
+    """A new encoder's inner matrices take Muon, which needs fewer steps than AdamW. All else takes AdamW."""
+    named = dict(model.named_parameters())
+    inner = [named.pop(name) for name in list(named) if from_scratch and ".layers." in name and named[name].dim() == 2]
+    adam = torch.optim.AdamW(named.values(), weight_decay=0.01, fused=True)
+    return [adam, torch.optim.Muon(inner, weight_decay=0.02, adjust_lr_fn="match_rms_adamw")] if inner else [adam]

@@ -1,0 +1,121 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import dlmsteer
+from dlmsteer import InputError
+from dlmsteer.training.denoiser import train_denoiser
+from dlmsteer.training.loop import CHECKPOINT, Observer
+from dlmsteer.training.plans import DenoiserPlan
+from tests import toy
+
+PLAN = DenoiserPlan(process="simplex", epochs=1, **toy.SMALL | {"batch_size": 64})
+SMALL = ["--width", 32, "--depth", 1, "--epochs", 1]
+
+
+@pytest.fixture
+def corpus(write):
+    return write("toy.csv", "text,label\n" + "".join(f"{each.text},{each.label}\n" for each in toy.EXAMPLES))
+
+
+def card(folder):
+    return json.loads(Path(folder, "config.json").read_text())["dlmsteer"]
+
+
+def losses(log):
+    return [float(loss) for loss in re.findall(r"Validation\s+loss\s+(\d+\.\d+)", log)]
+
+
+def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
+    def kill(share):
+        if share > 0.5:
+            raise KeyboardInterrupt
+
+    train_denoiser(toy.EXAMPLES, tmp_path / "whole", PLAN, "cpu", Observer())
+    with pytest.raises(KeyboardInterrupt):
+        train_denoiser(toy.EXAMPLES, tmp_path / "cut", replace(PLAN, checkpoint_minutes=0), "cpu", Observer(kill))
+    with pytest.raises(InputError, match="unfinished run with other texts or settings"):
+        train_denoiser(toy.EXAMPLES[1:], tmp_path / "cut", PLAN, "cpu", Observer())
+    lines = []
+    train_denoiser(toy.EXAMPLES, tmp_path / "cut", PLAN, "cpu", Observer(log=lines.append))
+    assert any(line.startswith("Resuming at step") for line in lines)
+    assert not (tmp_path / "cut" / CHECKPOINT).exists()
+    whole, cut = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut"))
+    assert all(torch.equal(whole[name], cut[name]) for name in whole)
+
+
+def test_train_reduce_guide_and_generate_from_the_command_line(cli, corpus):
+    ran = cli("train", "simplex", corpus, "-o", "base", *SMALL, "--held-out", 0.1, "--token-times")
+    assert losses(ran.err)[-1] < losses(ran.err)[0]
+    assert "Samples:" in ran.err
+    assert cli("train", "reduce", corpus, "--model", "base", "-o", "few", "--max-minutes", 0.005).status == 0
+    assert (card("base")["timesteps"], card("few")["timesteps"], card("few")["token_times"]) == (5000, 50, True)
+    assert cli("train", "classifier", corpus, "--denoiser", "few", "-o", "guide", "--epochs", 1).status == 0
+    options = ["--model", "few", "--guide", "guide=GOOD", "--allocation", "adaptive", "--steps", 5, "--samples", 8]
+    assert cli("generate", "", *options, "--trace", "-o", "run.jsonl").status == 0
+    report = cli("evaluate", "run.jsonl", "--judge", "guide", "--perplexity", "none", "--json", "--figures", "plots")
+    assert all(0 <= json.loads(report.out)[name] <= 1 for name in ("fluctuation", "forgetting", "key_change"))
+    assert sorted(path.name for path in Path("plots").iterdir()) == ["fluctuation.png", "timesteps.png"]
+    assert cli("generate", "the", "--model", "few", "--preset", "paper", "--guide", "guide=bad").status == 0
+
+
+@pytest.mark.parametrize("process", ["simplex", "uniform", "masked"])
+def test_training_starts_from_a_pretrained_masked_lm(cli, corpus, checkpoint, process):
+    options = ["--epochs", 1, "--held-out", 0.1, "--learning-rate", 0.01]
+    ran = cli("train", process, corpus, "--model", checkpoint("roberta"), "-o", "out", *options)
+    assert losses(ran.err)[-1] < losses(ran.err)[0]
+    assert dlmsteer.load("out").generate("the", steps=2)[0].text
+
+
+def test_two_processes_train_one_model(corpus):
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    ]
+    command = ["-m", "dlmsteer", "train", "simplex", corpus, "-o", "out", *SMALL, "--device", "cpu", "--held-out", 0.1]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    ran = subprocess.run([*launch, *map(str, command)], capture_output=True, text=True, env=environment, check=False)
+    assert ran.returncode == 0, ran.stderr
+    first, last = losses(ran.stderr)
+    assert last < first
+    assert card("out")["process"] == "simplex"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["simplex", "--width", 40], "multiple of 32"),
+        (["simplex", "--model", "some/encoder", "--depth", 2], "has its own depth"),
+        (["masked", "--token-times"], "told no time"),
+        (["reduce", "--model", "scratch"], "needs --model DIR"),
+        (["reduce", "--model", "m", "--timesteps", "50,200"], "must fall"),
+        (["reduce", "--model", "m", "--timesteps", "many"], "Cannot read the timesteps"),
+        (["uniform", "--max-minutes", "nan"], "max_minutes must be"),
+    ],
+)
+def test_mistakes_are_refused(cli, corpus, arguments, cause):
+    ran = cli("train", arguments[0], corpus, "-o", "out", *arguments[1:])
+    assert (ran.status, cause in ran.err) == (2, True)
+
+
+def test_a_finished_model_is_never_overwritten(cli, corpus, trained):
+    assert "already exists" in cli("train", "simplex", corpus, "-o", trained("simplex")).err
+
+
+def test_a_model_from_a_newer_release_is_refused(trained, tmp_path):
+    for file in trained("simplex").iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes().replace(b'"version": 1\n', b'"version": 2\n'))
+    with pytest.raises(InputError, match="newer dlmsteer"):
+        dlmsteer.load(tmp_path)
