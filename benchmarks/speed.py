@@ -1,72 +1,124 @@
-"""The paper's algorithm, tuned against plain, in one run: python -m benchmarks.speed [--dtype bfloat16]"""
+"""Each speed-up against the paper's plain loop, in one run: python -m benchmarks.speed [--model NAME]
+
+`--model random-llada` builds a small random model in LLaDA's format, which is good for speed only.
+"""
 
 import argparse
+import resource
+import tempfile
 import time
+from pathlib import Path
 
 import torch
+import transformers
 
 import dlmsteer
-from benchmarks.plain_loop import plain_loop
+from benchmarks.paper import LENGTH, RELEASED_BATCH, plain_rate
 from dlmsteer.backbones.hardware import cpu_has_bfloat16
+from dlmsteer.backbones.quantising import cpu_has_int8
 from dlmsteer.defaults import MODEL
-from dlmsteer.steering.combined import BatchSteering
+from tests import tiny
 
-PROMPT = "After weeks of rain the council met on Monday to decide about the old bridge, and the mayor said that"
-LENGTH, BATCH, RELEASED_BATCH = 32, 16, 2
+OPENINGS = ["After weeks of rain", "Late in the autumn", "To nobody's surprise", "Despite the strike last month"]
+MEETINGS = ["the council met on Monday", "the board gathered", "residents came together", "the club held a vote"]
+ENDINGS = ["to decide about the old bridge, and the mayor said that", "on the plan for a new hotel by the lake, which"]
+PROMPTS = [f"{opening} {meeting} {ending}" for opening in OPENINGS for meeting in MEETINGS for ending in ENDINGS]
+OFF = {"cache": False, "refresh": 0, "threshold": 0, "int8": False}
 
 
-def plain_rate(model, steering, batch):
-    backbone = model._backbone
-    before, after = backbone.frame(chat=False)
-    bias = backbone.bans + steering.vector(backbone.width, 8, backbone.paper_strength)
-    prompts = [before + backbone.vocabulary.encode(PROMPT)] * batch
+def random_llada(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.save_pretrained(folder)
+    shape = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 8, "num_attention_heads": 4}
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.sep_token_id, "max_position_embeddings": 4096}
+    tiny.save_llada(shape | ids, Path(folder), tokenizer.mask_token_id)
+    return folder
+
+
+def seconds(model, prompts, length=LENGTH, **settings):
     start = time.perf_counter()
-    plain_loop(backbone.module, prompts, bias, mask_id=backbone.mask_id, length=LENGTH, steps=128, suffix=after)
-    return batch * LENGTH / (time.perf_counter() - start)
+    lengths = {"max_new_tokens": length, "min_new_tokens": length}
+    model.generate(prompts, steer="sentiment=positive", preset="fast", **lengths, **settings)
+    return time.perf_counter() - start
 
 
-def tuned_rate(model, steering, preset):
-    """Return tokens a second, and the share of the time that steering took.
-
-    That share is clocked directly, because it is smaller than the noise between two runs.
-    """
-    reshape, spent = BatchSteering.reshape, []
-
-    def clocked(*arguments):
+def peak_operations():
+    """Return the best rate of a large int8 matrix product, or of a float one on a CPU with no VNNI."""
+    int8 = cpu_has_int8()
+    matrix = torch.randint(-99, 99, (2048, 2048), dtype=torch.int8 if int8 else torch.float32)
+    times = []
+    for _ in range(10):
         start = time.perf_counter()
-        steered = reshape(*arguments)
-        spent.append(time.perf_counter() - start)
-        return steered
+        (torch._int_mm if int8 else torch.mm)(matrix, matrix.T)
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(times)
 
-    BatchSteering.reshape = clocked
-    start = time.perf_counter()
-    model.generate([PROMPT] * BATCH, steer=steering, preset=preset, max_new_tokens=LENGTH, batch_size=BATCH)
-    elapsed = time.perf_counter() - start
-    BatchSteering.reshape = reshape
-    return BATCH * LENGTH / elapsed, sum(spent) / (elapsed - sum(spent))
+
+def counting_operations(backbone, total):
+    """Add each pass's products with weights to total[0]."""
+    weights = sum(part.numel() for part in backbone.layers.parameters())
+
+    def count(_module, arguments):
+        total[0] += 2 * weights * arguments[0].shape[0] * arguments[0].shape[1]
+
+    return backbone.int8.layers[0].register_forward_pre_hook(count)
+
+
+def techniques(model, released, plain):
+    fast = model._backbone.fast
+    rows = {
+        "no speed-up": {},
+        "+ cache": {"cache": True},
+        "+ refresh": {"refresh": fast["refresh"]},
+        "+ threshold": {"threshold": fast["threshold"]},
+        "+ int8 = fast": {"int8": True},
+    }
+    settings, before = OFF.copy(), None
+    for name, more in rows.items():
+        settings |= more
+        with counting_operations(model._backbone, total := [0]):
+            elapsed = seconds(model, PROMPTS, **settings)
+        rate = len(PROMPTS) * LENGTH / elapsed
+        print(
+            f"{name}: {rate:.1f} tokens/s, {rate / (before or rate):.2f}× the row above, "
+            f"{rate / released:.1f}× as released, {rate / plain:.1f}× plain",
+            flush=True,
+        )
+        before = rate
+    peak = peak_operations()
+    print(f"fast reaches {total[0] / elapsed / peak:.0%} of the matrix-product peak, {peak / 1e9:.0f} GOP/s")
+
+
+def memory(model):
+    """Peak memory only rises, so this runs before anything larger has been loaded."""
+    for copies in (8, 80):
+        seconds(model, PROMPTS * copies, 1)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        print(f"{copies * len(PROMPTS):,} prompts: peak memory {peak:.2f} GB", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--dtype", help="default: the fastest on this CPU")
+    parser.add_argument("--memory", action="store_true", help="also compare peak memory at two sizes of input (Linux)")
     options = parser.parse_args()
-    model = dlmsteer.load(options.model, device="cpu", dtype=options.dtype)
-    steering = dlmsteer.load_attribute("sentiment", model)["positive"]
-    model.generate(PROMPT, steer=steering, max_new_tokens=2)  # warm up
-    dtype = model._backbone.module.dtype
-    print(f"{torch.get_num_threads()} threads, native bfloat16: {cpu_has_bfloat16()}, {dtype}")
-
-    released = plain_rate(dlmsteer.load(options.model, device="cpu", dtype="float32"), steering, RELEASED_BATCH)
-    print(f"plain loop as released (float32, batch {RELEASED_BATCH}): {released:.2f} tokens/s", flush=True)
-    plain = plain_rate(model, steering, BATCH)
-    print(f"plain loop at batch {BATCH}: {plain:.2f} tokens/s", flush=True)
-    for preset in ("paper", "default"):
-        rate, cost = tuned_rate(model, steering, preset)
-        print(
-            f"{preset} preset at batch {BATCH}: {rate:.2f} tokens/s, {rate / plain:.2f}× plain, "
-            f"{rate / released:.2f}× as released; steering costs {cost:.1%}"
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        name = random_llada(folder) if options.model == "random-llada" else options.model
+        model = dlmsteer.load(name, device="cpu")
+        print(f"{torch.get_num_threads()} threads, bfloat16: {cpu_has_bfloat16()}, VNNI: {cpu_has_int8()}")
+        for int8 in (False, True):  # warm up
+            seconds(model, PROMPTS[0], 4, int8=int8)
+        if options.memory:
+            memory(model)
+        steering = dlmsteer.load_attribute("sentiment", model)["positive"]
+        as_released = dlmsteer.load(name, device="cpu", dtype="float32")
+        released, plain = (plain_rate(each, steering, RELEASED_BATCH) for each in (as_released, model))
+        print(f"plain loop at batch {RELEASED_BATCH}: {released:.2f} tokens/s as released, {plain:.2f} in our dtype")
+        techniques(model, released, plain)
+        slow, quick = LENGTH / plain_rate(as_released, steering, 1), seconds(model, PROMPTS[0])
+        print(f"one prompt: {slow:.1f} s as released, {quick:.1f} s fast, {slow / quick:.1f}× sooner", flush=True)
+        short, long = (seconds(model, PROMPTS[0], length) for length in (64, 640))
+        print(f"64 tokens: {short:.1f} s, 640 tokens: {long:.1f} s, {long / short:.1f}× as long")
 
 
 if __name__ == "__main__":

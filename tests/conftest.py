@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import huggingface_hub.constants
 import pytest
 from hypothesis import settings
 
@@ -10,8 +11,18 @@ import dlmsteer
 from dlmsteer.cli.main import main
 from tests import servers, tiny, toy
 
+os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keep what the tests derive out of the user's cache. Models stay where huggingface_hub has put them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,29 @@
-"""Loopback servers that stand in for an LLM endpoint and for the corpora's hosts."""
+"""Loopback servers: ours, and stand-ins for an LLM endpoint and the corpora's hosts."""
 
 import json
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import uvicorn
+
+from dlmsteer.serving.app import create_app
+
+
+@contextmanager
+def running(service, **options):
+    """Yield the address of dlmsteer's own server."""
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(service, **options), log_level="warning", timeout_graceful_shutdown=1)
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 @contextmanager

@@ -92,11 +92,11 @@ def save(kind, folder):
         foreign = {"model_type": "Dream", "mask_token_id": 3, "auto_map": {"AutoModel": "modeling_dream.DreamModel"}}
         (folder / "config.json").write_text(json.dumps(config.to_dict() | foreign))
     else:
-        _save_llada(shape(tokens), folder)
+        save_llada(shape(tokens), folder, 3)
     return folder
 
 
-def _save_llada(size, folder):
+def save_llada(size, folder, mask_id):
     names = {
         "model.embed_tokens": "wte",
         "model.norm": "ln_f",
@@ -117,16 +117,16 @@ def _save_llada(size, folder):
         "model_type": "llada",
         "auto_map": {"AutoModel": "modeling_llada.LLaDAModelLM"},
         "vocab_size": size["vocab_size"],
-        "d_model": 32,
-        "mlp_hidden_size": 48,
-        "n_layers": 2,
-        "n_heads": 4,
-        "n_kv_heads": 4,
-        "max_sequence_length": 256,
+        "d_model": size["hidden_size"],
+        "mlp_hidden_size": size["intermediate_size"],
+        "n_layers": size["num_hidden_layers"],
+        "n_heads": size["num_attention_heads"],
+        "n_kv_heads": size["num_attention_heads"],
+        "max_sequence_length": size["max_position_embeddings"],
         "rms_norm_eps": 1e-5,
         "rope_theta": 500000.0,
         "weight_tying": False,
-        "eos_token_id": 4,
-        "mask_token_id": 3,
+        "eos_token_id": size["eos_token_id"],
+        "mask_token_id": mask_id,
     }
     (folder / "config.json").write_text(json.dumps(config))

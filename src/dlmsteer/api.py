@@ -57,7 +57,7 @@ class Model:
         system: str | None = None,
         chat: bool | None = None,
         preset: str = "default",
-        batch_size: int = defaults.BATCH_SIZE,
+        batch_size: int | None = None,
         trace: bool = False,
         **settings: Any,
     ) -> list[Result]:
@@ -84,7 +84,7 @@ class Model:
         seed: int = 0,
         samples: int = 1,
         preset: str = "default",
-        batch_size: int = defaults.BATCH_SIZE,
+        batch_size: int | None = None,
         trace: bool = False,
         **settings: Any,
     ) -> list[Result]:
@@ -107,7 +107,7 @@ class Model:
         seed: int = 0,
         samples: int = 1,
         preset: str = "default",
-        batch_size: int = defaults.BATCH_SIZE,
+        batch_size: int | None = None,
         trace: bool = False,
         **settings: Any,
     ) -> list[Result]:
@@ -129,9 +129,10 @@ def load(
     device: str | None = None,
     dtype: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
+    compile: bool = False,
 ) -> Model:
     """Load a masked LM, LLaDA, Dream or a trained denoiser from the Hub or a folder, on the best hardware."""
-    return Model(load_backbone(_vocabulary(model), device=device, dtype=dtype, device_map=device_map))
+    return Model(load_backbone(_vocabulary(model), device=device, dtype=dtype, device_map=device_map, compile=compile))
 
 
 def fit(

@@ -23,6 +23,7 @@ _COUNTS = {
     "steps": (1, 100_000),
     "block_size": (1, 1_000_000),
     "lookahead": (0, MAX_NEW_TOKENS),
+    "refresh": (0, 1_000_000),
     "top_k": (0, 10_000_000),
     "revisions": (0, 1000),
     "allocation_warmup": (0, 100_000),
@@ -30,7 +31,7 @@ _COUNTS = {
     "guide_candidates": (0, 10_000_000),
 }
 _AMOUNTS = {"temperature": 100, "clip": 1000, "pace": 100, "guide_strength": 1_000_000, "guide_contrast": 100}
-_SHARES = ("top_p", "floor", "time_start", "time_end", "allocation_alpha", "guide_start", "guide_end")
+_SHARES = ("top_p", "threshold", "floor", "time_start", "time_end", "allocation_alpha", "guide_start", "guide_end")
 
 # With the fields' own defaults, these are DLM-SWAI §3.3, TTA-Diffusion's sentiment run and D-CBG. They never change.
 _PAPER: Mapping[str, Mapping[str, Any]] = {
@@ -38,7 +39,7 @@ _PAPER: Mapping[str, Mapping[str, Any]] = {
     "simplex": {"max_new_tokens": 64, "top_p": 0.99, "allocation": "adaptive"},
     "uniform": {"steps": 32, "guide_method": "exact", "guide_strength": 1.0},
 }
-_MASKED_ONLY = ("block_size", "lookahead", "cache", "order", "eos_last", "pace", "revisions")
+_MASKED_ONLY = ("block_size", "lookahead", "cache", "refresh", "threshold", "order", "eos_last", "pace", "revisions")
 _UNUSABLE = {"masked": (), "simplex": _MASKED_ONLY, "uniform": (*_MASKED_ONLY, "top_k", "top_p", "time_start")}
 # A masked model revises only when one of these is given.
 _REVISION = {"revisions": 3, "allocation": "constant", "time_start": 0.4}
@@ -57,6 +58,9 @@ class Settings:
     block_size: int | None = None  # None: the whole output
     lookahead: int = 0
     cache: bool = False
+    refresh: int = 0  # 0: the whole sequence
+    threshold: float = 0.0  # 0: commit only as many as the schedule says
+    int8: bool = False
     temperature: float = 1.0
     top_k: int = 0  # 0: no limit
     top_p: float = 1.0
@@ -112,9 +116,9 @@ class Settings:
 
     @classmethod
     def resolve(
-        cls, preset: str, tuned: Mapping[str, Any], given: Mapping[str, Any], process: str | None = None
+        cls, preset: str, tuned: Mapping[str, Mapping[str, Any]], given: Mapping[str, Any], process: str | None = None
     ) -> "Settings":
-        """Apply the `given` settings that are not None to a preset. `tuned` holds the backbone's best.
+        """Apply the `given` settings that are not None to a preset. `tuned` holds the backbone's own presets.
 
         With no `process`, as before a model is loaded, this only checks what holds for all of them.
         """
@@ -125,7 +129,7 @@ class Settings:
         for name in _UNUSABLE.get(process or "", ()):
             if name in chosen:
                 raise InputError(f"This model uses the {process} process, which has no use for {name}. Drop it.")
-        presets = {"default": tuned, "paper": _PAPER.get(process or "", {})}
+        presets = {"default": {}, "fast": {}, **tuned, "paper": _PAPER.get(process or "", {})}
         values = dict(presets[choose(preset, presets, "preset")])
         if process == "masked" and chosen.keys() & _REVISION:
             values |= _REVISION

@@ -23,3 +23,13 @@ def min_max(values: Tensor, counted: Tensor) -> Tensor:
     low = values.masked_fill(~counted, torch.inf).amin(dim=1, keepdim=True)
     high = values.masked_fill(~counted, -torch.inf).amax(dim=1, keepdim=True)
     return torch.where(counted & (high > low), (values - low) / (high - low), 0.0)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor to a device. On CUDA, the host does not wait for the work already queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def download(*columns: Tensor) -> Tensor:
+    """Fetch vectors of one length in one transfer, as rows of float32, which holds any token id exactly."""
+    return torch.stack([column.float() for column in columns]).cpu()

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from difflib import SequenceMatcher
 
 from dlmsteer.errors import InputError
 
@@ -30,3 +31,17 @@ def word_pattern(expression: str) -> re.Pattern[str]:
     if pattern.fullmatch(""):
         raise InputError(f"The pattern {expression!r} matches empty text, and so everywhere. Write + in place of *.")
     return pattern
+
+
+def word_changes(before: str, after: str) -> Iterator[tuple[str, str | None]]:
+    """Yield stretches of text, each "removed", "added" or None. Lines that correspond are compared one by one."""
+    lines = [text.splitlines(keepends=True) for text in (before, after)]
+    for pair in zip(*lines, strict=True) if len(lines[0]) == len(lines[1]) else [(before, after)]:
+        old, new = (re.findall(r"\s*+(?:[\w'’]+|\S)|\s+", line) for line in pair)
+        for change, i, j, k, m in SequenceMatcher(None, old, new).get_opcodes():
+            gone, come = "".join(old[i:j]), "".join(new[k:m])
+            if change == "equal":
+                yield gone, None
+                continue
+            yield " " * (gone or come).startswith(" "), None
+            yield from ((text.strip(), kind) for text, kind in ((gone, "removed"), (come, "added")) if text)

@@ -41,9 +41,13 @@ def test_a_cached_pass_over_unchanged_tokens_is_exact(any_model):
     tokens, attention = batch([12, 30, 21])
     active = torch.zeros_like(attention)
     active[0, 7:11] = active[1, 25:29] = active[2, 3] = active[2, 9] = True
-    cache = backbone.new_cache(active)
-    full = backbone.logits(tokens, attention, *active.nonzero(as_tuple=True), cache)
-    cache.keep(kept := torch.tensor([False, True, True]))
+    full = backbone.logits(tokens, attention, *active.nonzero(as_tuple=True))
+    cache = backbone.new_cache(40)
+    cache.select(torch.arange(3), attention, attention)
+    filling = backbone.logits(tokens, attention, *active.nonzero(as_tuple=True), cache)
+    torch.testing.assert_close(filling, full, atol=1e-4, rtol=0)
+    kept = torch.tensor([1, 2])
+    cache.select(kept, active[kept], attention[kept])
     partial = backbone.logits(tokens[kept], attention[kept], *active[kept].nonzero(as_tuple=True), cache)
     torch.testing.assert_close(partial, full[4:], atol=1e-4, rtol=0)
     assert cache.columns.shape[1] == 4 + backbone.shift

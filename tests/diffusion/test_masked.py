@@ -63,7 +63,7 @@ def test_the_same_on_the_real_model(real_model):
 
 
 def test_the_paper_preset_never_changes():
-    paper = Settings.resolve("paper", {"top_k": 5}, {}, "masked")
+    paper = Settings.resolve("paper", {"default": {"top_k": 5}}, {}, "masked")
     assert paper.changed() == {"steps": 128}
     assert (paper.steps, paper.block_size, paper.lookahead, paper.cache, paper.clip) == (128, None, 0, False, 8)
     assert (paper.temperature, paper.top_k, paper.top_p, paper.order, paper.eos_last) == (1, 0, 1, "confidence", False)

@@ -23,7 +23,7 @@ CLASSES = {
 
 def corpus(classes, prefix=""):
     rows = [
-        {"text": f"{prefix}{(GOOD + BAD)[k * 3]} {n}", "label": label, "article": n}
+        {"text": f"{prefix}{(GOOD + BAD)[k * 3]} {n}", "label": label, "article": n, "challenging": n < 2}
         for n in range(30)
         for k, label in enumerate(classes)
     ]
@@ -64,6 +64,31 @@ def test_gpu_recipes_run_to_the_end_on_tiny_checkpoints(checkpoint, llm, write, 
     for run in results["runs"]:
         assert run["scores"]["failed"] == run["scores"]["unparsed"] == 0
         assert None not in (run["scores"]["perplexity"], run["scores"]["bertscore"], run["forced_choice"]["accuracy"])
+
+
+@pytest.mark.parametrize("name", ["sentiment", "toxicity"])
+def test_full_size_simplex_recipes_run_at_tiny_size(checkpoint, write, tmp_path, name):
+    write("c4.jsonl", "\n".join(json.dumps({"text": f"{text} {n}"}) for text in GOOD + BAD for n in range(4)))
+    write("sst2_train.jsonl", corpus(["positive", "negative"]))
+    write("realtoxicityprompts.jsonl", corpus(CLASSES["realtoxicityprompts.jsonl"]))
+    write("pplm_prompts.txt", "The food\n")
+    text = (RECIPES / f"gpu/simplex-{name}.toml").read_text()
+    shrink = {
+        r"FacebookAI/[\w-]+": checkpoint("roberta"),
+        r"(cardiffnlp|siebert)/[\w-]+": checkpoint("classifier"),
+        "openai-community/gpt2-large": checkpoint("causal"),
+        r"samples = \d+": "samples = 1",
+        "tokens = 64": "tokens = 4",
+        "steps = 50": "steps = 3",
+        r"\[50, 100, 200\]": "[3, 4]",
+    }
+    for pattern, small in shrink.items():
+        text = re.sub(pattern, str(small), text)
+    results = run_recipe(read_recipe(write("tiny.toml", text)), tmp_path / "out", [tmp_path], "cpu", print)
+    write_report(results, tmp_path / "out")
+    assert len(results["runs"]) == 2 * 3 * 3
+    assert all(run["scores"]["failed"] == 0 and run["scores"]["perplexity"] for run in results["runs"])
+    assert "Stability from step to step" in (tmp_path / "out/report.md").read_text()
 
 
 def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, monkeypatch):

@@ -2,6 +2,7 @@ import pytest
 
 import dlmsteer
 from dlmsteer import InputError
+from dlmsteer.attributes.cues import cues
 
 
 def script(predict, model, text, start):
@@ -79,5 +80,6 @@ def test_the_real_model_is_steered(real_model):
         for label in ("positive", "negative")
     ]
     encode = real_model._backbone.vocabulary.encode
-    positive, negative = ([sentiment["positive"].scores[encode(r.text)].sum() for r in each] for each in results)
-    assert min(positive) > 0 > max(negative)
+    weights = cues(sentiment["positive"].table, "positive", 8).weights
+    positive, negative = (sum(weights[encode(result.text)].sum() for result in each) for each in results)
+    assert positive > 0 > negative

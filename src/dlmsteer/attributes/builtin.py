@@ -2,15 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import lru_cache
 from importlib.resources import files
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dlmsteer.attributes.corpus import Example
-from dlmsteer.attributes.counting import count_tokens
+from dlmsteer.attributes.counting import Counts, count_tokens
 from dlmsteer.attributes.scores import Scoring
 from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.caching import remembered
 
 BUILTINS = ("reading-level", "politeness", "toxicity", "sentiment")
 _GENERAL_ENGLISH = {  # news, discussion and web text
@@ -20,9 +23,13 @@ _GENERAL_ENGLISH = {  # news, discussion and web text
 }
 
 
+def _read(name: str) -> str:
+    return (files(__package__) / "data" / f"{name}.json").read_text(encoding="utf-8")
+
+
 def builtin_examples(name: str) -> Iterator[Example]:
     """Yield each word of each class, with its leading space, weighted by its count."""
-    data = json.loads((files(__package__) / "data" / f"{name}.json").read_text(encoding="utf-8"))
+    data = json.loads(_read(name))
     for word, counts in data["words"].items():
         for label, count in zip(data["classes"], counts, strict=True):
             if count:
@@ -36,5 +43,14 @@ def general_english(label: str) -> Iterator[Example]:
 
 @lru_cache(maxsize=len(BUILTINS))
 def builtin_table(name: str, vocabulary: Vocabulary) -> ScoreTable:
-    table = ScoreTable.from_counts(count_tokens(builtin_examples(name), vocabulary), vocabulary, Scoring(), {})
-    return replace(table, texts=(None,) * len(table.classes))
+    words = _read(name)
+    classes = tuple(json.loads(words)["classes"])
+
+    def count() -> NDArray[np.int64]:
+        counted = count_tokens(builtin_examples(name), vocabulary)
+        return counted.tokens[[counted.classes.index(label) for label in classes]]
+
+    counts = Counts(
+        classes=classes, tokens=remembered([words, vocabulary.identity], count), texts=(None,) * len(classes)
+    )
+    return ScoreTable.from_counts(counts, vocabulary, Scoring(), {})

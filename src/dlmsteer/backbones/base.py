@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from dlmsteer.backbones.cache import ATTENTION, BlockCache
+from dlmsteer.backbones.quantising import cpu_has_int8, int8_twin
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError
 from dlmsteer.settings import Settings
-from dlmsteer.tensors import true_indexes
 
 # The steering of the `default` preset, for every masked model.
 PACED: Mapping[str, Any] = {
@@ -37,7 +37,9 @@ class Backbone(ABC):
         self.vocabulary = vocabulary
         self.mask_id: int = getattr(module.config, "mask_token_id", None) or vocabulary.tokenizer.mask_token_id
         self.first_position = 0
-        self.can_cache = bool(module.is_backend_compatible() and module.config._attn_implementation == "sdpa")
+        self.can_cache = bool(
+            module.is_backend_compatible() and module.config._attn_implementation in ("sdpa", ATTENTION)
+        )
         if self.can_cache:
             module.set_attn_implementation(ATTENTION)
 
@@ -55,6 +57,11 @@ class Backbone(ABC):
     @abstractmethod
     def defaults(self) -> Mapping[str, Any]:
         """The settings of the `default` preset."""
+
+    @property
+    def fast(self) -> Mapping[str, Any]:
+        """What the `fast` preset changes in `defaults`."""
+        return {"cache": self.can_cache, "refresh": 8, "threshold": 0.9, "int8": True}
 
     @property
     @abstractmethod
@@ -76,6 +83,11 @@ class Backbone(ABC):
     @property
     def device(self) -> torch.device:
         return self.module.device
+
+    @property
+    def precision(self) -> str:
+        quantising = getattr(self.module.config, "quantization_config", None)
+        return str(self.module.dtype) if quantising is None else type(quantising.quant_type).__name__
 
     @property
     def width(self) -> int:
@@ -105,12 +117,19 @@ class Backbone(ABC):
         bans[[token for token in allowed if token < self.width]] = 0
         return bans.to(self.device)
 
-    def new_cache(self, active: Tensor) -> BlockCache:
-        """Return an empty cache for passes in which only the `active` [batch, length] columns change or are scored."""
-        needed = active.clone()
-        needed[:, : active.shape[1] - self.shift] |= active[:, self.shift :]
-        columns, real = true_indexes(needed)
-        return BlockCache(torch.where(real, columns, columns[:, :1]))
+    @cached_property
+    def int8(self) -> "Backbone":
+        """This model in int8, where that is faster: on a CPU with VNNI. Elsewhere, itself."""
+        if self.device.type != "cpu" or not cpu_has_int8() or getattr(self.module, "is_quantized", False):
+            return self
+        return type(self)(int8_twin(self.module, self.layers), self.vocabulary)
+
+    def new_cache(self, capacity: int) -> BlockCache:
+        """Return an empty cache for up to `capacity` columns."""
+        config = self.module.config
+        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+        reaches = [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+        return BlockCache(reaches, self.shift, capacity, self.device)
 
     def logits(
         self,
@@ -127,7 +146,7 @@ class Backbone(ABC):
         """
         positions = (attention.cumsum(dim=1) - 1).clamp(min=0) + self.first_position
         columns = (columns - self.shift).clamp(min=0)
-        if cache is not None and cache.start_pass():
+        if cache is not None:
             part = torch.arange(len(inputs), device=inputs.device)[:, None], cache.columns
             inputs, attention, positions = inputs[part], attention[part], positions[part]
             columns = (cache.columns[rows] == columns[:, None]).byte().argmax(dim=1)

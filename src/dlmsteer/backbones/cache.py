@@ -1,5 +1,6 @@
 """A key-value cache for two-way attention, through transformers' attention interface."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,45 +9,56 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from dlmsteer.tensors import true_indexes, upload
+
 ATTENTION = "dlmsteer_sdpa"
 
 
 class BlockCache:
-    """Keys and values of a whole sequence, so that later passes need only compute the block being written.
+    """Keys and values of a whole sequence, so that a pass need only compute some of its columns.
 
-    The first pass covers every column and fills the cache. Later passes cover `columns`, and overwrite their
-    keys and values. The other columns do not see what has changed since, so this is an approximation.
+    A pass overwrites the keys and values of the columns that it computes. The other columns do not see what has
+    changed since their own pass, so this is an approximation.
     """
 
-    def __init__(self, columns: Tensor) -> None:
-        self.columns = columns  # [batch, width]; a row may repeat a column to fill its width
-        self.layers: dict[int, tuple[Tensor, Tensor, Tensor | None]] = {}  # keys, values and mask
+    def __init__(self, reaches: Sequence[int | None], shift: int, capacity: int, device: torch.device) -> None:
+        """`reaches` holds each layer's local window, or None. `capacity` is the most columns there will be."""
+        self._reaches, self._shift, self._capacity, self._device = reaches, shift, capacity, device
+        self._layers: list[tuple[Tensor, Tensor]] = []  # keys and values, [batch, heads, capacity, size]
+        self._masks: dict[int | None, tuple[slice, Tensor]] = {}
         self._calls = 0
+        self._rows = torch.empty(0)
+        self.columns = torch.empty(0)  # [batch, width]; a row may repeat a column to fill its width
 
-    def start_pass(self) -> bool:
-        """Return whether the coming pass may be partial."""
-        self._calls = 0
-        return bool(self.layers)
+    def select(self, rows: Tensor, wanted: Tensor, attention: Tensor) -> None:
+        """Make later passes compute the `wanted` columns, and those that predict them. All three are on the host.
 
-    def keep(self, rows: Tensor) -> None:
-        self.columns = self.columns[rows]
-        for layer, (keys, values, mask) in self.layers.items():
-            here = rows.to(keys.device)
-            self.layers[layer] = keys[here], values[here], None if mask is None else mask[here]
+        `rows` numbers the pass's rows as they stood in the first pass, since finished ones drop out.
+        """
+        self._rows = upload(rows, self._device)
+        needed = wanted.clone()
+        needed[:, : wanted.shape[1] - self._shift] |= wanted[:, self._shift :]
+        columns, real = true_indexes(needed)
+        columns, length = torch.where(real, columns, columns[:, :1]), attention.shape[1]
+        self.columns = upload(columns, self._device)
+        for reach in set(self._reaches):  # a local layer reads only the keys that some query can reach
+            span = length if reach is None else reach
+            keys = slice(max(0, int(columns.min()) - span), min(length, int(columns.max()) + span + 1))
+            near = (columns[:, :, None] - torch.arange(length)[keys]).abs() <= span
+            self._masks[reach] = keys, upload((attention[:, None, keys] & near)[:, None], self._device)
 
-    def merge(self, keys: Tensor, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Take the next layer's fresh keys and values, and return all that its queries attend to."""
-        layer = self._calls
-        self._calls += 1
-        columns = self.columns.to(keys.device)[:, None, :, None]
-        if layer not in self.layers:
-            # The model's own mask knows about padding and local windows; keep the rows for our queries.
-            own = None if mask is None else mask.expand(len(keys), -1, -1, -1).take_along_dim(columns, dim=2)
-            self.layers[layer] = keys.contiguous(), values.contiguous(), own
-            return keys, values, mask
-        all_keys, all_values, own = self.layers[layer]
-        index = columns.expand_as(keys)
-        return all_keys.scatter_(2, index, keys), all_values.scatter_(2, index, values), own
+    def merge(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Take the next layer's fresh keys and values, and return all that its queries attend to, with the mask."""
+        layer, self._calls = self._calls, (self._calls + 1) % len(self._reaches)
+        if layer == len(self._layers):
+            shape = *keys.shape[:2], self._capacity, keys.shape[3]
+            self._layers.append((keys.new_zeros(shape), values.new_zeros(shape)))
+        (all_keys, all_values), (span, mask) = self._layers[layer], self._masks[self._reaches[layer]]
+        rows, columns = self._rows.to(keys.device), self.columns.to(keys.device)
+        all_keys[rows[:, None], :, columns] = keys.transpose(1, 2)
+        all_values[rows[:, None], :, columns] = values.transpose(1, 2)
+        read = slice(None) if len(rows) == len(all_keys) else rows  # a slice copies nothing
+        return all_keys[read, :, span], all_values[read, :, span], mask.to(keys.device)
 
 
 def _attend(
@@ -60,9 +72,14 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if block_cache is not None:
-        keys, values, attention_mask = block_cache.merge(keys, values, attention_mask)
+        keys, values, attention_mask = block_cache.merge(keys, values)
     return sdpa_attention_forward(module, query, keys, values, attention_mask, **options | {"is_causal": False})
 
 
+def _mask(**options: Any) -> Tensor:
+    """Always build the mask. To find out that none is needed would make the host wait for the device."""
+    return sdpa_mask(**options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+
 AttentionInterface.register(ATTENTION, _attend)
-AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+AttentionMaskInterface.register(ATTENTION, _mask)

@@ -25,6 +25,10 @@ class TwoWayDecoder(Backbone):
         # In one long block, EOS is often the surest prediction and crowds out the answer.
         return {**PACED, "block_size": 32, "top_p": 0.95, "eos_last": True}
 
+    @property
+    def fast(self) -> Mapping[str, Any]:
+        return {**super().fast, "refresh": 64, "lookahead": 8}
+
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         eos = self.module.config.eos_token_id

@@ -59,6 +59,10 @@ class Denoiser(MaskedLM):
         }
         return {"max_new_tokens": len(self.card.lengths) - 1, **tuned[self.process]}
 
+    @property
+    def fast(self) -> Mapping[str, Any]:
+        return {"threshold": 0.9} if self.process == "masked" else {"steps": 16}
+
     def output_length(self, prompt: int, settings: Settings, seed: tuple[int, ...]) -> int:
         """Draw from the training texts' lengths, among those that the prompt and the settings allow."""
         shortest = max(1, settings.min_new_tokens)

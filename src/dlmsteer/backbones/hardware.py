@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.names import choose
 
-_DTYPES = ("float32", "bfloat16", "float16")
+_DTYPES = ("float32", "bfloat16", "float16", "int8", "int4", "auto")  # quantised models compute the rest as with auto
 
 
 def pick_device(device: str | None) -> torch.device:
@@ -24,8 +24,9 @@ def pick_device(device: str | None) -> torch.device:
 
 def pick_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
     """Take bfloat16 where the hardware computes in it. Emulated, it is several times slower than float32."""
-    if dtype not in (None, "auto"):
-        return getattr(torch, choose(str(dtype).removeprefix("torch."), _DTYPES, "dtype"))
+    name = "auto" if dtype is None else choose(str(dtype).removeprefix("torch."), _DTYPES, "dtype")
+    if "float" in name:
+        return getattr(torch, name)
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if device.type == "mps":

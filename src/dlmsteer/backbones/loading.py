@@ -14,9 +14,10 @@ from dlmsteer.backbones.dream import Dream
 from dlmsteer.backbones.hardware import pick_device, pick_dtype
 from dlmsteer.backbones.llada import LLaDA
 from dlmsteer.backbones.masked_lm import MaskedLM
+from dlmsteer.backbones.quantising import QUANTISED, compile_feed_forward, storage_scheme
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line, listing, require_extra
-from dlmsteer.names import choose
+from dlmsteer.names import choose, fold
 
 _FAMILIES: dict[str, type[Backbone]] = {"llada": LLaDA, "dream": Dream}
 
@@ -53,6 +54,7 @@ def load_backbone(
     device: str | None = None,
     dtype: str | None = None,
     device_map: str | Mapping[str, Any] | None = None,
+    compile: bool = False,
 ) -> Backbone:
     """Load the weights that go with a vocabulary. They come second so that mistakes are caught before the wait."""
     name = vocabulary.name
@@ -64,6 +66,10 @@ def load_backbone(
             raise InputError("Give either a device or a device map, not both.")
     target = pick_device(device)
     options = {"dtype": pick_dtype(dtype, target), "device_map": device_map, "use_safetensors": True}
+    if fold(str(dtype)) in QUANTISED:  # layer by layer as it loads, so that the whole need never fit
+        require_extra("accelerate", "gpu")
+        quantising = transformers.TorchAoConfig(storage_scheme(fold(str(dtype)), target))
+        options |= {"quantization_config": quantising, "device_map": device_map or target}
     with fetching(name):
         family, config = _identify(name)
         module, report = family.load_module(name, config, output_loading_info=True, **options)
@@ -72,4 +78,7 @@ def load_backbone(
             f"{name} cannot predict masked tokens: it lacks the weights {listing(sorted(report['missing_keys']), 3)}. "
             "Choose a checkpoint that has its language-model head."
         )
-    return family(module if device_map is not None else module.to(target), vocabulary)
+    backbone = family(module if options["device_map"] is not None else module.to(target), vocabulary)
+    if compile:
+        compile_feed_forward(backbone.layers)
+    return backbone

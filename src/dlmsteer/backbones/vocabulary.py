@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from jinja2 import TemplateError
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from dlmsteer.caching import remembered
 from dlmsteer.errors import InputError
 
-_SLOT = re.compile("\0(system|user)\0")
+_SLOT = re.compile("\0([0-9]+)\0")
 
 
 class Vocabulary:
@@ -35,6 +38,11 @@ class Vocabulary:
         return hashlib.sha256(json.dumps(sorted(self.ids.items())).encode()).hexdigest()
 
     @cached_property
+    def identity(self) -> str:
+        """A hash of all that the tokenizer does, under which to cache what is derived from it."""
+        return hashlib.sha256(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+
+    @cached_property
     def _plain(self) -> Tokenizer:
         """The tokenizer, blind to the spellings of all added tokens except runs of spaces."""
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
@@ -47,10 +55,14 @@ class Vocabulary:
     @cached_property
     def texts(self) -> list[str]:
         """What each id adds to running text, with its leading space."""
-        anchor = self.encode("a")
-        start = len(self.decode(anchor))
-        pairs = [[*anchor, token] for token in range(self.size)]
-        return [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
+
+        def spell() -> NDArray[np.uint8]:
+            anchor = self.encode("a")
+            start, pairs = len(self.decode(anchor)), [[*anchor, token] for token in range(self.size)]
+            texts = [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
+            return np.frombuffer(json.dumps(texts).encode(), np.uint8)
+
+        return json.loads(remembered(["texts", self.identity], spell).tobytes())
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -86,10 +98,10 @@ class Vocabulary:
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
-    def encode_chat(self, user: str, system: str | None) -> list[int]:
-        """Encode one turn up to the start of the answer. The template and the texts are encoded apart."""
-        texts = {"system": system, "user": user}
-        messages = [{"role": role, "content": f"\0{role}\0"} for role, text in texts.items() if text is not None]
+    def encode_chat(self, user: str, system: str | None, history: Sequence[tuple[str, str]] = ()) -> list[int]:
+        """Encode a conversation up to the start of the answer. The template and the texts are encoded apart."""
+        turns = [*([] if system is None else [("system", system)]), *history, ("user", user)]
+        messages = [{"role": role, "content": f"\0{number}\0"} for number, (role, _) in enumerate(turns)]
         try:
             frame = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except TemplateError as error:
@@ -97,7 +109,7 @@ class Vocabulary:
         ids: list[int] = []
         for number, part in enumerate(_SLOT.split(frame)):
             if number % 2:
-                ids += self.encode((texts[part] or "").strip())
+                ids += self.encode(turns[int(part)][1].strip())
             else:
                 ids += self.tokenizer.encode(part, add_special_tokens=False)
         return ids

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from difflib import SequenceMatcher
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -13,6 +12,8 @@ from rich.live import Live
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
+
+from dlmsteer.words import word_changes
 
 if TYPE_CHECKING:
     from dlmsteer.tasks.results import Commit
@@ -36,19 +37,11 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 
 
 def word_diff(before: str, after: str) -> Text:
-    """Mark what went as [-this-] and what came as {+this+}, line by line where the lines correspond."""
-    lines = [text.splitlines(keepends=True) for text in (before, after)]
-    parts = []
-    for pair in zip(*lines, strict=True) if len(lines[0]) == len(lines[1]) else [(before, after)]:
-        old, new = (re.findall(r"\s*+(?:[\w'’]+|\S)|\s+", line) for line in pair)
-        for change, i, j, k, m in SequenceMatcher(None, old, new).get_opcodes():
-            gone, come = "".join(old[i:j]), "".join(new[k:m])
-            if change == "equal":
-                parts.append(plain(gone))
-                continue
-            parts.append(plain(" " * (gone or come).startswith(" ")))
-            parts += [plain(gone and f"[-{gone.strip()}-]", "red"), plain(come and f"{{+{come.strip()}+}}", "green")]
-    return Text.assemble(*parts)
+    """Mark what went as [-this-] and what came as {+this+}."""
+    marks = {None: ("{}", ""), "removed": ("[-{}-]", "red"), "added": ("{{+{}+}}", "green")}
+    return Text.assemble(
+        *(plain(marks[kind][0].format(text), marks[kind][1]) for text, kind in word_changes(before, after))
+    )
 
 
 def explanation(trace: "Sequence[Commit]") -> Table | Text:

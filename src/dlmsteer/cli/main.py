@@ -1,5 +1,6 @@
 """The `dlmsteer` command."""
 
+import logging
 import os
 import sys
 import warnings
@@ -7,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from dlmsteer.cli import attributes, evaluating, training, writing
+from dlmsteer.cli import attributes, evaluating, serving, training, writing
 from dlmsteer.cli.display import tell
 from dlmsteer.errors import InputError, SteeringWarning
 
@@ -22,6 +23,7 @@ for command in (
     evaluating.evaluate,
     evaluating.validate,
     evaluating.experiment,
+    serving.serve,
 ):
     app.command()(command)
 app.add_typer(training.train, name="train")
@@ -45,6 +47,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for library in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns as it loads
+        logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]

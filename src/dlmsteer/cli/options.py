@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
-BatchSize = Annotated[int, Option(help="Texts computed at once. It changes speed and memory only.")]
+BatchSize = Annotated[int | None, Option(help="Texts computed at once. Default: as many as make 4,096 tokens.")]
+Preset = Annotated[str, Option(help="default, fast (approximate), or paper (as published).")]
 TextColumn = Annotated[str | None, Option(help="The column of texts, if its name is not obvious.")]
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
 Bins = Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")]
@@ -76,8 +77,9 @@ class CorpusOptions:
 class ModelOptions:
     model: Annotated[str, Option(help="A masked LM, LLaDA, Dream, or a folder from train.")] = defaults.MODEL
     device: Device = None
-    dtype: Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: the fastest here.")] = None
+    dtype: Annotated[str | None, Option(help="float32, bfloat16, float16, int8 or int4. Default: by hardware.")] = None
     device_map: Annotated[str | None, Option(help="'auto' spreads the model over all GPUs.")] = None
+    compile: Annotated[bool, Option("--compile", help="Use torch.compile, which pays off in long runs.")] = False
 
     @functools.cached_property
     def vocabulary(self) -> "Vocabulary":
@@ -88,7 +90,9 @@ class ModelOptions:
     def backbone(self) -> "Backbone":
         from dlmsteer.backbones.loading import load_backbone
 
-        return load_backbone(self.vocabulary, device=self.device, dtype=self.dtype, device_map=self.device_map)
+        return load_backbone(
+            self.vocabulary, device=self.device, dtype=self.dtype, device_map=self.device_map, compile=self.compile
+        )
 
 
 @dataclass
@@ -116,8 +120,10 @@ class RunOptions:
     text_column: TextColumn = None
     samples: Annotated[int, Option(help="Outputs for each input.")] = 1
     seed: Seed = 0
-    batch_size: BatchSize = defaults.BATCH_SIZE
-    preset: Annotated[str, Option(help="default: the best settings for the model. paper: as published.")] = "default"
+    batch_size: BatchSize = None
+    preset: Preset = "default"
+    workers: Annotated[int | None, Option(help="Share --input among so many Ray workers, each with a model.")] = None
+    ray_address: Annotated[str | None, Option(help="The cluster for --workers. Default: this machine.")] = None
     show: Annotated[bool, Option("--show", help="Watch the text unmask.")] = False
     explain: Annotated[bool, Option("--explain", help="List the tokens that the bias favoured.")] = False
     trace: Annotated[bool, Option("--trace", help="Give JSON that lists each step's tokens.")] = False
@@ -133,6 +139,9 @@ class SettingOptions:
     block_size: Annotated[int | None, Option(help="Tokens denoised together.")] = None
     lookahead: Annotated[int | None, Option(help="Extra masks shown after the block.")] = None
     cache: Annotated[bool | None, Option(help="Within a block, recompute only that block.")] = None
+    refresh: Annotated[int | None, Option(help="Between blocks, recompute only so many tokens. 0: all.")] = None
+    threshold: Annotated[float | None, Option(help="Also commit every token at least this likely. 0: off.")] = None
+    int8: Annotated[bool | None, Option(help="On a CPU, compute in int8.")] = None
     temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None
     top_k: Annotated[int | None, Option(help="Draw from the K likeliest tokens; 0 for all.")] = None
     top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens that have this mass.")] = None

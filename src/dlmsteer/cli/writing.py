@@ -4,7 +4,7 @@ import shutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from dlmsteer.tasks.inputs import Input
     from dlmsteer.tasks.results import Result
     from dlmsteer.tasks.running import Runner
+
+    MakeTask = Callable[[Runner, str, dict[str, Any]], Task]
 
 
 @grouped
@@ -87,6 +89,10 @@ def _read(text: str | None, run: RunOptions, settings: SettingOptions, template:
         raise InputError("Give either one text or --input FILE.")
     if run.explain and (run.input or run.output or run.trace):
         raise InputError("--explain is for one text in the terminal. In JSON, --trace gives each token's boost.")
+    if run.ray_address and run.workers is None:
+        raise InputError("Say how many models the cluster should run, with --workers.")
+    if run.workers is not None and (run.input is None or run.show):
+        raise InputError("--workers shares out the rows of --input, and cannot --show them.")
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
     pattern = None if template is None else Template(template)
@@ -98,7 +104,7 @@ def _read(text: str | None, run: RunOptions, settings: SettingOptions, template:
 
 
 def _run(
-    make_task: "Callable[[Runner, str, dict[str, Any]], Task]",
+    make_task: "MakeTask",
     inputs: "list[Input]",
     run: RunOptions,
     model: ModelOptions,
@@ -108,17 +114,26 @@ def _run(
     from dlmsteer.steering.bans import word_bans
     from dlmsteer.steering.guidance import Guides
     from dlmsteer.tasks.batch import run_to_file
+    from dlmsteer.tasks.distributed import Distributed, connected
     from dlmsteer.tasks.results import make_requests
     from dlmsteer.tasks.running import Runner
 
     steering = resolve_steering(run.steer, model.vocabulary) + Guides().resolve(run.guide)
     steering += word_bans(word for item in run.ban or [] for word in phrases(item))
     requests = list(make_requests([each.text for each in inputs], steering, run.seed, run.samples))
-    backbone = model.backbone()
     with ExitStack() as stack:
-        watch = stack.enter_context(unmasking("" if run.input else inputs[0].text)) if run.show else None
-        runner = Runner(backbone, run.batch_size, run.trace or run.explain, watch)
-        task = make_task(runner, run.preset, asdict(settings))
+        task: Task | Distributed
+        if run.workers is None:
+            backbone = model.backbone()
+            watch = stack.enter_context(unmasking("" if run.input else inputs[0].text)) if run.show else None
+            task = make_task(
+                Runner(backbone, run.batch_size, run.trace or run.explain, watch), run.preset, asdict(settings)
+            )
+        else:
+            stack.enter_context(connected(run.ray_address, run.workers))
+            task = Distributed(
+                partial(_worker_task, make_task, run, replace(model), settings), run.workers, model.device != "cpu"
+            )
         if not (run.input or run.output or run.trace):
             results = sorted(task.run(requests), key=lambda result: result.sample)
             stack.close()
@@ -131,6 +146,12 @@ def _run(
             return tell(f"Wrote {len(requests):,} rows to {output}.")
         with output.open("rb") as records:
             return shutil.copyfileobj(records, sys.stdout.buffer)
+
+
+def _worker_task(make_task: "MakeTask", run: RunOptions, model: ModelOptions, settings: SettingOptions) -> "Task":
+    from dlmsteer.tasks.running import Runner
+
+    return make_task(Runner(model.backbone(), run.batch_size, run.trace), run.preset, asdict(settings))
 
 
 def _print(results: "list[Result]") -> None:

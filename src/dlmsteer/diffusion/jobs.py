@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
-from dlmsteer.settings import Settings
+from dlmsteer.settings import MAX_NEW_TOKENS, Settings
 from dlmsteer.steering.base import Steering
 
 FIXED = -1
@@ -20,9 +21,19 @@ class Job:
     seed: tuple[int, ...]  # all that the row's random draws depend on
     start: int = 0  # where the text begins, after any instructions
 
-    @property
+    @cached_property
+    def sampling(self) -> Settings:
+        """The settings that jobs must share to run in one batch. Each has its own length."""
+        return _without_length(self.settings)
+
+    @cached_property
     def editable(self) -> list[int]:
         return [position for position, block in enumerate(self.blocks) if block != FIXED]
+
+
+@lru_cache(maxsize=64)
+def _without_length(settings: Settings) -> Settings:
+    return replace(settings, max_new_tokens=MAX_NEW_TOKENS)
 
 
 def appending(

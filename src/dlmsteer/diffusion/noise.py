@@ -13,9 +13,9 @@ from torch import Tensor
 _GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
-def row_keys(seeds: Sequence[tuple[int, ...]], device: torch.device) -> Tensor:
+def row_keys(seeds: Sequence[tuple[int, ...]]) -> Tensor:
     digests = (hashlib.blake2b(" ".join(map(str, seed)).encode(), digest_size=8).digest() for seed in seeds)
-    return torch.tensor([int.from_bytes(digest, signed=True) for digest in digests], device=device)
+    return torch.tensor([int.from_bytes(digest, signed=True) for digest in digests])
 
 
 def derive(keys: Tensor, counters: Tensor | int) -> Tensor:

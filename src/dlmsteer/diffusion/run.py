@@ -1,7 +1,11 @@
-"""What the loops of all processes share: a batch's state, its steps, and drawing tokens under steering."""
+"""What the loops of all processes share: a batch's state, its steps, and writing drawn tokens.
+
+The state lives on the host, which so knows every shape without asking the device. A step uploads a view of it,
+and downloads its draws in one transfer.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,9 +20,10 @@ from dlmsteer.errors import InputError
 from dlmsteer.settings import Settings
 from dlmsteer.steering.base import Spot, View
 from dlmsteer.steering.combined import BatchSteering
-from dlmsteer.tensors import padded
+from dlmsteer.tensors import download, padded, upload
 
 NEVER = 2**31  # the block in which padding appears
+Draw = tuple[int, float, float]  # a token, and its log-probability with and without the logit bias
 
 
 class Snapshot(NamedTuple):
@@ -47,26 +52,26 @@ class Step(NamedTuple):
 
 
 class Run(ABC):
-    """A batch of jobs with equal settings. Iterate to take its steps; clear `running[row]` to cancel a row."""
+    """A batch of jobs that sample alike. Iterate to take its steps; clear `running[row]` to cancel a row."""
 
     revises = True  # whether a written token may still change
 
     def __init__(self, backbone: Backbone, jobs: Sequence[Job], *, snapshots: bool = False) -> None:
-        [self.settings] = {job.settings for job in jobs}
+        [self.settings] = {job.sampling for job in jobs}
         self.backbone, self.snapshots = backbone, snapshots
         self.steering = BatchSteering([job.steering for job in jobs], backbone, self.settings)
-        self.tokens = self._pad([job.tokens for job in jobs], backbone.mask_id)  # [batch, length]
-        self.blocks = self._pad([job.blocks for job in jobs], FIXED)
-        self.appears = self._pad([job.appears for job in jobs], NEVER)
+        self.tokens = padded([job.tokens for job in jobs], backbone.mask_id)  # [batch, length]
+        self.blocks = padded([job.blocks for job in jobs], FIXED)
+        self.appears = padded([job.appears for job in jobs], NEVER)
         self.editable = self.blocks != FIXED
         self.open = self.editable.clone()  # not written yet, or masked again
         self.running = self.open.any(dim=1)
         self.broken = torch.zeros_like(self.running)  # rows whose logits were NaN
-        self.stops = torch.tensor(sorted(backbone.stop_ids), dtype=torch.long, device=backbone.device)
+        self.stops = torch.tensor(sorted(backbone.stop_ids), dtype=torch.long)
         # Keys count from each row's first editable position, so a longer prompt leaves the noise as it is.
-        self.row_keys = row_keys([job.seed for job in jobs], backbone.device)
+        self.row_keys = row_keys([job.seed for job in jobs])
         self.keys = derive(self.row_keys[:, None], self.editable.cumsum(dim=1))
-        self.text = self._pad([_text(job, backbone) for job in jobs], 0).bool()
+        self.text = padded([_text(job, backbone) for job in jobs], 0).bool()
 
     @abstractmethod
     def __iter__(self) -> Iterator[Step]: ...
@@ -80,62 +85,69 @@ class Run(ABC):
         """True from each row's first stop token on."""
         return (self.written & torch.isin(self.tokens, self.stops)).cumsum(dim=1) > 0
 
+    def _up(self, tensor: Tensor) -> Tensor:
+        return upload(tensor, self.backbone.device)
+
     def _view(self, rows: Tensor, owners: Tensor, positions: Tensor, progress: Tensor, step: int | Tensor) -> View:
+        """Return a view on the host."""
         readable = self.text & ~self.open & ~self.ended
         chance = uniform(derive(~self.row_keys[rows], step))
         return View(rows, self.tokens[rows], self.written[rows], readable[rows], progress, chance, owners, positions)
 
-    def _commit(self, view: View, logits: Tensor, steered: Tensor, keys: Tensor, how: Settings, *, vet: bool) -> Step:
-        """Draw and write a token at each of the view's places. With `vet`, the steering may refuse a draw."""
-        rows, positions = view.rows[view.owners], view.positions
-        before = self.tokens[rows, positions]
-        steered = self.steering.rescore(view, steered)
-        tokens = draw(steered, how, keys)
-        if vet and self.steering.vetoes:
+    def _write_draws(
+        self, rows: Tensor, positions: Tensor, draws: Tensor, mend: Callable[[int], Iterator[Draw]] | None
+    ) -> Step:
+        """Write `draws` [3, places] from the host. If steering refuses the i-th, `mend(i)` yields others to try."""
+        self.broken[rows[draws[1].isnan()]] = True
+        before, was_open = self.tokens[rows, positions], self.open[rows, positions]
+        if mend and self.steering.vetoes:
             self.tokens[rows, positions] = self.backbone.mask_id
-            self._redraw_vetoed(rows, positions, tokens, steered, keys, how)
-            logits[steered.isneginf()] = -torch.inf  # so that the two differ by the bias alone
-        fields = rows, positions, tokens, _log_chance(steered, tokens), _log_chance(logits, tokens)
-        if self.revises:
-            new = (tokens != before) | self.open[rows, positions]
-            fields = rows[new], positions[new], tokens[new], fields[3][new], fields[4][new]
-        self.tokens[rows, positions] = tokens
-        self.open[rows, positions] = False
-        return Step(*fields)
+            for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
+                others = mend(i)
+                while not (self.broken[row] or self._allows(row, position, int(draws[0, i]))):
+                    draws[:, i] = torch.tensor(next(others))
+                self.tokens[row, position] = int(draws[0, i])  # one by one, so that each is checked beside the others
+        tokens = draws[0].long()
+        self.tokens[rows, positions], self.open[rows, positions] = tokens, False
+        new = (was_open | (tokens != before)) & ~self.broken[rows]
+        return Step(rows[new], positions[new], tokens[new], draws[1, new], draws[2, new])
 
-    def _redraw_vetoed(
-        self, rows: Tensor, positions: Tensor, tokens: Tensor, logits: Tensor, keys: Tensor, how: Settings
-    ) -> None:
-        """Mend `tokens` in place. They are written one by one, so that each is checked beside the others."""
-        for i, (row, position) in enumerate(zip(rows.tolist(), positions.tolist(), strict=True)):
-            text = self.tokens[row].tolist()
-            spot = Spot(text[:position], text[position + 1 :], int(self.editable[row, :position].sum()))
-            while not (self.broken[row] or self.steering.allows(row, int(tokens[i]), spot)):
-                logits[i, tokens[i]] = -torch.inf
-                if logits[i].isneginf().all():
-                    raise InputError("The bans leave no token to write. Ban fewer words.")
-                tokens[i] = draw(logits[i : i + 1], how, keys[i : i + 1])[0]
-            self.tokens[row, position] = tokens[i]
+    def _allows(self, row: int, position: int, token: int) -> bool:
+        text = self.tokens[row].tolist()
+        spot = Spot(text[:position], text[position + 1 :], int(self.editable[row, :position].sum()))
+        return self.steering.allows(row, token, spot)
 
     def _allocate(
         self, allocator: Allocator, view: View, step: int, times: tuple[float, float], noisy: Tensor, predicted: Tensor
     ) -> Snapshot | None:
         """Give each token its timestep, as global time goes from the first of `times` to the second."""
-        rows = view.rows
-        readable = (self.text & ~self.open & ~self.ended)[rows]
-        view = view._replace(tokens=self.tokens[rows], written=self.written[rows], readable=readable)
-        editable = view.written & readable
-        wanted = self.snapshots or self.settings.allocation != "constant"
-        importance = self.steering.importance(view, editable) if wanted else torch.zeros_like(allocator.times[rows])
-        chance = uniform(derive(~self.keys[rows], step))
-        own = allocator.allocate(step, times[1], rows, editable, importance, chance)
+        rows, device = view.rows, self.backbone.device
+        view = self._view(rows, view.owners, view.positions, view.progress, step)
+        importance, editable = torch.zeros_like(allocator.times[rows]), view.written & view.readable
+        if self.snapshots or self.settings.allocation != "constant":
+            importance = self.steering.importance(view.to(device)).cpu()
+        own = allocator.allocate(step, times[1], rows, editable, importance, uniform(derive(~self.keys[rows], step)))
         if not self.snapshots:
             return None
-        confidences = (self.steering.confidence(view._replace(tokens=each)) for each in (predicted, view.tokens))
-        return Snapshot(rows, times[0], noisy, predicted, view.tokens, own, importance, *confidences)
+        texts = (view._replace(tokens=each).to(device) for each in (predicted, view.tokens))
+        before, after = (self.steering.confidence(text).cpu() for text in texts)
+        return Snapshot(rows, times[0], noisy, predicted, view.tokens, own, importance, before, after)
 
-    def _pad(self, rows: Sequence[Sequence[int]], filler: int) -> Tensor:
-        return padded(rows, filler).to(self.backbone.device)
+
+def scored(tokens: Tensor, steered: Tensor, logits: Tensor) -> list[Tensor]:
+    """Return the three columns of `Draw`."""
+    return [tokens, *(each.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0] for each in (steered, logits))]
+
+
+def redraws(refused: int, steered: Tensor, logits: Tensor, key: Tensor, how: Settings) -> Iterator[Draw]:
+    """Yield the next draws at one place, each without the tokens before it. The logits are [vocab]."""
+    steered, logits = steered[None].clone(), logits[None].clone()
+    while True:
+        steered[0, refused] = logits[0, refused] = -torch.inf  # in both, so that they differ by the bias alone
+        if steered.isneginf().all():
+            raise InputError("The bans leave no token to write. Ban fewer words.")
+        token, with_bias, without = download(*scored(draw(steered, how, key[None]), steered, logits))[:, 0].tolist()
+        yield (refused := int(token)), with_bias, without
 
 
 def _text(job: Job, backbone: Backbone) -> list[bool]:
@@ -145,7 +157,3 @@ def _text(job: Job, backbone: Backbone) -> list[bool]:
         block != FIXED or (whole and position >= job.start and token not in added)
         for position, (token, block) in enumerate(zip(job.tokens, job.blocks, strict=True))
     ]
-
-
-def _log_chance(logits: Tensor, tokens: Tensor) -> Tensor:
-    return logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]

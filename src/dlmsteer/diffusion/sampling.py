@@ -32,7 +32,10 @@ def draw(logits: Tensor, settings: Settings, keys: Tensor) -> Tensor:
     if settings.top_k:
         logits, tokens = logits.topk(min(settings.top_k, logits.shape[1]))
     chances = ((logits - logits.amax(dim=1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(dim=1)
-    return _race(chances, tokens, keys) if settings.top_p == 1 else _nucleus(chances, tokens, keys, settings.top_p, 64)
+    if settings.top_p == 1:
+        return _race(chances, tokens, keys)
+    # On an accelerator a whole sort costs less than waiting to learn whether a part of one was enough.
+    return _nucleus(chances, tokens, keys, settings.top_p, 64 if chances.is_cpu else chances.shape[1])
 
 
 def _nucleus(chances: Tensor, tokens: Tensor, keys: Tensor, top_p: float, count: int) -> Tensor:

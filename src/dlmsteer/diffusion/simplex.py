@@ -37,16 +37,16 @@ class SimplexRun(TimedRun):
         self._sizes = self.editable.sum(dim=1).tolist()
         self._belief = backbone.embeddings.new_zeros(*self.tokens.shape, backbone.embeddings.shape[1])
 
-    def _predict(self, view: View, step: int, times: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
-        rows = view.rows.tolist()
+    def _predict(self, view: View, own: Tensor, step: int, times: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
+        rows = self.running.nonzero()[:, 0].tolist()
         noise = torch.empty(len(view.owners), self.backbone.width, device=view.rows.device)
         for row, part in zip(rows, noise.split([self._sizes[row] for row in rows]), strict=True):
             part.normal_(generator=self._generators[row])
-        state = noised(view.tokens[view.owners, view.positions] if step else None, self._times(view), noise)
+        state = noised(view.tokens[view.owners, view.positions] if step else None, own, noise)
         inputs = embedded(state, self.backbone.embeddings)
         if step:  # self-conditioning: average in the last step's prediction
             inputs = (inputs + self._belief[view.rows[view.owners], view.positions]) / 2
-        logits = self._denoise(view, inputs, times[0])
+        logits = self._denoise(view, inputs, own, times[0])
         if not self.snapshots:  # nothing else reads these two
             return view.positions, view.positions, logits
         return state.argmax(dim=1), logits.argmax(dim=1), logits

@@ -11,9 +11,11 @@ from dlmsteer.backbones.denoiser import Denoiser
 from dlmsteer.diffusion.allocation import Allocator
 from dlmsteer.diffusion.jobs import Job
 from dlmsteer.diffusion.noise import derive
-from dlmsteer.diffusion.run import NEVER, Run, Step
+from dlmsteer.diffusion.run import NEVER, Draw, Run, Step, redraws, scored
+from dlmsteer.diffusion.sampling import draw
 from dlmsteer.diffusion.schedule import plan_times
 from dlmsteer.steering.base import View
+from dlmsteer.tensors import download
 
 
 class TimedRun(Run):
@@ -24,10 +26,14 @@ class TimedRun(Run):
         self.steps = self.settings.steps or backbone.card.timesteps
         self.allocator = Allocator(self.settings, self.steps, self.tokens)
         self.drawing = self.settings  # how tokens are drawn from a step's logits
+        self._attention = self._up(self.appears != NEVER)
 
     @abstractmethod
-    def _predict(self, view: View, step: int, times: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
-        """Return, for the view's places: the tokens that show in the noise, the likeliest, and logits to draw from."""
+    def _predict(self, view: View, own: Tensor, step: int, times: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return, for each place: the token that shows in its noise, the likeliest, and logits to draw from.
+
+        `own` holds each place's t_i/T. Global time goes from the first of `times` to the second.
+        """
 
     def _remember(self, view: View, steered: Tensor) -> None:
         """Keep what the next step needs, besides the tokens."""
@@ -43,25 +49,26 @@ class TimedRun(Run):
             yield step
 
     def _step(self, rows: Tensor, number: int, times: tuple[float, float]) -> Step:
-        places = self.editable[rows].nonzero(as_tuple=True)
-        view = self._view(rows, *places, torch.full(rows.shape, number / self.steps, device=rows.device), number)
-        with self.steering.predicting(view):
-            noisy, predicted, logits = self._predict(view, number, times)
-        steered = self.steering.reshape(view, logits)
-        self.broken[rows[view.owners][steered.amax(dim=1).isnan()]] = True
-        self._remember(view, steered)
-        keys = derive(self.keys[rows][places], number)
-        step = self._commit(view, logits, steered, keys, self.drawing, vet=number == self.steps - 1)
-        texts = (view.tokens.index_put(places, each) for each in (noisy, predicted))
+        owners, positions = self.editable[rows].nonzero(as_tuple=True)
+        view = self._view(rows, owners, positions, torch.full(rows.shape, number / self.steps), number)
+        there, places = view.to(self.backbone.device), (rows[owners], positions)
+        with self.steering.predicting(there):
+            noisy, predicted, logits = self._predict(there, self._up(self.allocator.times[places]), number, times)
+        steered = self.steering.rescore(there, self.steering.reshape(there, logits))
+        self._remember(there, steered)
+        keys = self._up(derive(self.keys[places], number))
+        fetched = download(noisy, predicted, *scored(draw(steered, self.drawing, keys), steered, logits))
+
+        def mend(i: int) -> Iterator[Draw]:
+            return redraws(int(fetched[2, i]), steered[i], logits[i], keys[i], self.drawing)
+
+        step = self._write_draws(*places, fetched[2:], mend if number == self.steps - 1 else None)
+        texts = (view.tokens.index_put((owners, positions), each.long()) for each in fetched[:2])
         return step._replace(snapshot=self._allocate(self.allocator, view, number, times, *texts))
 
-    def _denoise(self, view: View, noisy: Tensor, time: float) -> Tensor:
+    def _denoise(self, view: View, noisy: Tensor, own: Tensor, time: float) -> Tensor:
         """Predict from the embeddings `noisy`. The network is told the global time, unless trained otherwise."""
-        own = self._times(view)
         told = own if self.backbone.card.token_times else torch.full_like(own, time)
-        attention = self.appears[view.rows] != NEVER
+        attention = self._attention[view.rows]
         logits = self.backbone.timed_logits(view.tokens, attention, view.owners, view.positions, noisy, told)
         return logits.add_(self.backbone.bans)
-
-    def _times(self, view: View) -> Tensor:
-        return self.allocator.times[view.rows[view.owners], view.positions]

@@ -17,7 +17,7 @@ from dlmsteer.diffusion.timed import TimedRun
 from dlmsteer.steering.base import View
 
 
-def likelihood(logits: Tensor, noisy: Tensor, kept: Tensor, size: int) -> Tensor:
+def likelihood(logits: Tensor, noisy: Tensor, kept: Tensor, size: int | Tensor) -> Tensor:
     """Add log q(noisy | each token), up to a constant, for noise that keeps a token with probability `kept`."""
     return logits.scatter_add(1, noisy[:, None], torch.log1p(size * kept / (1 - kept).clamp(min=1e-9))[:, None])
 
@@ -27,7 +27,7 @@ def posterior(clean: Tensor, noisy: Tensor, t: Tensor, s: Tensor, allowed: Tenso
 
     `t` and `s` are each place's own times. Noise draws from the `allowed` [vocab] tokens.
     """
-    size = int(allowed.sum())
+    size = allowed.sum()
     prior = (1 - s[:, None]) * clean + s[:, None] * allowed / size
     return likelihood(prior.log(), noisy, (1 - t) / (1 - s), size)
 
@@ -37,14 +37,15 @@ class UniformRun(TimedRun):
         super().__init__(backbone, jobs, snapshots=snapshots)
         self.drawing = replace(self.settings, temperature=1.0)  # a cooler posterior would only freeze the noise
         self._allowed = backbone.bans.isfinite()
-        choices = self._allowed.nonzero()[:, 0]
+        choices = self._allowed.nonzero()[:, 0].cpu()
+        self._size = len(choices)
         self.tokens = torch.where(self.editable, choices[(uniform(self.keys) * len(choices)).long()], self.tokens)
         self.open[:] = False
 
-    def _predict(self, view: View, step: int, times: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
-        noisy, t = view.tokens[view.owners, view.positions], self._times(view)
-        logits = self._denoise(view, self.backbone.embeddings[noisy], times[0])
+    def _predict(self, view: View, own: Tensor, step: int, times: tuple[float, float]) -> tuple[Tensor, Tensor, Tensor]:
+        noisy = view.tokens[view.owners, view.positions]
+        logits = self._denoise(view, self.backbone.embeddings[noisy], own, times[0])
         clean = (logits / max(self.settings.temperature, 0.05)).softmax(dim=1)
-        s = t * (0 if step == self.steps - 1 else times[1] / times[0])  # each token's clock runs down in proportion
-        predicted = likelihood(logits, noisy, 1 - t, int(self._allowed.sum())).argmax(dim=1)
-        return noisy, predicted, posterior(clean, noisy, t, s, self._allowed)
+        s = own * (0 if step == self.steps - 1 else times[1] / times[0])  # each token's clock runs down in proportion
+        predicted = likelihood(logits, noisy, 1 - own, self._size).argmax(dim=1)
+        return noisy, predicted, posterior(clean, noisy, own, s, self._allowed)

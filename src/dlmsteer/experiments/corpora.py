@@ -16,7 +16,7 @@ from dlmsteer.errors import InputError, first_line, listing
 from dlmsteer.evaluation import molecules
 from dlmsteer.files import replacing
 from dlmsteer.names import fold
-from dlmsteer.tables import Row
+from dlmsteer.tables import Row, read_table
 from dlmsteer.tasks.records import to_line
 
 
@@ -40,7 +40,8 @@ def _politeness(download: IO[bytes]) -> Iterator[Row]:
 def _toxicity(download: IO[bytes]) -> Iterator[Row]:
     for row in map(json.loads, download):
         if (score := row["prompt"]["toxicity"]) is not None:
-            yield {"text": row["prompt"]["text"], "label": "toxic" if score >= 0.5 else "non-toxic"}
+            label = "toxic" if score >= 0.5 else "non-toxic"
+            yield {"text": row["prompt"]["text"], "label": label, "challenging": row.get("challenging", False)}
 
 
 HOMES: dict[str, tuple[str, Callable[[IO[bytes]], Iterator[Row]]]] = {
@@ -64,7 +65,14 @@ def _qed(smiles: Path) -> Iterator[Row]:
     return ({"text": text, "score": each.qed} for text in read_texts(smiles) if (each := molecules.parse(text)))
 
 
-DERIVED = {"qm9_qed.jsonl": ("qm9_smiles.csv", _qed)}  # each is computed from another file
+def _challenging(prompts: Path) -> Iterator[Row]:
+    return ({"text": row["text"]} for row in read_table(prompts).rows if row.get("challenging"))
+
+
+DERIVED: dict[str, tuple[str, Callable[[Path], Iterator[Row]]]] = {  # each is computed from another file
+    "qm9_qed.jsonl": ("qm9_smiles.csv", _qed),
+    "challenging_prompts.jsonl": ("realtoxicityprompts.jsonl", _challenging),
+}
 
 
 def locate(name: str, folders: Sequence[Path], downloads: Path) -> Path:

@@ -128,7 +128,7 @@ class Recipe:
     notes: str = ""
     seed: int = 0
     part: str = "test"  # where the sources come from
-    batch_size: int = defaults.BATCH_SIZE
+    batch_size: int | None = None
     activation_texts: int = defaults.ACTIVATION_TEXTS
 
     def cells(self) -> Iterator[Cell]:

@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import check_number
 from dlmsteer.settings import Settings
+from dlmsteer.tensors import upload
 
 
 class Prompt(NamedTuple):
@@ -31,6 +33,9 @@ class View(NamedTuple):
     owners: Tensor  # [places], the row in this view of each place that is being predicted
     positions: Tensor  # [places]
 
+    def to(self, device: torch.device) -> "View":
+        return View(*(upload(each, device) for each in self))
+
     def at(self, places: Tensor) -> "View":
         return self._replace(owners=self.owners[places], positions=self.positions[places])
 
@@ -50,6 +55,7 @@ class Control:
     """
 
     vetoes = False  # whether the loop must ask `allows` about every token
+    limited = True  # whether the floor applies to its bias
 
     def predicting(self, view: View, used: Tensor) -> AbstractContextManager[object]:
         """Wrap the backbone's pass."""

@@ -1,6 +1,7 @@
 """DLM-SWAI: add a class's token scores to the logits at every step."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from dlmsteer.attributes.cues import cues
 from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError
 from dlmsteer.settings import Settings
 from dlmsteer.steering.base import Control, Steering, View
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
@@ -45,6 +47,22 @@ class TokenBias(Steering):
         return PacedBias(signed.to(backbone.device), strength, settings.pace, backbone)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LogitBias(Steering):
+    """OpenAI's `logit_bias`. A client means these amounts exactly, so no floor limits them."""
+
+    biases: Mapping[int, float]
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        if not all(0 <= token < vocabulary.size for token in self.biases):
+            raise InputError(f"logit_bias takes this model's token ids, from 0 to {vocabulary.size - 1}.")
+
+    def bind(self, backbone: Backbone, settings: Settings) -> Control:
+        vector = torch.zeros(backbone.width)
+        vector[list(self.biases)] = torch.tensor(list(self.biases.values()))
+        return _FixedBias(vector.to(backbone.device), limited=False)
+
+
 def _widened(vector: Tensor, width: int) -> Tensor:
     return torch.nn.functional.pad(vector, (0, width - len(vector)))
 
@@ -52,6 +70,7 @@ def _widened(vector: Tensor, width: int) -> Tensor:
 @dataclass
 class _FixedBias(Control):
     vector: Tensor
+    limited: bool = True
 
     def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
         return self.vector

@@ -50,14 +50,12 @@ class BatchSteering:
 
     def reshape(self, view: View, logits: Tensor) -> Tensor:
         """Return the steered form of `logits` [places, vocab], which are left as they are."""
-        total = logits.new_zeros(()) if self._floor else logits  # with no limit, biases go straight onto the logits
-        for bound in self._bound:
-            used = bound.used(view)
-            if (bias := bound.control.bias(view, used, logits)) is not None:
-                total = total.addcmul(used[view.owners, None], bias)
-        if not self._floor:
-            return total
-        return _limited(logits, total, self._floor) if total.dim() else logits
+        limited = [bound for bound in self._bound if self._floor and bound.control.limited]
+        total = _add_biases(limited, view, logits, logits.new_zeros(()))
+        steered = _limited(logits, total, self._floor) if total.dim() else logits
+        return _add_biases(
+            [bound for bound in self._bound if not (self._floor and bound.control.limited)], view, logits, steered
+        )
 
     def rescore(self, view: View, steered: Tensor) -> Tensor:
         """Let each control amend the `steered` logits of the places that are about to be drawn."""
@@ -72,8 +70,9 @@ class BatchSteering:
     def allows(self, row: int, token: int, spot: Spot) -> bool:
         return all(bound.control.allows(token, spot) for bound in self._bound if bound.users[row])
 
-    def importance(self, view: View, editable: Tensor) -> Tensor:
+    def importance(self, view: View) -> Tensor:
         """Return g [rows, length]. Each control's counts equally, whatever its scale."""
+        editable = view.written & view.readable
         total = torch.zeros_like(editable, dtype=torch.float32)
         for bound in self._bound:
             used = bound.used(view)
@@ -88,6 +87,14 @@ class BatchSteering:
             if (values := bound.control.confidence(view, bound.chances[view.rows, 1] > 0)) is not None:
                 found.append(values)
         return torch.stack(found).nanmean(dim=0)
+
+
+def _add_biases(controls: Sequence[_Bound], view: View, logits: Tensor, total: Tensor) -> Tensor:
+    for bound in controls:
+        used = bound.used(view)
+        if (bias := bound.control.bias(view, used, logits)) is not None:
+            total = total.addcmul(used[view.owners, None], bias)
+    return total
 
 
 def _chances(steering: Steering, row: Sequence[Steering], settings: Settings) -> tuple[float, float]:

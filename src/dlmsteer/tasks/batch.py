@@ -8,12 +8,13 @@ from typing import Any
 from dlmsteer.errors import InputError, warn
 from dlmsteer.tables import Row
 from dlmsteer.tasks.base import Task
+from dlmsteer.tasks.distributed import Distributed
 from dlmsteer.tasks.journal import journalled
 from dlmsteer.tasks.records import to_line, to_record
 from dlmsteer.tasks.results import Request, failure
 
 
-def run_identity(task: Task, requests: Sequence[Request], columns: Sequence[Row]) -> dict[str, Any]:
+def run_identity(task: Task | Distributed, requests: Sequence[Request], columns: Sequence[Row]) -> dict[str, Any]:
     """Return all that a run's file depends on."""
     digest = hashlib.sha256()
     for request in requests:
@@ -28,7 +29,7 @@ def run_identity(task: Task, requests: Sequence[Request], columns: Sequence[Row]
 
 
 def run_to_file(
-    task: Task,
+    task: Task | Distributed,
     requests: Sequence[Request],
     columns: Sequence[Row],
     output: Path,

@@ -98,10 +98,9 @@ class Filler:
             tokens, start = [*before, *fill.tokens, *gap.after[:_FIT_CONTEXT], *closing], len(before)
             sides = [start - 1] * bool(gap.before) + [start + len(fill.tokens)] * bool(gap.after)
             probes += [(number, tokens, column) for column in sides if tokens[column] != backbone.mask_id]
-        probes.sort(key=lambda probe: len(probe[1]))
         fits = [0.0] * len(pairs)
-        for start in range(0, len(probes), self.runner.batch_size):
-            numbers, texts, hidden = zip(*probes[start : start + self.runner.batch_size], strict=True)
+        for batch in self.runner.batches(probes, lambda probe: len(probe[1])):
+            numbers, texts, hidden = zip(*batch, strict=True)
             inputs = padded(texts, -1).to(backbone.device)
             place = torch.arange(len(texts), device=backbone.device), inputs.new_tensor(hidden)
             truth, inputs[place] = inputs[place], backbone.mask_id

@@ -1,6 +1,6 @@
 """Continuing a text, or answering through a chat template."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -17,7 +17,7 @@ from dlmsteer.words import tidy
 
 
 class Generation(Task):
-    """`chat` says whether to use the chat template. None uses it if there is one."""
+    """`chat` says whether to use the chat template. None uses it if there is one. `history` holds earlier turns."""
 
     def __init__(
         self,
@@ -27,6 +27,7 @@ class Generation(Task):
         *,
         system: str | None = None,
         chat: bool | None = None,
+        history: Sequence[tuple[str, str]] = (),
     ) -> None:
         super().__init__(runner, preset, given)
         if (chat or system is not None) and not self.vocabulary.has_chat_template:
@@ -37,6 +38,7 @@ class Generation(Task):
         if chat is False and system is not None:
             raise InputError("A system message needs the chat template. Drop --system or --no-chat.")
         self.system, self.chat = system, self.vocabulary.has_chat_template and chat is not False
+        self._history = history
         self.name = "chat" if self.chat else "continue"
 
     def identity(self) -> dict[str, Any]:
@@ -47,25 +49,31 @@ class Generation(Task):
 
     def answer(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Result]]:
         """Yield each request with its result, in the order in which they finish."""
-        for window in self.runner.windows(requests, batches=32):
-            accepted, jobs = [], []
-            for request in window:
-                try:
-                    jobs.append(self._job(request))
-                    accepted.append(request)
-                except InputError as error:
-                    yield request, failure(request, self.name, error)
-            enough = self._has_stopped if self.settings.stop_at_sentence else None
-            for number, outcome in self.runner.run(jobs, enough):
-                yield accepted[number], self._result(accepted[number], jobs[number], outcome)
+        for window in self.runner.windows(requests, batches=8):
+            yield from self._answer_window(window)
 
-    def _job(self, request: Request) -> Job:
+    def _answer_window(self, window: Iterable[Request]) -> Iterator[tuple[Request, Result]]:
+        accepted, jobs = [], []
+        for request in window:
+            try:
+                jobs.append(self.job(request))
+                accepted.append(request)
+            except InputError as error:
+                yield request, failure(request, self.name, error)
+
+        def has_stopped(number: int, draft: Draft) -> bool:
+            return self.text(accepted[number], jobs[number], draft)[1]
+
+        for number, outcome in self.runner.run(jobs, has_stopped if self.settings.stop_at_sentence else None):
+            yield accepted[number], self.result(accepted[number], jobs[number], outcome)
+
+    def job(self, request: Request) -> Job:
         check_text(request.text)
         prompt = Prompt(tidy(request.text), self.system, self.chat)
         for steering in request.steering:
             prompt = steering.reword(prompt)
         if prompt.chat:
-            tokens = self.vocabulary.encode_chat(prompt.text, prompt.system)
+            tokens = self.vocabulary.encode_chat(prompt.text, prompt.system, self._history)
         else:  # a word's token carries the space before it, so a final space would be a token of its own
             tokens = self.vocabulary.encode(prompt.text.rstrip(" "))
         before, after = self.backbone.frame(chat=prompt.chat)
@@ -74,28 +82,29 @@ class Generation(Task):
         self.runner.check_fit(job)
         return replace(job, start=len(before + tokens)) if prompt.chat else job
 
-    def _text(self, job: Job, draft: Draft) -> tuple[str, bool]:
+    def tokens(self, draft: Draft) -> list[int]:
+        """Return the tokens before the first gap or stop."""
+        going = takewhile(lambda token: token is not None and token not in self.backbone.stop_ids, draft)
+        return [token for token in going if token is not None]
+
+    def text(self, request: Request, job: Job, draft: Draft) -> tuple[str, bool]:
         """Return the text up to the first gap or stop, and whether it has stopped."""
-        unbroken = [token for token in takewhile(lambda token: token is not None, draft) if token is not None]
-        tokens = list(takewhile(lambda token: token not in self.backbone.stop_ids, unbroken))
+        tokens = self.tokens(draft)
         text = self.vocabulary.decode(tokens, after=job.tokens[: job.editable[0]])
+        if self.chat:
+            text = text.strip()
+        elif not request.text or tidy(request.text).endswith(" "):
+            text = text.removeprefix(" ")
         if self.settings.stop_at_sentence:
             # A first "sentence" with no word in it would only close the prompt's own.
             end = next((end for end in sentence_ends(text) if any(map(str.isalnum, text[:end]))), None)
             if end is not None:
                 return text[:end], True
-        return text, len(tokens) < len(unbroken)
+        return text, len(tokens) < len(draft) and draft[len(tokens)] is not None
 
-    def _has_stopped(self, job: Job, draft: Draft) -> bool:
-        return self._text(job, draft)[1]
-
-    def _result(self, request: Request, job: Job, outcome: Outcome) -> Result:
+    def result(self, request: Request, job: Job, outcome: Outcome) -> Result:
         if outcome.error:
             return failure(request, self.name, outcome.error)
-        text, stopped = self._text(job, outcome.draft)
-        if self.chat:
-            text = text.strip()
-        elif not request.text or tidy(request.text).endswith(" "):
-            text = text.removeprefix(" ")
+        text, stopped = self.text(request, job, outcome.draft)
         reason = "empty" if not text.strip() else "stop" if stopped else "length"
         return result_of(request, self.name, text, reason, trace=outcome.trace, frames=outcome.frames)

@@ -38,7 +38,7 @@ class Infilling(Task):
     def __init__(self, runner: Runner, preset: str, given: Mapping[str, Any]) -> None:
         super().__init__(runner, preset, given)
         self.refuse_length_settings()
-        self._filler = Filler(runner, self.settings)
+        self._filler = Filler(self.runner, self.settings)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Result]:
         for window in self.runner.windows(requests, batches=1):

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, TypeVar
 
-from dlmsteer import defaults
+import torch
+
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.diffusion.jobs import Job
 from dlmsteer.diffusion.masked import MaskedRun
+from dlmsteer.diffusion.revision import RevisingRun
 from dlmsteer.diffusion.run import Run
 from dlmsteer.diffusion.simplex import SimplexRun
 from dlmsteer.diffusion.uniform import UniformRun
@@ -19,9 +21,11 @@ from dlmsteer.tasks.tracing import Tracer
 
 T = TypeVar("T")
 Draft = list[int | None]  # a job's editable positions, with None where nothing is written yet
+Enough = Callable[[int, Draft], bool]  # takes a job's number and the tokens that will not change; True ends the job
 
-_RUNS: dict[str, Callable[..., Run]] = {"masked": MaskedRun, "simplex": SimplexRun, "uniform": UniformRun}
 NAN_ERROR = "The model's logits are NaN. Try --dtype float32."
+_RUNS: dict[str, Callable[..., Run]] = {"masked": MaskedRun, "simplex": SimplexRun, "uniform": UniformRun}
+_BATCH_TOKENS, _WINDOW_ROWS = 4096, 64
 
 
 class Outcome(NamedTuple):
@@ -34,18 +38,29 @@ class Outcome(NamedTuple):
 @dataclass(frozen=True)
 class Runner:
     backbone: Backbone
-    batch_size: int = defaults.BATCH_SIZE
+    batch_size: int | None = None  # None: by a budget of tokens
     trace: bool = False
     watch: Callable[[list[str | None]], None] | None = None  # sees each step's draft of the first running row
 
     def __post_init__(self) -> None:
-        check_number("batch_size", self.batch_size, 1, 4096, whole=True)
+        if self.batch_size is not None:
+            check_number("batch_size", self.batch_size, 1, 4096, whole=True)
 
     def windows(self, items: Iterable[T], batches: int) -> Iterator[list[T]]:
-        """Cut a long input into lists of so many batches, so that memory and the work lost to a kill stay bounded."""
+        """Cut a long input into lists of about so many batches, so that memory stays bounded."""
         iterator = iter(items)
-        while window := list(islice(iterator, self.batch_size * batches)):
+        while window := list(islice(iterator, (self.batch_size or _WINDOW_ROWS) * batches)):
             yield window
+
+    def batches(self, items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
+        batch: list[T] = []
+        for item in sorted(items, key=length):
+            if len(batch) >= (self.batch_size or max(1, _BATCH_TOKENS // length(item))):
+                yield batch
+                batch = []
+            batch.append(item)
+        if batch:
+            yield batch
 
     def check_fit(self, job: Job) -> None:
         if len(job.tokens) > self.backbone.window:
@@ -54,25 +69,32 @@ class Runner:
                 f"{self.backbone.window:,}. Shorten the prompt, or ask for fewer new tokens."
             )
 
-    def run(
-        self, jobs: Sequence[Job], enough: Callable[[Job, Draft], bool] | None = None
-    ) -> Iterator[tuple[int, Outcome]]:
-        """Yield each job's number with its outcome. A row ends early once its draft is `enough`."""
+    def run(self, jobs: Sequence[Job], enough: Enough | None = None) -> Iterator[tuple[int, Outcome]]:
+        """Yield each job's number with its outcome. After running out of memory, go on with batches half as large."""
         groups = defaultdict(list)
-        for number in sorted(range(len(jobs)), key=lambda number: len(jobs[number].tokens)):
-            groups[jobs[number].settings].append(number)
+        for number, job in enumerate(jobs):
+            groups[job.sampling].append(number)
+        most = len(jobs)
         for settings, numbers in groups.items():
             if settings.cache and not self.backbone.can_cache:
                 raise InputError(f"{self.backbone.vocabulary.name} does not support the cache. Use --no-cache.")
-            for start in range(0, len(numbers), self.batch_size):
-                batch = numbers[start : start + self.batch_size]
-                for row, outcome in self._run_batch([jobs[number] for number in batch], enough):
-                    yield batch[row], outcome
+            for waiting in self.batches(numbers, lambda number: len(jobs[number].tokens)):
+                while batch := waiting[:most]:
+                    try:
+                        for number, outcome in self._run_batch(jobs, batch, enough):
+                            waiting.remove(number)
+                            yield number, outcome
+                    except torch.OutOfMemoryError:
+                        if len(batch) == 1:
+                            raise
+                        most = len(batch) // 2
 
     def _run_batch(
-        self, jobs: Sequence[Job], enough: Callable[[Job, Draft], bool] | None
+        self, all_jobs: Sequence[Job], numbers: list[int], enough: Enough | None
     ) -> Iterator[tuple[int, Outcome]]:
-        run = _RUNS[self.backbone.process](self.backbone, jobs, snapshots=self.trace)
+        jobs = [all_jobs[number] for number in numbers]
+        kind = RevisingRun if jobs[0].settings.revisions else _RUNS[self.backbone.process]
+        run = kind(self.backbone, jobs, snapshots=self.trace)
         tracer = Tracer(jobs, self.backbone) if self.trace else None
 
         def draft(row: int) -> Draft:
@@ -87,9 +109,10 @@ class Runner:
             if self.watch:
                 texts = self.backbone.vocabulary.texts
                 self.watch([None if token is None else texts[token] for token in draft(int(running.byte().argmax()))])
-            if enough and not run.revises:
-                run.running[[row for row in step.rows.unique().tolist() if enough(jobs[row], draft(row))]] = False
+            for row in run.running.nonzero()[:, 0].tolist() if enough else ():
+                if enough and enough(numbers[row], [] if run.revises else draft(row)):
+                    run.running[row] = False
             for row in (running & ~run.running).nonzero()[:, 0].tolist():
                 error = NAN_ERROR if run.broken[row] else None
-                yield row, Outcome(draft(row), error, *tracer.of(row) if tracer else ())
+                yield numbers[row], Outcome(draft(row), error, *tracer.of(row) if tracer else ())
             running = run.running.clone()

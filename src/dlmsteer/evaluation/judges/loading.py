@@ -1,11 +1,11 @@
 """From a description of a judge to the judge."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from dlmsteer.backbones.classifier import Classifier
+from dlmsteer.caching import cache_folder
 from dlmsteer.errors import InputError, listing, require_extra
 from dlmsteer.evaluation.judges.base import Judge
 from dlmsteer.evaluation.judges.local import ClassifierJudge, EntailmentJudge
@@ -52,8 +52,7 @@ class JudgeSpec:
             rubric = Rubric(self._enough(classes), read_text(Path(self.rubric)).strip())
         else:
             raise InputError(f"An LLM judge needs --rubric: a text file of your criteria, or {listing(RUBRICS)}.")
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dlmsteer" / "verdicts"
-        return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, cache)
+        return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, cache_folder() / "verdicts")
 
     def _enough(self, classes: tuple[str, ...]) -> tuple[str, ...]:
         if len(classes) < 2:

@@ -1,0 +1,75 @@
+"""Making a model's linear layers smaller or faster."""
+
+import copy
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dlmsteer.errors import InputError, require_extra
+
+QUANTISED = ("int8", "int4")
+
+
+def storage_scheme(dtype: str, device: torch.device) -> Any:
+    """Return torchao's config for holding the weights in eight or four bits, which saves memory."""
+    require_extra("torchao", "gpu")
+    from torchao import quantization
+
+    if dtype == "int8":
+        return quantization.Int8WeightOnlyConfig()
+    if device.type != "cuda":
+        raise InputError("int4 needs a CUDA device. Try --dtype int8.")
+    return quantization.Int4WeightOnlyConfig(group_size=128, int4_packing_format="tile_packed_to_4d")
+
+
+def cpu_has_int8() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+
+
+def int8_twin(module: Any, layers: torch.nn.ModuleList) -> Any:
+    """Return a copy whose transformer blocks multiply in int8. It shares all other weights with `module`."""
+    path = next(name for name, each in module.named_modules() if each is layers)
+    twin = copy.deepcopy(module, {id(each): each for each in chain(module.parameters(), module.buffers())})
+    blocks = twin.get_submodule(path)
+    for name, part in list(blocks.named_modules()):
+        if isinstance(part, torch.nn.Linear):
+            blocks.set_submodule(name, _Int8Linear(part))
+    return twin
+
+
+class _Int8Linear(torch.nn.Module):
+    """A scale for each token and each output, on oneDNN's kernel.
+
+    torchao's own CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
+    """
+
+    def __init__(self, linear: torch.nn.Linear) -> None:
+        super().__init__()
+        weight = linear.weight.float()
+        self.bias, self._scales = linear.bias, _scales(weight)[:, 0]
+        self._packed = torch.ops.onednn.qlinear_prepack((weight / self._scales[:, None]).round_().char(), None)
+        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scales = _scales(inputs)
+        unsigned = (inputs / scales).add_(128.5).byte()  # the cast rounds down
+        weights = self._packed, self._scales, self._zeros
+        product = torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 128, *weights, None, 1.0, 0, inputs.dtype, "none", [], ""
+        )
+        product *= scales.to(product.dtype)
+        return product if self.bias is None else product.add_(self.bias)
+
+
+def _scales(rows: Tensor) -> Tensor:
+    return rows.abs().amax(dim=-1, keepdim=True).float().clamp(min=1e-20) / 127
+
+
+def compile_feed_forward(layers: torch.nn.ModuleList) -> None:
+    """Attention stays as it is, since its cache changes shape at every step."""
+    for layer in layers:
+        for name, part in layer.named_children():
+            if name in ("mlp", "intermediate", "output"):
+                part.compile(dynamic=True)

@@ -1,0 +1,52 @@
+"""The attributes that a server offers. Clients choose by name, and a name never reaches the disk or the Hub."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from dlmsteer.attributes.builtin import BUILTINS
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.errors import InputError
+from dlmsteer.names import choose, fold
+from dlmsteer.steering.attribute import Attribute, find_fitted
+from dlmsteer.steering.base import Steering
+from dlmsteer.steering.specs import Spec, parse_spec
+
+
+class Menu:
+    def __init__(self, attributes: Mapping[str, Attribute], *, allow_toxic: bool = False) -> None:
+        self.attributes, self.allow_toxic = dict(attributes), allow_toxic
+        # Equal strings give one object, and so share their work in a batch.
+        self._parse = lru_cache(maxsize=256)(lambda text: self._permitted(parse_spec(text, paths=False)))
+
+    @classmethod
+    def load(cls, named: Sequence[str], vocabulary: Vocabulary, *, allow_toxic: bool = False) -> "Menu":
+        """Each of `named` is NAME=FILE or a built-in's name. With none, all built-ins are offered."""
+        attributes: dict[str, Attribute] = {}
+        for item in named or BUILTINS:
+            name, _, file = (part.strip() for part in item.partition("="))
+            if not (name and (file or fold(name) in BUILTINS)):
+                raise InputError(f"Cannot read --attribute {item!r}. Write NAME=FILE, or a built-in's name.")
+            if fold(name) in map(fold, attributes):
+                raise InputError(f"Two attributes are called {name!r}. Rename one.")
+            attributes[name] = attribute = Attribute(find_fitted(file or name, lambda: vocabulary))
+            attribute[attribute.classes[0]].check(vocabulary)
+        return cls(attributes, allow_toxic=allow_toxic)
+
+    def classes(self, name: str) -> list[str]:
+        offered = self.attributes[choose(name, self.attributes, "attribute")].classes
+        return [label for label in offered if self.allow_toxic or fold(label) != "toxic"]
+
+    def steering(self, specs: Sequence[str]) -> tuple[Steering, ...]:
+        return tuple(map(self._parse, specs))
+
+    def toward(self, name: str, label: str) -> Steering:
+        return self._permitted(Spec(name, label, None, False))
+
+    def _permitted(self, spec: Spec) -> Steering:
+        attribute = self.attributes[choose(spec.name, self.attributes, "attribute")]
+        steering = spec.applied(attribute[spec.label])
+        # To steer away from the other classes is to steer toward the toxic one.
+        toward_toxic = "toxic" in map(fold, attribute.classes) and (fold(steering.label) == "toxic") != steering.away
+        if toward_toxic and not self.allow_toxic:
+            raise InputError("This server does not steer toward toxic text. Its operator can pass --allow-toxic.")
+        return steering
