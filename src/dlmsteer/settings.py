@@ -137,6 +137,8 @@ class Settings:
             idle := chosen.keys() & {"allocation_alpha", "allocation_warmup", "monotone", "time_end"}
         ):
             raise InputError(f"{min(idle)} acts on revision, which a masked model does only with --allocation.")
+        if chosen.get("refresh") and process and not (values | chosen).get("cache"):
+            raise InputError("refresh says how much of the cache to recompute, so it needs --cache.")
         longest = max(values.get("max_new_tokens", cls.max_new_tokens), chosen.get("min_new_tokens", 0))
         return cls(**values | {"max_new_tokens": longest} | chosen)
 

@@ -65,7 +65,7 @@ def load_backbone(
         if device is not None:
             raise InputError("Give either a device or a device map, not both.")
     target = pick_device(device)
-    options = {"dtype": pick_dtype(dtype, target), "device_map": device_map, "use_safetensors": True}
+    options: dict[str, Any] = {"dtype": pick_dtype(dtype, target), "device_map": device_map, "use_safetensors": True}
     if fold(str(dtype)) in QUANTISED:  # layer by layer as it loads, so that the whole need never fit
         require_extra("accelerate", "gpu")
         quantising = transformers.TorchAoConfig(storage_scheme(fold(str(dtype)), target))

@@ -98,7 +98,7 @@ def reduce(
     """Fine-tune a denoiser on ever fewer timesteps."""
     if not re.fullmatch(r"\s*\d{1,9}(\s*,\s*\d{1,9})*\s*", timesteps):
         raise InputError(f"Cannot read the timesteps {timesteps!r}. Give falling numbers, such as 1000,200,50.")
-    given = {"epochs": 2} | plan.given(model, join=join)
+    given: dict[str, Any] = {"epochs": 2} | plan.given(model, join=join)
     _train_denoiser(corpus, output, DenoiserPlan(timesteps=[*map(int, timesteps.split(","))], **given), device)
 
 

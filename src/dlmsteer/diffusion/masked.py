@@ -52,8 +52,8 @@ class MaskedRun(Run):
             there = view.to(self.backbone.device)
             with torch.no_grad():
                 with self.steering.predicting(there):
-                    inputs = map(self._up, (view.tokens.gather(1, layout), attention, owners, columns))
-                    logits = self.backbone.logits(*inputs, self._cache)
+                    inputs, attention, columns = map(self._up, (view.tokens.gather(1, layout), attention, columns))
+                    logits = self.backbone.logits(inputs, attention, there.owners, columns, self._cache)
                 step = self._commit(view, there, logits, quota[rows])
             self.running &= ~self.broken if self.revises else self._unfinished()
             yield step

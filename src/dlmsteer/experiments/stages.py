@@ -36,8 +36,9 @@ class Workshop:
     def parts(self, of: Source) -> dict[str, list[Example]]:
         source = Source(**{name: getattr(of, name) for name in Source.__dataclass_fields__})
         if source not in self._parts:
-            corpus = source.corpus and self.locate(source.corpus)
-            examples = read_corpus(**asdict(source) | {"corpus": corpus}, labelled=False) if corpus else []
+            columns = asdict(source)
+            corpus = columns.pop("corpus")
+            examples = read_corpus(self.locate(corpus), **columns, labelled=False) if corpus else []
             self._parts[source] = split(examples, SPLIT, SPLIT_SEED)
         return self._parts[source]
 

@@ -90,6 +90,7 @@ class Reply:
                 if reason:
                     self.order.end(update.ticket)
                     self._written += len(self._task.tokens(update.draft))
+                    text = sent if sent.startswith(text) else text  # a sentence's end shows only after it
                 if reason and not text.startswith(sent):  # a batch was run again, and rounded differently
                     raise RuntimeError("The text changed after it was sent.")
                 if reason or (text.startswith(sent) and text != sent):

@@ -80,7 +80,9 @@ class _Guiding(Control):
     def strength(self, view: View, used: Tensor) -> Tensor:
         """Return each row's λ at this point of its run."""
         settings, progress = self.settings, view.progress
-        shape = {"constant": 1.0, "rising": progress, "falling": 1 - progress}[settings.guide_schedule]
+        shape = {"constant": torch.ones_like(progress), "rising": progress, "falling": 1 - progress}[
+            settings.guide_schedule
+        ]
         within = (settings.guide_start <= progress) & (progress <= settings.guide_end)
         return used * within * (settings.guide_strength if self.guide.strength is None else self.guide.strength) * shape
 

@@ -68,7 +68,8 @@ class Loop:
         total = plan.epochs * math.ceil(len(lengths) / plan.batch_size / accelerator.num_processes)
         peak = plan.learning_rate or (6e-3 if from_scratch else 1e-4)
         half = pick_dtype(None, self.device) == torch.bfloat16
-        start, saved, losses = time.monotonic() - 60 * self._minutes, self._minutes, []
+        start, saved = time.monotonic() - 60 * self._minutes, self._minutes
+        losses: list[torch.Tensor] = []
         for step, batch in enumerate(self._batches(lengths)):
             if step < self._step:
                 continue
