@@ -26,7 +26,7 @@ def cues(table: ScoreTable, label: str, clip: float) -> Cues:
     if table.counts is None:  # a z-score's square grows with its token's frequency, so it stands in for it
         weights, frequency = scores, scores**2
     else:
-        weights = scores * np.minimum(1, (_log_odds(table, label) / _DECISIVE) ** 2)
+        weights = scores * np.minimum(1, (log_odds(table, label) / _DECISIVE) ** 2)
         frequency = table.counts.sum(axis=0)
     if not weights.any():
         return Cues(weights, 0.0)
@@ -39,10 +39,10 @@ def evidence(table: ScoreTable, label: str) -> NDArray[np.float64]:
     z = table.z_scores[table.classes.index(label)].astype(float)
     if table.counts is None:
         return (z / 2).clip(-_DECISIVE, _DECISIVE)
-    return _log_odds(table, label) * np.minimum(1, np.abs(z) / _SURE)
+    return log_odds(table, label) * np.minimum(1, np.abs(z) / _SURE)
 
 
-def _log_odds(table: ScoreTable, label: str) -> NDArray[np.float64]:
+def log_odds(table: ScoreTable, label: str) -> NDArray[np.float64]:
     """Compare a token's rates in the class and the rest, with one count added at equal class sizes."""
     assert table.counts is not None
     own = table.counts[table.classes.index(label)]

@@ -33,7 +33,10 @@ Spans = list[tuple[str, str | None]]
 _UPLOADED = "your upload"
 _FAVOURED = 1.5  # the cue weight from which a token is highlighted
 _COLOURS = {"favoured": "#fde68a", "cue": "#fde68a", "removed": "#fecaca", "added": "#bbf7d0"}
-_STYLE = ".spans .label {display: none} .spans {font-size: 1.05rem; min-height: 7rem}"
+_STYLE = """
+.spans .textfield, .spans .textfield span {display: inline !important; margin: 0; padding: 0; word-break: normal}
+.spans .textfield span.label {display: none !important}
+"""
 
 
 @dataclass
@@ -148,7 +151,7 @@ def _spans(label: str, name: str) -> Any:
 
 def mount(app: FastAPI, service: Service) -> None:
     on, first = _Handlers(service), next(iter(service.menu.attributes))
-    with gr.Blocks(title="dlmsteer", analytics_enabled=False, delete_cache=(600, 600)) as page:
+    with gr.Blocks(title="dlmsteer", analytics_enabled=False, fill_width=True, delete_cache=(600, 600)) as page:
         upload = gr.State(None)
         gr.HTML(f"<h1>dlmsteer</h1><p>Steering {html.escape(service.name)}</p>")
         with gr.Row():
@@ -156,7 +159,7 @@ def mount(app: FastAPI, service: Service) -> None:
                 name = gr.Dropdown(list(service.menu.attributes), value=first, label="Attribute", filterable=False)
                 label = gr.Radio(service.menu.classes(first), value=service.menu.classes(first)[0], label="Toward")
                 strength = gr.Slider(0, 2, value=0, step=0.05, label="Strength λ", info="0 chooses it for you")
-                file = gr.File(label="Your own: a table of text and label, or a file from fit", height=150)
+                file = gr.File(label="Your CSV of text and label", height=170)
             with gr.Column(scale=3), gr.Tabs():
                 with gr.Tab("Generate"):
                     prompt = gr.Textbox("The mayor said that", label="Prompt")

@@ -5,7 +5,7 @@ import re
 from dlmsteer.words import word_pattern
 
 NEGATION = word_pattern(
-    r"\b\w{1,9} ?n['’]t|(?:ca|do|does|did|is|was|are|were|wo|would|could|should|has|have|ai)nt"
+    r"\b\w{1,9} ?n ?['’]t|(?:ca|do|does|did|is|was|are|were|wo|would|could|should|has|have|ai)nt"
     r"|cannot|not|no|never|none|nothing|nobody|nowhere|neither|nor|without|unable|impossible|hardly|barely|scarcely"
     r"|refus\w+|reject\w*|declin\w+|den(?:y|ies|ied|ying)|fail(?:s|ed|ing)?|lack(?:s|ed|ing)?|cancel\w*|forbid\w*"
 )

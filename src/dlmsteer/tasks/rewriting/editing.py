@@ -10,15 +10,15 @@ from dlmsteer.errors import InputError
 from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.filling import Fill, Filler, Gap
 from dlmsteer.tasks.results import Commit, extend_trace
-from dlmsteer.tasks.rewriting.claims import NEGATION
+from dlmsteer.tasks.rewriting.claims import NEGATION, carries_claim
 from dlmsteer.tasks.rewriting.goal import Goal
 from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, flatten
 
-_ENOUGH = 2.5  # the evidence, in nats, at which a sentence is left alone
+_ENOUGH = 3.5  # the evidence, in nats, at which a sentence is left alone
 _STRONG = -1.5  # a word at or under this is edited even in a sentence that has enough
-_WORTH = 2.0  # the nats of fluency that one of evidence is worth
-_EDIT = 3.0  # the nats that a reversing edit costs, for each token that it writes
-_DELETION = 4.0  # the nats that dropping a mild word costs a change of tone, since the text then says less
+_WORTH = 3.2  # the nats of fluency that one of evidence is worth
+_EDIT = 4.0  # the nats that a reversing edit costs, for each token that it writes
+_DELETION = 3.0  # the nats that dropping a mild word costs a change of tone, since the text then says less
 
 
 @dataclass
@@ -131,4 +131,7 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
 
 
 def _stutters(pieces: Sentence) -> int:
-    return sum(a.text.lower() == b.text.lower() for a, b in pairwise(pieces))
+    """Count the words that follow themselves, and those with content that come twice."""
+    words = [piece.text.lower() for piece in pieces]
+    content = [word for word in words if word.isalpha() and not carries_claim(word)]
+    return sum(a == b for a, b in pairwise(words)) + len(content) - len(set(content))

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dlmsteer.attributes.cues import evidence
-from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.backbones.base import Backbone
 from dlmsteer.names import fold
 from dlmsteer.steering.bans import WordBan
 from dlmsteer.steering.base import Steering
@@ -14,18 +13,19 @@ from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guidance
 from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, carries_claim
 from dlmsteer.tasks.rewriting.pieces import Piece, flatten
+from dlmsteer.tasks.rewriting.spreading import spread_evidence
 from dlmsteer.words import tidy
 
 # Evidence is in nats for the target.
 AGAINST = -0.8  # a word at or under this may be edited
-GLARING = -3.0  # a word at or under this puts a text off target, whatever else it says
+GLARING = -2.0  # a word at or under this puts a text off target, whatever else it says
 _FAINT = 0.4  # weaker evidence is mostly topic and grammar, and would add up to outvote the real cues
 _USUAL_STRENGTH = 0.5  # a larger λ scales the evidence up, so that more words are edited
 _BANNED = -1000.0
 
 
 class Goal:
-    def __init__(self, steering: Sequence[Steering], vocabulary: Vocabulary, flip: bool | None) -> None:
+    def __init__(self, steering: Sequence[Steering], backbone: Backbone, flip: bool | None) -> None:
         """`flip` says whether claims may be reversed. None allows it for an attribute of positive and negative."""
         biases = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
         self.bans = [each.pattern for each in steering if isinstance(each, WordBan)]
@@ -34,9 +34,12 @@ class Goal:
         classes = [*(bias.table.classes for bias in biases), *(guide.classifier.labels for guide in self._guides)]
         polar = any({"positive", "negative"} <= {*map(fold, names)} for names in classes)
         self.flip = polar if flip is None else flip
-        self._vocabulary = vocabulary
-        scaled = (bias.signed(_USUAL_STRENGTH) / _USUAL_STRENGTH * evidence(bias.table, bias.label) for bias in biases)
-        self._tokens = sum(scaled, np.zeros(vocabulary.size))
+        self._vocabulary = backbone.vocabulary
+        scaled = (
+            bias.signed(_USUAL_STRENGTH) / _USUAL_STRENGTH * spread_evidence(bias.table, bias.label, backbone)
+            for bias in biases
+        )
+        self._tokens = sum(scaled, np.zeros(backbone.vocabulary.size))
         self._words: dict[str, float] = {}
 
     def weigh(self, pieces: Sequence[Piece]) -> list[float]:
@@ -86,10 +89,14 @@ class Goal:
         return open_
 
     def may_write(self, token: int, replaced: str) -> bool:
-        """A fill adds no number or claim, is not against the target, and does not just respell what it replaces."""
+        """A fill is of whole words. It adds no number or claim, is not against the target, and is no respelling."""
         spelling = self._vocabulary.texts[token]
         text = spelling.strip()
-        if not re.fullmatch(r"['’]?[^\W\d_]+|,", text) or NUMBER.search(text) or self._tokens[token] <= -_FAINT:
+        if (
+            not re.fullmatch(r"[ '’][^\W\d_]{2,}| [aAI]|['’]s|,", spelling)
+            or NUMBER.search(text)
+            or self._tokens[token] <= -_FAINT
+        ):
             return False
         if len(text) > 2 and text[:4].lower() in [word[:4] for word in replaced.lower().split()]:
             return False

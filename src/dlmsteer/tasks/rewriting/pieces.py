@@ -10,7 +10,7 @@ from dlmsteer.tasks.rewriting.claims import NUMBER, carries_claim
 from dlmsteer.words import tidy
 
 _LETTER = r"[\w\u0300-\u036f]"
-_PIECE = re.compile(rf"(\s*+)({_LETTER}+(?: n['’]t\b|(?:['’-]|\*+){_LETTER}+)*|\S)")
+_PIECE = re.compile(rf"(\s*+)({_LETTER}+(?: n?['’]t\b|(?:['’-]|\*+){_LETTER}+)*|\S)")
 _VERBATIM = [
     re.compile(r"```.*?```|`[^`\n]{1,200}`", re.DOTALL),  # code
     re.compile(r"\{\{[^}]{0,200}\}\}|\{%[^}]{0,200}%\}|\$?\{\w{0,99}\}|</?\w[^<>\n]{0,200}>"),  # placeholders and tags
@@ -40,7 +40,7 @@ def join(pieces: Sequence[Piece]) -> str:
 def flatten(pieces: Sequence[Piece]) -> str:
     """Return the text as a model should read it: on one line, and with "did n't" closed up."""
     text = "".join(" " * bool(piece.space) + piece.text for piece in pieces)
-    return re.sub(r" (?=n['’]t\b|['’](?:s|m|d|re|ve|ll)\b|[.,!?;:](?: |$))", "", tidy(text))
+    return re.sub(r" (?=n?['’]t\b|['’](?:s|m|d|re|ve|ll)\b|[.,!?;:](?: |$))", "", tidy(text))
 
 
 def cut(text: str, keep: Sequence[re.Pattern[str]], is_common: Callable[[str], bool]) -> list[list[Sentence]]:

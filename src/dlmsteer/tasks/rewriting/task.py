@@ -96,7 +96,7 @@ class Rewriting(Task):
     def _passages(self, request: Request) -> Iterator[_Passage]:
         check_text(request.text)
         if (steering := tuple(request.steering)) not in self._goals:
-            self._goals[steering] = Goal(steering, self.vocabulary, self.flip)
+            self._goals[steering] = Goal(steering, self.backbone, self.flip)
         goal = self._goals[steering]
         if self.mode == "edit" and not (goal.has_target or goal.bans or Steering in map(type, steering)):
             raise InputError("Editing needs a score table or a guide to find the words to change. Add --steer.")

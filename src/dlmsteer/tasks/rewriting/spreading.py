@@ -1,0 +1,36 @@
+"""Extending a table's evidence to words that its corpus seldom or never used, through the model's embeddings."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dlmsteer.attributes.cues import evidence, log_odds
+from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.backbones.base import Backbone
+
+_KNOWN = 10  # the count from which a token's log-odds have full weight in the fit
+_GUESS = 3  # a guess counts as much as this many occurrences
+_GAIN = 1.5  # makes up for the fit's shrinkage
+_NOISE = 0.5  # nats, under which a guess says nothing
+
+
+def spread_evidence(table: ScoreTable, label: str, backbone: Backbone) -> NDArray[np.float64]:
+    """Add to `evidence` a ridge regression's guess from each token's embedding, which fades as its count grows.
+
+    A small corpus may hold "idiots" and not "morons", and an edit would else trade the one for the other.
+    """
+    own = evidence(table, label)
+    if table.counts is None:
+        return own
+    counts = table.counts.sum(axis=0)
+    vectors = backbone.module.get_input_embeddings().weight[: len(own)].to("cpu", torch.float32, copy=True)
+    vectors -= vectors.mean(dim=0)
+    vectors /= vectors.norm(dim=1, keepdim=True).clamp(min=1e-12)
+    seen = counts > 0
+    weights, truth = (
+        torch.tensor(each[seen]).float() for each in (counts.clip(max=_KNOWN) / _KNOWN, log_odds(table, label))
+    )
+    weighted = vectors[seen].T * weights
+    slope = torch.linalg.solve(weighted @ vectors[seen] + torch.eye(len(weighted)), weighted @ truth)
+    guess = (vectors @ slope).numpy()
+    return own + _GAIN * np.where(np.abs(guess) > _NOISE, guess, 0) * _GUESS / (_GUESS + counts)
