@@ -22,7 +22,7 @@ CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.3, 0.15])
     ],
 )
 def test_draws_follow_the_distribution(settings, weights):
-    keys = derive(row_keys([(0, 0, 0)], torch.device("cpu")), torch.arange(40_000))
+    keys = derive(row_keys([(0, 0, 0)]), torch.arange(40_000))
     shares = draw(CHANCES.log().expand(len(keys), -1), Settings(**settings), keys).bincount(minlength=5) / len(keys)
     torch.testing.assert_close(shares, weights / weights.sum(), atol=0.01, rtol=0)
     assert not shares[weights == 0].any()

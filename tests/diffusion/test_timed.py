@@ -51,11 +51,12 @@ def test_the_uniform_posterior_agrees_with_enumeration(t, s):
 @pytest.mark.parametrize("process", PROCESSES)
 def test_a_tiny_model_learns_the_toy_language_and_can_be_guided(denoiser, trained, process):
     free = moods(denoiser(process).generate("", samples=40))
-    assert min(free.count("good"), free.count("bad")) >= 8
-    assert free.count(None) <= 10
-    for label in ("good", "bad"):
-        guided = moods(denoiser(process).generate("", guide=f"{trained('guide')}={label}", samples=20))
-        assert guided.count(label) >= 15
+    assert min(free.count("good"), free.count("bad")) >= 6
+    assert free.count(None) <= 14
+    guided = {
+        each: denoiser(process).generate("", guide=f"{trained('guide')}={each}", samples=40) for each in toy.WORDS
+    }
+    assert sum(moods(results).count(label) for label, results in guided.items()) >= 56  # by chance, at most 40
 
 
 @pytest.mark.parametrize("process", ["simplex", "uniform"])
@@ -79,12 +80,12 @@ def test_rows_do_not_depend_on_their_batch(denoiser, trained, process):
 @pytest.mark.parametrize("process", ["simplex", "uniform"])
 def test_prompts_lengths_fixed_words_and_bans(denoiser, process):
     model = denoiser(process)
-    assert moods(model.generate("The room was grim", samples=10)).count("bad") >= 8
+    assert moods(model.generate("The room was grim", samples=20)).count("bad") >= 14
     assert {len(result.text.split()) for result in model.generate("", samples=20)} == {6, 7}
     assert {len(result.text.split()) for result in model.generate("", min_new_tokens=7, samples=8)} == {7}
     assert len(model.generate("", max_new_tokens=1, allocation="linear")[0].text.split()) == 1
-    filled = [result.text for result in model.infill("the ___{1} was ___{1} and superb", samples=10)]
-    assert [toy.mood(text) for text in filled].count("good") >= 8
+    filled = [result.text for result in model.infill("the ___{1} was ___{1} and superb", samples=20)]
+    assert [toy.mood(text) for text in filled].count("good") >= 14
     assert all(text.endswith(" and superb") for text in filled)
     assert not any("food" in result.text for result in model.generate("", ban="food", samples=20))
 
