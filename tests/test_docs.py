@@ -1,0 +1,101 @@
+"""The manual's examples, run with tiny models in the place of those that they name."""
+
+import io
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import dlmsteer
+from dlmsteer.serving.menu import Menu
+from dlmsteer.serving.service import Service
+from dlmsteer.tasks.running import Runner
+from tests import servers, tiny, toy
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOT_RUN = r"dlmsteer (serve|experiment|rating|validate|evaluate)|--workers"  # these have tests with their own inputs
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def table(header, rows):
+    return header + "\n" + "".join(",".join(f'"{cell}"' for cell in row) + "\n" for row in rows)
+
+
+@pytest.fixture
+def examples(write, checkpoint, monkeypatch):
+    """Lay out the files that the examples use, and return a function that shrinks an example."""
+    labelled = [
+        (f"{text} {n}", label)
+        for texts, label in [(tiny.GOOD, "formal"), (tiny.BAD, "casual")]
+        for text in texts
+        for n in (1, 2)
+    ]
+    write("tickets.csv", table("text,label", labelled))
+    write("articles.csv", table("text,label,article", [(*row, number) for number, row in enumerate(labelled)]))
+    write(
+        "reviews.csv",
+        table("text,label", [(e.text, {"good": "positive"}.get(e.label, "negative")) for e in toy.EXAMPLES[::12]]),
+    )
+    for name in ("prompts.csv", "requests.csv"):
+        write(name, "text\nThe food\n")
+    write("products.csv", "name\nThe soup\n")
+    write("prompts.txt", "The food\n")
+    write("words.json", '{"formal": "Dear sir,"}')
+    dlmsteer.fit("tickets.csv", checkpoint()).save("tone.safetensors")
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What an awful place.")))
+    names = {
+        r"dlmsteer\.load\(\)": f'dlmsteer.load("{checkpoint()}")',
+        "answerdotai/ModernBERT-large": checkpoint(),
+        "GSAI-ML/LLaDA-8B-Instruct": f"{checkpoint('llada')} --steps 2 --max-new-tokens 4",
+        r"distilbert/[\w-]+": checkpoint("classifier"),
+        "openai-community/gpt2": checkpoint("causal"),
+        r"--max-minutes \d+": "--epochs 1",
+        "14-21": "0-1",
+        r" < \S+ > \S+": "",
+    }
+
+    def shrink(code):
+        for pattern, small in names.items():
+            code = re.sub(pattern, str(small), code)
+        return code
+
+    return shrink
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "attributes"], ids=lambda page: page.stem)
+def test_commands_run(page, examples, cli, checkpoint):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        if line.startswith("dlmsteer") and not re.search(NOT_RUN, line):
+            arguments = shlex.split(examples(line), comments=True)[1:]
+            ready = "--model" in arguments or "--denoiser" in arguments or arguments[1] == "simplex"
+            ran = cli(*arguments, *[] if ready else ["--model", checkpoint()])
+            assert ran.status == 0, (line, ran.err)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
+def test_python_runs(page, examples, model):
+    menu = Menu.load(["tone=tone.safetensors", "sentiment"], model._backbone.vocabulary)
+    with servers.running(Service(Runner(model._backbone), menu), playground=False) as address:
+        for code in blocks(page, "python"):
+            exec(examples(code).replace("http://127.0.0.1:8000", address), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_flag_exists_and_every_link_leads_somewhere(page, cli):
+    text = page.read_text()
+    for command, options in re.findall(r"^dlmsteer ((?:train |rating )?[\w-]+)(.*)", text, re.MULTILINE):
+        assert {*re.findall(r" (--[\w-]+)", options)} <= {*re.findall(r"--[\w-]+", cli(*command.split(), "--help").out)}
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                file,
+                anchor,
+            )
