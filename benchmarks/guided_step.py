@@ -6,6 +6,7 @@ Denoiser and guide are RoBERTa-base, not trained for these jobs, since only thei
 import math
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ import transformers
 from torch.nn.functional import one_hot
 
 import dlmsteer
+from benchmarks.clock import time_with_share
 from benchmarks.paper import PROMPT
 from dlmsteer.diffusion.run import Run
 
@@ -56,21 +58,10 @@ def plain_seconds(model, folder):
 
 def our_seconds(model, folder, preset, steps=STEPS):
     """Return the time of a step, and the share of it that allocation took."""
-    allocate, spent = Run._allocate, []
-
-    def clocked(*arguments):
-        start = time.perf_counter()
-        snapshot = allocate(*arguments)
-        spent.append(time.perf_counter() - start)
-        return snapshot
-
-    Run._allocate = clocked
-    start = time.perf_counter()
     options = {"allocation": "adaptive", "steps": steps, "max_new_tokens": LENGTH, "preset": preset}
-    model.generate(PROMPT, guide=f"{folder}=LABEL_1", samples=BATCH, **options)
-    elapsed = time.perf_counter() - start
-    Run._allocate = allocate
-    return elapsed / steps, sum(spent) / (elapsed - sum(spent))
+    work = partial(model.generate, PROMPT, guide=f"{folder}=LABEL_1", samples=BATCH, **options)
+    elapsed, share = time_with_share(work, Run, "_allocate")
+    return elapsed / steps, share
 
 
 def main():

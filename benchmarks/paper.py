@@ -2,10 +2,12 @@
 
 import argparse
 import time
+from functools import partial
 
 import torch
 
 import dlmsteer
+from benchmarks.clock import time_with_share
 from benchmarks.plain_loop import plain_loop
 from dlmsteer.backbones.hardware import cpu_has_bfloat16
 from dlmsteer.defaults import MODEL
@@ -26,24 +28,10 @@ def plain_rate(model, steering, batch):
 
 
 def tuned_rate(model, steering):
-    """Return tokens a second, and the share of the time that steering took.
-
-    That share is clocked directly, because it is smaller than the noise between two runs.
-    """
-    reshape, spent = BatchSteering.reshape, []
-
-    def clocked(*arguments):
-        start = time.perf_counter()
-        steered = reshape(*arguments)
-        spent.append(time.perf_counter() - start)
-        return steered
-
-    BatchSteering.reshape = clocked
-    start = time.perf_counter()
-    model.generate([PROMPT] * BATCH, steer=steering, preset="paper", max_new_tokens=LENGTH, batch_size=BATCH)
-    elapsed = time.perf_counter() - start
-    BatchSteering.reshape = reshape
-    return BATCH * LENGTH / elapsed, sum(spent) / (elapsed - sum(spent))
+    """Return tokens a second, and the share of the time that steering took."""
+    options = {"steer": steering, "preset": "paper", "max_new_tokens": LENGTH, "batch_size": BATCH}
+    elapsed, share = time_with_share(partial(model.generate, [PROMPT] * BATCH, **options), BatchSteering, "reshape")
+    return BATCH * LENGTH / elapsed, share
 
 
 def main():

@@ -1,0 +1,24 @@
+"""Timing one method within a run."""
+
+import time
+from unittest.mock import patch
+
+
+def time_with_share(work, owner, method):
+    """Return the seconds that `work()` takes, and what `owner.method` adds to the rest of them, as a share.
+
+    That share is clocked directly, because it is smaller than the noise between two runs.
+    """
+    original, spent = getattr(owner, method), []
+
+    def clocked(*arguments):
+        start = time.perf_counter()
+        result = original(*arguments)
+        spent.append(time.perf_counter() - start)
+        return result
+
+    with patch.object(owner, method, clocked):
+        start = time.perf_counter()
+        work()
+        elapsed = time.perf_counter() - start
+    return elapsed, sum(spent) / (elapsed - sum(spent))
