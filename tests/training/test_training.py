@@ -14,6 +14,7 @@ import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.training.denoiser import train_denoiser
 from dlmsteer.training.loop import CHECKPOINT, Observer
+from dlmsteer.training.muon import orthogonalised
 from dlmsteer.training.plans import DenoiserPlan
 from tests import toy
 
@@ -119,3 +120,12 @@ def test_a_model_from_a_newer_release_is_refused(trained, tmp_path):
         (tmp_path / file.name).write_bytes(file.read_bytes().replace(b'"version": 1\n', b'"version": 2\n'))
     with pytest.raises(InputError, match="newer dlmsteer"):
         dlmsteer.load(tmp_path)
+
+
+@pytest.mark.parametrize("shape", [(8, 32), (32, 8)])
+def test_muon_keeps_an_updates_directions_and_evens_their_sizes(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 5, shape[1])
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    sizes = left.T @ orthogonalised(matrix) @ right.T
+    torch.testing.assert_close(sizes, sizes.diag().diag(), atol=1e-3, rtol=0)
+    assert 0.6 < sizes.diag().min() <= sizes.diag().max() < 1.25

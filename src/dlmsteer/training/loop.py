@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from dlmsteer.backbones.hardware import pick_device, pick_dtype, trainable_attention
 from dlmsteer.errors import InputError, first_line, require_extra
 from dlmsteer.files import replacing, require_new_folder
+from dlmsteer.training.muon import Muon
 from dlmsteer.training.plans import Plan
 
 CHECKPOINT, VERSION = "checkpoint.safetensors", 1
@@ -158,4 +159,4 @@ def _optimisers(model: torch.nn.Module, from_scratch: bool) -> list[torch.optim.
     named = dict(model.named_parameters())
     inner = [named.pop(name) for name in list(named) if from_scratch and ".layers." in name and named[name].dim() == 2]
     adam = torch.optim.AdamW(named.values(), weight_decay=0.01, fused=True)
-    return [adam, torch.optim.Muon(inner, weight_decay=0.02, adjust_lr_fn="match_rms_adamw")] if inner else [adam]
+    return [adam, Muon(inner)] if inner else [adam]
