@@ -28,6 +28,16 @@ def test_draws_follow_the_distribution(settings, weights):
     assert not shares[weights == 0].any()
 
 
+@pytest.mark.parametrize(("top_p", "top_k", "least"), [(1, 0, 0.05), (0.9, 0, 0.15), (0.6, 0, 0.3), (0.6, 4, 0.3)])
+def test_draws_span_a_vocabulary_of_several_groups(top_p, top_k, least):
+    ids, keys = torch.tensor([0, 255, 300, 256, 519]), derive(row_keys([(0, 0, 0)]), torch.arange(8000))
+    logits = torch.zeros(520).index_put((ids,), CHANCES).log().expand(len(keys), -1)
+    shares = draw(logits, Settings(top_p=top_p, top_k=top_k), keys).bincount(minlength=520)[ids] / len(keys)
+    weights = CHANCES * (least <= CHANCES)
+    torch.testing.assert_close(shares, weights / weights.sum(), atol=0.02, rtol=0)
+    assert shares.sum() == pytest.approx(1)
+
+
 def test_keys_are_splitmix64():
     assert derive(torch.tensor([0]), torch.tensor([0])).item() % 2**64 == 0xE220A8397B1DCDAF
 

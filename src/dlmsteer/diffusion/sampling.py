@@ -6,6 +6,8 @@ from torch import Tensor
 from dlmsteer.diffusion.noise import derive, uniform
 from dlmsteer.settings import Settings
 
+_GROUP = 256
+
 
 def certainty(logits: Tensor, order: str, keys: Tensor) -> Tensor:
     """Rate positions for unmasking, higher first, from the untempered distribution. NaN marks broken logits."""
@@ -28,24 +30,42 @@ def draw(logits: Tensor, settings: Settings, keys: Tensor) -> Tensor:
     """
     if settings.temperature == 0:
         return logits.argmax(dim=1)
-    tokens = torch.arange(logits.shape[1], device=logits.device).expand_as(logits)
-    if settings.top_k:
-        logits, tokens = logits.topk(min(settings.top_k, logits.shape[1]))
-    chances = ((logits - logits.amax(dim=1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(dim=1)
-    if settings.top_p == 1:
-        return _race(chances, tokens, keys)
-    # On an accelerator a whole sort costs less than waiting to learn whether a part of one was enough.
-    return _nucleus(chances, tokens, keys, settings.top_p, 64 if chances.is_cpu else chances.shape[1])
+    # On an accelerator a whole sort costs less than waiting to learn whether a draw fell in the nucleus.
+    count = settings.top_k or (0 if logits.is_cpu or settings.top_p == 1 else logits.shape[1])
+    if not count:
+        return _nucleus(_tempered(logits, settings.temperature), keys, settings.top_p)
+    best, tokens = logits.topk(min(count, logits.shape[1]))
+    chances = _tempered(best, settings.temperature)
+    if settings.top_p < 1:
+        chances = chances.masked_fill(chances.cumsum(dim=1) - chances > settings.top_p, 0)
+    return _race(chances, tokens, keys)
 
 
-def _nucleus(chances: Tensor, tokens: Tensor, keys: Tensor, top_p: float, count: int) -> Tensor:
-    """Sort only the `count` likeliest tokens, and look further only where they lack the mass."""
-    best, ranks = chances.topk(min(count, chances.shape[1]))
-    mass = best.cumsum(dim=1)
-    drawn = _race(best.masked_fill(mass - best > top_p, 0), tokens.gather(1, ranks), keys)
-    if count < chances.shape[1] and (short := mass[:, -1] <= top_p).any():
-        drawn[short] = _nucleus(chances[short], tokens[short], keys[short], top_p, count * 16)
+def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    if temperature != 1:
+        logits = (logits - logits.amax(dim=1, keepdim=True)).div_(max(temperature, 1e-30))
+    return logits.softmax(dim=1)
+
+
+def _nucleus(chances: Tensor, keys: Tensor, top_p: float) -> Tensor:
+    """Top-p with no sort: a draw stands unless the likelier tokens exceed `top_p`, and then is repeated among those."""
+    drawn = _race_in_groups(chances, keys)
+    if top_p < 1:
+        likelier = chances.masked_fill_(chances <= chances.gather(1, drawn[:, None]), 0)
+        if (outside := likelier.sum(dim=1) > top_p).any():
+            drawn[outside] = _nucleus(likelier[outside], derive(keys[outside], -1), top_p)
     return drawn
+
+
+def _race_in_groups(chances: Tensor, keys: Tensor) -> Tensor:
+    """Race groups of ids, and then the winning group's tokens. Noise for a whole vocabulary would cost far more."""
+    size, members = chances.shape[1], torch.arange(_GROUP, device=chances.device)
+    whole = size // _GROUP
+    full, rest = chances.split([whole * _GROUP, size % _GROUP], dim=1)
+    totals = torch.cat([full.unflatten(1, (whole, _GROUP)).sum(dim=2), rest.sum(dim=1, keepdim=True)], dim=1)
+    groups = _race(totals, torch.arange(whole + 1, device=chances.device).expand_as(totals), ~keys)
+    tokens = groups[:, None] * _GROUP + members
+    return _race(chances.gather(1, tokens.clamp(max=size - 1)) * (tokens < size), tokens, keys)
 
 
 def _race(chances: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
