@@ -79,7 +79,7 @@ class ModelOptions:
     device: Device = None
     dtype: Annotated[str | None, Option(help="float32, bfloat16, float16, int8 or int4. Default: by hardware.")] = None
     device_map: Annotated[str | None, Option(help="'auto' spreads the model over all GPUs.")] = None
-    compile: Annotated[bool, Option("--compile", help="Use torch.compile, which pays off in long runs.")] = False
+    compile: Annotated[bool, Option("--compile", help="Apply torch.compile to the feed-forward blocks.")] = False
 
     @functools.cached_property
     def vocabulary(self) -> "Vocabulary":

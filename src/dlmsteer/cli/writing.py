@@ -116,24 +116,21 @@ def _run(
     from dlmsteer.tasks.batch import run_to_file
     from dlmsteer.tasks.distributed import Distributed, connected
     from dlmsteer.tasks.results import make_requests
-    from dlmsteer.tasks.running import Runner
 
     steering = resolve_steering(run.steer, model.vocabulary) + Guides().resolve(run.guide)
     steering += word_bans(word for item in run.ban or [] for word in phrases(item))
     requests = list(make_requests([each.text for each in inputs], steering, run.seed, run.samples))
+    build = partial(_task, make_task, run, model if run.workers is None else replace(model), settings)
     with ExitStack() as stack:
         task: Task | Distributed
         if run.workers is None:
-            backbone = model.backbone()
-            watch = stack.enter_context(unmasking("" if run.input else inputs[0].text)) if run.show else None
-            task = make_task(
-                Runner(backbone, run.batch_size, run.trace or run.explain, watch), run.preset, asdict(settings)
-            )
+            task = build()
+            if run.show:
+                watch = stack.enter_context(unmasking("" if run.input else inputs[0].text))
+                task.runner = replace(task.runner, watch=watch)
         else:
             stack.enter_context(connected(run.ray_address, run.workers))
-            task = Distributed(
-                partial(_worker_task, make_task, run, replace(model), settings), run.workers, model.device != "cpu"
-            )
+            task = Distributed(build, run.workers, model.device != "cpu")
         if not (run.input or run.output or run.trace):
             results = sorted(task.run(requests), key=lambda result: result.sample)
             stack.close()
@@ -148,10 +145,10 @@ def _run(
             return shutil.copyfileobj(records, sys.stdout.buffer)
 
 
-def _worker_task(make_task: "MakeTask", run: RunOptions, model: ModelOptions, settings: SettingOptions) -> "Task":
+def _task(make_task: "MakeTask", run: RunOptions, model: ModelOptions, settings: SettingOptions) -> "Task":
     from dlmsteer.tasks.running import Runner
 
-    return make_task(Runner(model.backbone(), run.batch_size, run.trace), run.preset, asdict(settings))
+    return make_task(Runner(model.backbone(), run.batch_size, run.trace or run.explain), run.preset, asdict(settings))
 
 
 def _print(results: "list[Result]") -> None:

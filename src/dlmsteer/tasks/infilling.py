@@ -38,7 +38,6 @@ class Infilling(Task):
     def __init__(self, runner: Runner, preset: str, given: Mapping[str, Any]) -> None:
         super().__init__(runner, preset, given)
         self.refuse_length_settings()
-        self._filler = Filler(self.runner, self.settings)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Result]:
         for window in self.runner.windows(requests, batches=1):
@@ -56,7 +55,7 @@ class Infilling(Task):
     def _fill_next(self, templates: list[_Template]) -> Iterator[Result]:
         """Fill one gap of each template, and take the finished and failed ones off the list."""
         gaps = [self._gap(template) for template in templates]
-        for template, fills in zip(templates.copy(), self._filler.candidates(gaps), strict=True):
+        for template, fills in zip(templates.copy(), Filler(self.runner, self.settings).candidates(gaps), strict=True):
             if isinstance(fills, InputError):
                 templates.remove(template)
                 yield failure(template.request, self.name, fills)

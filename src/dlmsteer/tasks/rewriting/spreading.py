@@ -1,5 +1,7 @@
 """Extending a table's evidence to words that its corpus seldom or never used, through the model's embeddings."""
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ _KNOWN = 10  # the count from which a token's log-odds have full weight in the f
 _GUESS = 3  # a guess counts as much as this many occurrences
 _GAIN = 1.5  # makes up for the fit's shrinkage
 _NOISE = 0.5  # nats, under which a guess says nothing
+_SPREAD: WeakKeyDictionary[ScoreTable, dict[tuple[str, str], NDArray[np.float64]]] = WeakKeyDictionary()
 
 
 def spread_evidence(table: ScoreTable, label: str, backbone: Backbone) -> NDArray[np.float64]:
@@ -19,6 +22,13 @@ def spread_evidence(table: ScoreTable, label: str, backbone: Backbone) -> NDArra
 
     A small corpus may hold "idiots" and not "morons", and an edit would else trade the one for the other.
     """
+    known, key = _SPREAD.setdefault(table, {}), (label, backbone.vocabulary.name)
+    if key not in known:  # a server would else solve this for every request
+        known[key] = _spread(table, label, backbone)
+    return known[key]
+
+
+def _spread(table: ScoreTable, label: str, backbone: Backbone) -> NDArray[np.float64]:
     own = evidence(table, label)
     if table.counts is None:
         return own
