@@ -15,7 +15,7 @@ import transformers
 import dlmsteer
 from benchmarks.paper import LENGTH, RELEASED_BATCH, plain_rate
 from dlmsteer.backbones.hardware import cpu_has_bfloat16
-from dlmsteer.backbones.quantising import cpu_has_int8
+from dlmsteer.backbones.quantising import _Int8Linear, cpu_has_int8
 from dlmsteer.defaults import MODEL
 from tests import tiny
 
@@ -43,13 +43,15 @@ def seconds(model, prompts, length=LENGTH, **settings):
 
 
 def peak_operations():
-    """Return the best rate of a large int8 matrix product, or of a float one on a CPU with no VNNI."""
-    int8 = cpu_has_int8()
-    matrix = torch.randint(-99, 99, (2048, 2048), dtype=torch.int8 if int8 else torch.float32)
+    """Return the best rate of a large matrix product, in int8 where `fast` uses that."""
+    linear = torch.nn.Linear(2048, 2048, bias=False).requires_grad_(False)
+    product, matrix = linear, linear.weight
+    if cpu_has_int8():
+        product, matrix = _Int8Linear(linear).multiply, matrix.byte()
     times = []
     for _ in range(10):
         start = time.perf_counter()
-        (torch._int_mm if int8 else torch.mm)(matrix, matrix.T)
+        product(matrix)
         times.append(time.perf_counter() - start)
     return 2 * 2048**3 / min(times)
 
@@ -105,14 +107,17 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         name = random_llada(folder) if options.model == "random-llada" else options.model
         model = dlmsteer.load(name, device="cpu")
-        print(f"{torch.get_num_threads()} threads, bfloat16: {cpu_has_bfloat16()}, VNNI: {cpu_has_int8()}")
+        print(f"{torch.get_num_threads()} threads, bfloat16: {cpu_has_bfloat16()}, int8: {cpu_has_int8()}")
         for int8 in (False, True):  # warm up
             seconds(model, PROMPTS[0], 4, int8=int8)
         if options.memory:
             memory(model)
         steering = dlmsteer.load_attribute("sentiment", model)["positive"]
-        as_released = dlmsteer.load(name, device="cpu", dtype="float32")
-        released, plain = (plain_rate(each, steering, RELEASED_BATCH) for each in (as_released, model))
+        in_float32 = model._backbone.module.dtype == torch.float32
+        as_released = model if in_float32 else dlmsteer.load(name, device="cpu", dtype="float32")
+        released = plain = plain_rate(as_released, steering, RELEASED_BATCH)
+        if as_released is not model:
+            plain = plain_rate(model, steering, RELEASED_BATCH)
         print(f"plain loop at batch {RELEASED_BATCH}: {released:.2f} tokens/s as released, {plain:.2f} in our dtype")
         techniques(model, released, plain)
         slow, quick = LENGTH / plain_rate(as_released, steering, 1), seconds(model, PROMPTS[0])

@@ -33,3 +33,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def download(*columns: Tensor) -> Tensor:
     """Fetch vectors of one length in one transfer, as rows of float32, which holds any token id exactly."""
     return torch.stack([column.float() for column in columns]).cpu()
+
+
+def largest_size(rows: Tensor) -> Tensor:
+    """Return the largest magnitude in each row, as a column, without the copy that `abs` makes."""
+    return rows.amax(dim=-1, keepdim=True).maximum(rows.amin(dim=-1, keepdim=True).neg_())

@@ -5,7 +5,7 @@ import torch
 
 import dlmsteer
 from dlmsteer.backbones.cache import BlockCache
-from dlmsteer.backbones.quantising import cpu_has_int8
+from dlmsteer.backbones.quantising import _Int8Linear, cpu_has_int8
 from dlmsteer.diffusion import masked
 from dlmsteer.tasks import running
 
@@ -47,7 +47,8 @@ def test_fast_rows_do_not_depend_on_their_batch(any_model):
 
 
 def test_a_refresh_as_long_as_the_text_changes_nothing(any_model):
-    options = {"cache": True, "max_new_tokens": 16, "block_size": 4, "lookahead": 2}
+    """Blocks are of two, since from a third step on a refresh window skips the block's older tokens."""
+    options = {"cache": True, "max_new_tokens": 16, "block_size": 2, "lookahead": 2}
     assert texts(any_model.generate(PROMPTS, refresh=99, **options)) == texts(any_model.generate(PROMPTS, **options))
 
 
@@ -61,6 +62,7 @@ def test_work_grows_linearly_with_a_refresh_window(model, monkeypatch):
     monkeypatch.setattr(BlockCache, "select", counted)
     model.generate("I", max_new_tokens=200, refresh=8)
     assert max(widths) == 8 + 4 + 3 + 1  # recent tokens, the block, the lookahead and [SEP]
+    assert widths[5:8] == [4, 3, 2]  # within a block, its masks and the token just written
 
 
 @pytest.mark.parametrize("kind", ["modernbert", "llada", "dream"])
@@ -101,7 +103,7 @@ def test_batches_keep_to_a_token_budget(model):
     assert [len(batch) for batch in batches] == [409, 91, 1, 1]
 
 
-@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no VNNI")
+@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
 def test_int8_is_close_and_leaves_the_model_as_it_was(any_model):
     backbone = any_model._backbone
     tokens = torch.tensor([backbone.vocabulary.encode("The food was great")])
@@ -111,6 +113,13 @@ def test_int8_is_close_and_leaves_the_model_as_it_was(any_model):
     assert not torch.equal(rough, before)
     assert torch.corrcoef(torch.cat([rough, before]))[0, 1] > 0.98
     assert any_model.generate("I", preset="fast", max_new_tokens=4)[0].error is None
+
+
+@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
+def test_int8_does_not_overflow_on_the_largest_values():
+    linear = torch.nn.Linear(64, 64, bias=False).requires_grad_(False)
+    linear.weight.fill_(1)
+    assert _Int8Linear(linear)(torch.ones(3, 64)).flatten().tolist() == pytest.approx([64] * 192, rel=1e-4)
 
 
 def test_weights_can_be_quantised_as_they_load(checkpoint):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dlmsteer.backbones.cache import ATTENTION, BlockCache
-from dlmsteer.backbones.quantising import cpu_has_int8, int8_twin
+from dlmsteer.backbones.quantising import int8_twin
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError
 from dlmsteer.settings import Settings
@@ -19,8 +19,8 @@ PACED: Mapping[str, Any] = {
     "pace": 0.9,
     "floor": 0.002,
     "guide_method": "exact",
-    "guide_candidates": 8,
-    "guide_contrast": 1.0,
+    "guide_candidates": 4,
+    "guide_contrast": 0.1,
     "guide_strength": 1.0,
 }
 
@@ -119,10 +119,9 @@ class Backbone(ABC):
 
     @cached_property
     def int8(self) -> "Backbone":
-        """This model in int8, where that is faster: on a CPU with VNNI. Elsewhere, itself."""
-        if self.device.type != "cpu" or not cpu_has_int8() or getattr(self.module, "is_quantized", False):
-            return self
-        return type(self)(int8_twin(self.module, self.layers), self.vocabulary)
+        """This model in int8, where that is faster: on an x86 CPU. Elsewhere, itself."""
+        twin = int8_twin(self.module)
+        return self if twin is self.module else type(self)(twin, self.vocabulary)
 
     def new_cache(self, capacity: int) -> BlockCache:
         """Return an empty cache for up to `capacity` columns."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dlmsteer.errors import InputError, require_extra
+from dlmsteer.tensors import largest_size
 
 QUANTISED = ("int8", "int4")
 
@@ -25,17 +26,21 @@ def storage_scheme(dtype: str, device: torch.device) -> Any:
 
 
 def cpu_has_int8() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx2_supported()
 
 
-def int8_twin(module: Any, layers: torch.nn.ModuleList) -> Any:
-    """Return a copy whose transformer blocks multiply in int8. It shares all other weights with `module`."""
-    path = next(name for name, each in module.named_modules() if each is layers)
+def int8_twin(module: Any) -> Any:
+    """Return a copy whose blocks and vocabulary projection multiply in int8, or `module` where that is no faster.
+
+    The two share all other weights.
+    """
+    if module.device.type != "cpu" or not cpu_has_int8() or getattr(module, "is_quantized", False):
+        return module
     twin = copy.deepcopy(module, {id(each): each for each in chain(module.parameters(), module.buffers())})
-    blocks = twin.get_submodule(path)
-    for name, part in list(blocks.named_modules()):
-        if isinstance(part, torch.nn.Linear):
-            blocks.set_submodule(name, _Int8Linear(part))
+    blocks = {part for each in twin.modules() if isinstance(each, torch.nn.ModuleList) for part in each.modules()}
+    for name, part in list(twin.named_modules()):
+        if isinstance(part, torch.nn.Linear) and (part in blocks or part is twin.get_output_embeddings()):
+            twin.set_submodule(name, _Int8Linear(part))
     return twin
 
 
@@ -48,23 +53,25 @@ class _Int8Linear(torch.nn.Module):
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
         weight = linear.weight.float()
-        self.bias, self._scales = linear.bias, _scales(weight)[:, 0]
+        # Without VNNI, pairs of products are added in 16 bits, which only 7-bit weights cannot overflow.
+        self.bias, self._scales = linear.bias, _scales(weight, 127 if torch.cpu._is_vnni_supported() else 64)[:, 0]
         self._packed = torch.ops.onednn.qlinear_prepack((weight / self._scales[:, None]).round_().char(), None)
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scales = _scales(inputs)
-        unsigned = (inputs / scales).add_(128.5).byte()  # the cast rounds down
-        weights = self._packed, self._scales, self._zeros
-        product = torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 128, *weights, None, 1.0, 0, inputs.dtype, "none", [], ""
-        )
+        scales = _scales(inputs, 127)
+        unsigned = (inputs / scales).add_(128.5).int().byte()  # rounds down, and is faster than one cast
+        product = self.multiply(unsigned, inputs.dtype)
         product *= scales.to(product.dtype)
         return product if self.bias is None else product.add_(self.bias)
 
+    def multiply(self, unsigned: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        weights = self._packed, self._scales, self._zeros
+        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 128, *weights, None, 1.0, 0, dtype, "none", [], "")
 
-def _scales(rows: Tensor) -> Tensor:
-    return rows.abs().amax(dim=-1, keepdim=True).float().clamp(min=1e-20) / 127
+
+def _scales(rows: Tensor, largest: int) -> Tensor:
+    return largest_size(rows).float().clamp_(min=1e-20).div_(largest)
 
 
 def compile_feed_forward(layers: torch.nn.ModuleList) -> None:

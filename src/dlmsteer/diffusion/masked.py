@@ -27,6 +27,7 @@ class MaskedRun(Run):
         self.may_stop = self.editable.cumsum(dim=1) > self.settings.min_new_tokens
         self._cache: BlockCache | None = None
         self._cached = torch.empty(0)  # the rows that the cache holds
+        self._cached_masks = self.open.clone()  # what was open at each row's last pass
 
     def __iter__(self) -> Iterator[Step]:
         for block in range(max(map(len, self.plans))):
@@ -43,7 +44,7 @@ class MaskedRun(Run):
             layout, attention = true_indexes(visible[rows])  # the position in each input column
             active, waiting = (each[rows].gather(1, layout) & attention for each in (block, waiting))
             if self.settings.cache:
-                self._plan_pass(rows, active, attention, first=number == 0, revising=turn > 0)
+                self._plan_pass(rows, layout, active, attention, first=number == 0, revising=turn > 0)
             owners, columns = waiting.nonzero(as_tuple=True)
             done = self.written[rows].sum(dim=1)
             share = torch.zeros_like(done) if turn else done / self.editable[rows].sum(dim=1)
@@ -61,17 +62,22 @@ class MaskedRun(Run):
     def _unfinished(self) -> Tensor:
         return self.running & ~self.broken & (self.open & ~self.ended).any(dim=1)
 
-    def _plan_pass(self, rows: Tensor, active: Tensor, attention: Tensor, *, first: bool, revising: bool) -> None:
-        """A block's first pass refreshes the cache, and the others compute only the block.
+    def _plan_pass(
+        self, rows: Tensor, layout: Tensor, active: Tensor, attention: Tensor, *, first: bool, revising: bool
+    ) -> None:
+        """A block's first pass refreshes the cache. The others compute the block, or under `refresh` only its masks.
 
         A refresh covers the masks together with the text, since a two-way model's keys depend on what follows.
         """
-        recent = self.settings.refresh
+        recent, masks = self.settings.refresh, self._cached_masks[rows].gather(1, layout) & attention
+        self._cached_masks[rows] = self.open[rows]
         if self._cache is None or (first and (revising or not recent)):
             self._cache, self._cached, wanted = self.backbone.new_cache(self.tokens.shape[1]), rows, attention
-        else:
+        elif first:
             since = active.byte().argmax(dim=1, keepdim=True) - recent
-            wanted = attention & (torch.arange(attention.shape[1]) >= since) if first else active
+            wanted = masks | attention & (torch.arange(attention.shape[1]) >= since)
+        else:
+            wanted = active & masks if recent else active
         self._cache.select(torch.searchsorted(self._cached, rows), wanted, attention)
 
     def _commit(self, view: View, there: View, logits: Tensor, quota: Tensor) -> Step:

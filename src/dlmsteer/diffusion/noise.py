@@ -1,6 +1,6 @@
 """Random numbers that are a pure function of a row's seed, a position and a token.
 
-With no generator state, a row's draws cannot depend on its batch-mates, on the device or on what ran before.
+With no generator state, a row's draws cannot depend on its batch-mates or on what ran before.
 """
 
 import hashlib

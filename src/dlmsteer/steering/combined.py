@@ -12,7 +12,7 @@ from torch import Tensor
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.settings import Settings
 from dlmsteer.steering.base import Control, Spot, Steering, View
-from dlmsteer.tensors import min_max
+from dlmsteer.tensors import largest_size, min_max
 
 _EXTRA_WEIGHT = 0.4
 
@@ -108,8 +108,9 @@ def _chances(steering: Steering, row: Sequence[Steering], settings: Settings) ->
 def _limited(logits: Tensor, bias: Tensor, floor: float) -> Tensor:
     """Keep steered text plausible: boost no token under the floor, and give the model's own view more weight.
 
-    The extra weight pays back the perplexity that cues cost. It shrinks to nothing with the bias.
+    The extra weight pays back the perplexity that cues cost. It shrinks to nothing with the bias, which is overwritten.
     """
     below_best = logits - logits.amax(dim=1, keepdim=True)
-    extra = _EXTRA_WEIGHT * bias.abs().amax(dim=1, keepdim=True).clamp(max=1)
-    return below_best * (1 + extra) + torch.where(below_best < math.log(floor), bias.clamp(max=0), bias)
+    extra = _EXTRA_WEIGHT * largest_size(bias).clamp(max=1)
+    implausible = (below_best < math.log(floor)).logical_and_(bias > 0)
+    return below_best.mul_(1 + extra).add_(bias.masked_fill_(implausible, 0))
