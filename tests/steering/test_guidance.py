@@ -110,6 +110,7 @@ def test_several_guides_add_up_or_take_turns(denoiser, trained, monkeypatch):
 def test_a_guide_with_another_tokenizer_moves_every_family(any_model, checkpoint, method):
     def confidence(label):
         options = {"guide_method": method, "guide_strength": 2000 if method == "gradient" else 20, "revisions": 1}
+        options |= {"pace": 0, "guide_candidates": 16}  # a random classifier has no cues to propose
         guide = f"{checkpoint('foreign-classifier')}={label}"
         results = any_model.generate("The", guide=guide, max_new_tokens=5, samples=6, trace=True, **options)
         return [result.text for result in results], sum(result.frames[-1].confidence for result in results) / 6
@@ -119,9 +120,23 @@ def test_a_guide_with_another_tokenizer_moves_every_family(any_model, checkpoint
     assert method != "exact" or high > low
 
 
+def test_a_classifiers_cues_are_the_words_that_it_learnt(denoiser, trained):
+    backbone = denoiser("masked")._backbone
+    for spec, label in [("good", "good"), ("bad", "bad"), ("good@-1", "bad")]:
+        [guide] = Guides().resolve(f"{trained('guide')}={spec}")
+        best = guide.cues(backbone).topk(2).indices
+        assert {backbone.vocabulary.texts[token].strip() for token in best} <= {*toy.WORDS[label]}
+
+
+def test_a_guide_outside_its_window_changes_nothing(model, checkpoint):
+    options = {"max_new_tokens": 6, "samples": 4}
+    guided = model.generate("The", guide=f"{checkpoint('classifier')}=positive", guide_start=1, **options)
+    assert [each.text for each in guided] == [each.text for each in model.generate("The", **options)]
+
+
 def test_the_guide_reads_no_instructions(load_tiny, checkpoint, monkeypatch):
     model, seen, read = load_tiny("llada"), [], Reader.hard_logits
-    monkeypatch.setattr(Reader, "hard_logits", lambda self, texts: seen.extend(texts) or read(self, texts))
+    monkeypatch.setattr(Reader, "hard_logits", lambda self, texts, int8: seen.extend(texts) or read(self, texts))
     guide = f"{checkpoint('classifier')}=positive"
     model.generate("Tell me about the food", guide=guide, max_new_tokens=3)
     assert max(map(len, seen)) <= 3

@@ -14,10 +14,13 @@ from dlmsteer.backbones.classifier import Classifier
 from dlmsteer.backbones.hardware import trainable_attention
 from dlmsteer.names import choose
 from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Control, Steering, View
+from dlmsteer.steering.base import Control, Spot, Steering, View
+from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 from dlmsteer.steering.reading import Reader
 from dlmsteer.steering.specs import parse_spec
 
+_PROBES = 96, 6  # texts, and tokens in each
+_CUBE = 6.0  # makes a token at 3.5 standard deviations weigh 7, as a table's strong cue does
 _READERS: WeakKeyDictionary[Backbone, dict[Classifier, Reader]] = WeakKeyDictionary()
 
 
@@ -46,8 +49,27 @@ class Guidance(Steering):
         return (rest, own) if self.away else (own, rest)
 
     def bind(self, backbone: Backbone, settings: Settings) -> Control:
-        kind = {"gradient": _Gradient, "first-order": _FirstOrder, "exact": _Exact}[settings.guide_method]
-        return kind(self, self.reader(backbone), settings)
+        reader = self.reader(backbone)
+        if settings.guide_method != "exact":
+            return (_Gradient if settings.guide_method == "gradient" else _FirstOrder)(self, reader, settings)
+        if not (settings.pace and (strength := settings.guide_strength if self.strength is None else self.strength)):
+            return _Exact(self, reader, settings)
+        proposer = PacedBias(self.cues(backbone), AUTOMATIC_STRENGTH * strength, settings.pace, backbone)
+        return _Proposed(self, reader, settings, proposer)
+
+    def cues(self, backbone: Backbone) -> Tensor:
+        """Return weights [vocab] like a table's, from how the classifier leans on texts of random tokens.
+
+        Only the tails of that ranking are real cues, so it is cubed.
+        """
+        reader = self.reader(backbone)
+        if self.target not in reader.cues:
+            tokens = backbone.bans.isfinite().nonzero()[:, 0]
+            draws = torch.randint(len(tokens), _PROBES, generator=torch.Generator().manual_seed(0))
+            leanings = reader.leanings(tokens[draws], lambda logits: torch.sub(*self.log_chances(logits)))
+            spread, mean = torch.std_mean(leanings[tokens])
+            reader.cues[self.target] = (((leanings - mean) / spread).nan_to_num() ** 3 / _CUBE).clamp(-8, 8)
+        return reader.cues[self.target]
 
 
 @dataclass
@@ -151,7 +173,8 @@ class _Gradient(_Differentiating):
             chances = (values + shift).softmax(dim=1)
             self.last = self.gradient(view, rows, (chances[:, None].to(table.dtype) @ vectors)[:, 0])
             gains = (self.last[view.owners, view.positions][:, None] @ vectors.mT)[:, 0].float()
-            shift += strength * chances * (gains - (chances * gains).sum(dim=1, keepdim=True))
+            gains *= chances
+            shift.addcmul_(strength, gains.addcmul_(chances, gains.sum(dim=1, keepdim=True), value=-1))
         return shift if ids is None else torch.zeros_like(logits).scatter_(1, ids, shift)
 
 
@@ -174,6 +197,8 @@ class _Exact(_Guiding):
         strength = self.strength(view, used)[view.owners]
         values, ids = logits.topk(min(self.settings.guide_candidates or logits.shape[1], logits.shape[1]))
         tried = values.isfinite() & (strength > 0)[:, None]
+        tried &= values.softmax(dim=1) >= self.settings.floor
+        tried &= tried.sum(dim=1, keepdim=True) > 1
         if not tried.any():
             return logits
         gains = torch.full_like(values, torch.inf).masked_scatter(tried, self.scores(view, ids, tried))
@@ -187,4 +212,21 @@ class _Exact(_Guiding):
         tokens = view.tokens[owners].index_put(where, ids[place, rank])
         readable = view.readable[owners].index_put(where, tried.new_ones(()))
         texts = [[token for token in row if token >= 0] for row in tokens.masked_fill(~readable, -1).tolist()]
-        return self.objective(self.reader.hard_logits(texts))
+        return self.objective(self.reader.hard_logits(texts, int8=self.settings.int8))
+
+
+@dataclass
+class _Proposed(_Exact):
+    """The classifier's own cues propose tokens, and it chooses among them in context.
+
+    Choosing alone yields neutral text that happens to satisfy it, since the likeliest tokens seldom hold a cue.
+    """
+
+    proposer: PacedBias
+    vetoes = True
+
+    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
+        return self.proposer.bias(view, used, logits) * (self.strength(view, used) > 0)[view.owners, None]
+
+    def allows(self, token: int, spot: Spot) -> bool:
+        return self.proposer.allows(token, spot)

@@ -1,6 +1,8 @@
 """How a classifier reads a denoiser's text: as soft embeddings for gradients, or as real tokens for scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
+from functools import cached_property
 from itertools import accumulate, chain
 
 import torch
@@ -9,6 +11,8 @@ from torch.nn.functional import embedding_bag, pad
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.classifier import Classifier
+from dlmsteer.backbones.hardware import trainable_attention
+from dlmsteer.backbones.quantising import int8_twin
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.tensors import true_indexes
 
@@ -24,6 +28,7 @@ class Reader:
         self._opening, self._closing = self._own.frame
         self._room = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
         self._weights = self._model.get_input_embeddings().weight
+        self.cues: dict[str, Tensor] = {}  # by target, kept for `Guidance.cues`
         table = self._weights if self._shared else self._bridge()
         self.table = pad(table, (0, 0, 0, backbone.width - len(table)))  # [the denoiser's vocab, hidden]
 
@@ -43,9 +48,22 @@ class Reader:
         inputs = inputs.gather(1, columns[:, :, None].expand(-1, -1, inputs.shape[2]))
         return self._model(inputs_embeds=inputs, attention_mask=attention.long()).logits.float()
 
-    def hard_logits(self, texts: Sequence[Sequence[int]]) -> Tensor:
+    def hard_logits(self, texts: Sequence[Sequence[int]], *, int8: bool = False) -> Tensor:
         """Classify texts of the denoiser's tokens. Under another tokenizer they are spelt out and encoded again."""
         if not self._shared:
             texts = self._own.encode_all([self._source.decode(text).strip() for text in texts])
         ids = [[*self._opening, *text[-self._room :], *self._closing] for text in texts]
-        return self.classifier.encoded_logits({"input_ids": ids}).to(self.table.device)
+        return (self._int8 if int8 else self.classifier).encoded_logits({"input_ids": ids}).to(self.table.device)
+
+    @cached_property
+    def _int8(self) -> Classifier:
+        twin = copy(self.classifier)
+        twin.model = int8_twin(self._model)
+        return twin
+
+    def leanings(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return what each token adds to the `objective` of the logits, by its mean gradient over `texts`."""
+        with torch.enable_grad(), trainable_attention(texts.device):
+            embeddings = self.table[texts].requires_grad_()
+            total = objective(self.soft_logits(embeddings, torch.ones_like(texts, dtype=torch.bool))).sum()
+            return (self.table @ torch.autograd.grad(total, embeddings)[0].mean(dim=(0, 1))).float()
