@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.diffusion.jobs import Job, filling
 from dlmsteer.errors import InputError
 from dlmsteer.settings import Settings
 from dlmsteer.steering.base import Control, Spot, Steering
+from dlmsteer.tasks.probing import Probe, ask
 from dlmsteer.tasks.results import Commit
 from dlmsteer.tasks.running import NAN_ERROR, Runner
-from dlmsteer.tensors import padded
 
 _FIT_CONTEXT = 8  # tokens read on each side when measuring a fit, which is a local matter and most of the cost
+_OFFERS_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Gap:
     seed: tuple[int, ...]
     hint: Sequence[int] = ()  # read before the text while writing, but not while measuring the fit
     accepts: Callable[[int], bool] = lambda token: True
+    offers: Sequence[int] = ()  # words of one token, of which the likeliest become candidates too
     present: Sequence[int] | None = None  # what stands in the gap now, to be measured as the first candidate
 
 
@@ -56,7 +58,7 @@ class Filler:
         errors: dict[int, InputError] = {}
         for number, gap in enumerate(gaps):
             try:
-                self.runner.check_fit(self._job(gap, max(len(gap.present or ()), *gap.lengths)))
+                self.runner.check_fit(self._job(gap, max([len(gap.present or ()), *gap.lengths])))
             except InputError as error:
                 errors[number] = error
         fitting = [gap for number, gap in enumerate(gaps) if number not in errors]
@@ -70,7 +72,19 @@ class Filler:
         for number, outcome in sorted(replace(self.runner, trace=True).run([job for _, job in jobs])):
             tokens = [token for token in outcome.draft if token is not None]
             found[jobs[number][0]].append(Fill(tokens, outcome.trace or (), math.nan if outcome.error else 0))
+        offering = [(gap, fills) for gap, fills in zip(gaps, found, strict=True) if gap.offers]
+        for number, log_chances in ask([Probe([*g.hint, *g.before], g.after) for g, _ in offering], self.runner):
+            gap, fills = offering[number]
+            fills += self._offered(gap, log_chances)
         return found
+
+    def _offered(self, gap: Gap, log_chances: Tensor) -> Iterator[Fill]:
+        """The hint makes the model copy what is present, so that is set aside."""
+        log_chances[list(gap.present or ())[:1]] = -math.inf
+        chances = log_chances.softmax(dim=0)
+        for token in sorted(gap.offers, key=lambda token: -chances[token])[:_OFFERS_KEPT]:
+            text, chance = self.runner.backbone.vocabulary.texts[token], float(chances[token])
+            yield Fill([token], [Commit(step=0, position=0, token=text, probability=chance, boost=0.0)])
 
     def _measure(self, gaps: Sequence[Gap], found: list[list[Fill]]) -> Iterator[list[Fill] | InputError]:
         """A fill's own probability cannot choose its length, since the model was told that. Its neighbours can."""
@@ -88,25 +102,20 @@ class Filler:
         job = filling(before, length, [*gap.after, *closing], backbone.mask_id, self.settings, steering, seed)
         return replace(job, start=len(opening) + len(gap.hint))
 
-    @torch.no_grad()
     def _fits(self, pairs: Sequence[tuple[Gap, Fill]]) -> list[float]:
-        backbone = self.runner.backbone
-        opening, closing = backbone.frame(chat=False)
-        probes = []  # each is a pair's number, its tokens, and the column to hide
+        hidden = []  # each is a pair's number, a neighbour of its fill, and the tokens around that
         for number, (gap, fill) in enumerate(pairs):
-            before = [*opening, *gap.before[-_FIT_CONTEXT:]]
-            tokens, start = [*before, *fill.tokens, *gap.after[:_FIT_CONTEXT], *closing], len(before)
-            sides = [start - 1] * bool(gap.before) + [start + len(fill.tokens)] * bool(gap.after)
-            probes += [(number, tokens, column) for column in sides if tokens[column] != backbone.mask_id]
+            before = gap.before[-_FIT_CONTEXT:]
+            tokens = [*before, *fill.tokens, *gap.after[:_FIT_CONTEXT]]
+            hidden += [
+                (number, tokens[column], Probe(tokens[:column], tokens[column + 1 :]))
+                for column in (len(before) - 1, len(before) + len(fill.tokens))
+                if 0 <= column < len(tokens) and tokens[column] != self.runner.backbone.mask_id
+            ]
         fits = [0.0] * len(pairs)
-        for batch in self.runner.batches(probes, lambda probe: len(probe[1])):
-            numbers, texts, hidden = zip(*batch, strict=True)
-            inputs = padded(texts, -1).to(backbone.device)
-            place = torch.arange(len(texts), device=backbone.device), inputs.new_tensor(hidden)
-            truth, inputs[place] = inputs[place], backbone.mask_id
-            chances = backbone.logits(inputs.clamp(min=0), inputs >= 0, *place).log_softmax(dim=1)
-            for number, chance in zip(numbers, chances[place[0], truth].tolist(), strict=True):
-                fits[number] += chance
+        for index, log_chances in ask([probe for *_, probe in hidden], self.runner):
+            number, truth, _ = hidden[index]
+            fits[number] += float(log_chances[truth])
         return fits
 
 

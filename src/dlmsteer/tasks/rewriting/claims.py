@@ -19,14 +19,18 @@ _GRAMMAR = """
     am is are was were be been being do does did have has had can could may might must shall should will would
     and or but if unless because so than then while although though whether until since except
     all any some each every both either few many much more most less least only always often also too again still
+    im ive youre youve theyre hes shes thats whats whos theres
     yes true false right wrong same other another
     of to in on at by for from with about as into over under up down out off before after between against
+    behind beside beyond above below through during within among toward towards once
 """
 # Toxic corpora mention these often, so tables score them as toxic. To name a group is a claim, not a tone.
 _GROUPS = """
     man men woman women male female girl girls boy boys gay gays lesbian lesbians bisexual homosexual homosexuals
     queer trans transgender black blacks white whites asian muslim muslims jew jews jewish christian christians
 """
+# These claim next to nothing, so they may take an insult's place.
+STAND_INS = [" person", " people", " individual", " thing", " things", " stuff", " really"]
 _CLAIM_WORDS = frozenset((_GRAMMAR + _GROUPS).split())
 
 

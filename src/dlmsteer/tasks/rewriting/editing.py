@@ -12,13 +12,16 @@ from dlmsteer.tasks.filling import Fill, Filler, Gap
 from dlmsteer.tasks.results import Commit, extend_trace
 from dlmsteer.tasks.rewriting.claims import NEGATION, carries_claim
 from dlmsteer.tasks.rewriting.goal import Goal
+from dlmsteer.tasks.rewriting.markers import is_marker
 from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, flatten
 
 _ENOUGH = 3.5  # the evidence, in nats, at which a sentence is left alone
 _STRONG = -1.5  # a word at or under this is edited even in a sentence that has enough
 _WORTH = 3.2  # the nats of fluency that one of evidence is worth
-_EDIT = 4.0  # the nats that a reversing edit costs, for each token that it writes
-_DELETION = 3.0  # the nats that dropping a mild word costs a change of tone, since the text then says less
+_EDIT = 2.0  # the nats that a reversing edit costs, for each token that it writes
+_CUE = 2.0  # the evidence from which one word makes a reversal's point
+_FORCED = 0.25  # the share of the steering's boost to a reversing edit that counts against it
+_DELETION = 3.0  # the nats that dropping a word costs a change of tone, since the text then says less
 
 
 @dataclass
@@ -37,12 +40,17 @@ class Draft:
         weights = self.goal.weigh(self.pieces)
         if self.error or (sum(weights) + self.goal.margin(self.pieces) >= _ENOUGH and min(weights) > _STRONG):
             return None
-        weights = self.goal.blame(self.pieces)
-        open_ = self.goal.editable(self.pieces, weights)
+        blames = self.goal.blame(self.pieces)
+        open_ = self.goal.editable(self.pieces, blames)
+        if self.goal.flip and self.trace and max(weights) >= _CUE:  # the point is made, so topics may stay
+            open_ = [
+                is_open and self.goal.is_judgement(piece, blame)
+                for is_open, piece, blame in zip(open_, self.pieces, blames, strict=True)
+            ]
         if not any(open_):
             return None
-        start = stop = min((i for i in range(len(open_)) if open_[i]), key=weights.__getitem__)
-        joins = [is_open and weight <= _STRONG for is_open, weight in zip(open_, weights, strict=True)]
+        start = stop = min((i for i in range(len(open_)) if open_[i]), key=blames.__getitem__)
+        joins = [is_open and blame <= _STRONG for is_open, blame in zip(open_, blames, strict=True)]
         while start > 0 and joins[start - 1] and "\n" not in self.pieces[start].space:
             start -= 1
         while stop + 1 < len(joins) and joins[stop + 1] and "\n" not in self.pieces[stop + 1].space:
@@ -80,19 +88,24 @@ def edit(drafts: Sequence[Draft], filler: Filler) -> None:
 
 
 def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
-    encode, pieces = filler.runner.backbone.vocabulary.encode, draft.pieces
+    """A reversal is written freely. A change of tone only picks or drops a word, or else it would invent content."""
+    encode, pieces, goal = filler.runner.backbone.vocabulary.encode, draft.pieces, draft.goal
     old, before = flatten(pieces[span]).strip(), flatten(pieces[: span.start]).strip()
-    words = span.stop - span.start
+    words = [piece.text for piece in pieces[span]]
     # Having read the original, the model offers words that play the same part in the sentence.
-    hint = f"{flatten(pieces).strip()} {'The opposite is true:' if draft.goal.flip else 'In other words:'}"
+    hint = f"{flatten(pieces).strip()} {'The opposite is true:' if goal.flip else 'In other words:'}"
+    texts, said = filler.runner.backbone.vocabulary.texts, set(_content(pieces))
+    must_go = not goal.flip and goal.must_go(pieces, span)
+    may_drop = must_go or is_marker(pieces, span)
     return Gap(
         before=encode(f" {before}") if before else [],
         after=encode(flatten(pieces[span.stop :])),
-        lengths=sorted({0, 1, 2, words}),
-        steering=draft.steering if draft.goal.flip else [each for each in draft.steering if not each.label],
+        lengths=sorted({0, 1, 2, len(words)}) if goal.flip else [0] * may_drop,
+        steering=draft.steering,
         seed=(*draft.seed, len(draft.trace), span.start),
         hint=encode(hint),
-        accepts=lambda token: draft.goal.may_write(token, old),
+        accepts=lambda token: goal.lexicon.may_write(token, words) and texts[token].strip().lower() not in said,
+        offers=[] if goal.flip else goal.lexicon.substitutes(words, vague=must_go),
         present=encode(f" {old}"),
     )
 
@@ -100,7 +113,6 @@ def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
 def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
     goal, old = draft.goal, draft.pieces.copy()
     old[span] = [replace(piece, tried=True) for piece in old[span]]
-    mild = min(goal.weigh(old)[span]) > _STRONG
 
     def merit(fill: Fill, pieces: Sentence) -> float:
         negations = len(NEGATION.findall(flatten(pieces))) - len(NEGATION.findall(flatten(old)))
@@ -111,9 +123,10 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
         weights = [*goal.weigh(pieces), goal.margin(pieces)]
         score = fill.fit + fill.steered + _WORTH * sum(min(weight, 0) for weight in weights)
         if not goal.flip:  # rewarding cues would put words in the writer's mouth
-            return score - _DELETION * (mild and not fill.tokens)
-        cost = 0 if pieces is old else _EDIT * max(1, len(fill.tokens))
-        return score - cost + _WORTH * min(sum(max(weight, 0) for weight in weights), _ENOUGH)
+            return score - _DELETION * (not (fill.tokens or is_marker(old, span)))
+        if pieces is not old:
+            score -= _EDIT * max(1, len(fill.tokens)) + _FORCED * max(0, fill.steered - fill.unsteered)
+        return score + _WORTH * min(sum(max(weight, 0) for weight in weights), _ENOUGH)
 
     decode = filler.runner.backbone.vocabulary.decode
     options = [(fills[0], old), *((fill, draft.replaced(span, decode(fill.tokens).strip())) for fill in fills[1:])]
@@ -130,8 +143,12 @@ def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler
         extend_trace(draft.trace, [edited])
 
 
+def _content(pieces: Sentence) -> list[str]:
+    return [piece.text.lower() for piece in pieces if piece.text.isalpha() and not carries_claim(piece.text)]
+
+
 def _stutters(pieces: Sentence) -> int:
     """Count the words that follow themselves, and those with content that come twice."""
     words = [piece.text.lower() for piece in pieces]
-    content = [word for word in words if word.isalpha() and not carries_claim(word)]
+    content = _content(pieces)
     return sum(a == b for a, b in pairwise(words)) + len(content) - len(set(content))

@@ -1,31 +1,30 @@
-"""What a rewrite aims at: which words speak against the target, and what may take their place."""
+"""What a rewrite aims at: how far a sentence is from the target, and which of its words may change."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
-from dlmsteer.backbones.base import Backbone
 from dlmsteer.names import fold
 from dlmsteer.steering.bans import WordBan
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guidance
-from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, carries_claim
+from dlmsteer.tasks.rewriting.claims import NEGATION, carries_claim
+from dlmsteer.tasks.rewriting.lexicon import Lexicon
 from dlmsteer.tasks.rewriting.pieces import Piece, flatten
-from dlmsteer.tasks.rewriting.spreading import spread_evidence
+from dlmsteer.tasks.running import Runner
 from dlmsteer.words import tidy
 
 # Evidence is in nats for the target.
 AGAINST = -0.8  # a word at or under this may be edited
 GLARING = -2.0  # a word at or under this puts a text off target, whatever else it says
-_FAINT = 0.4  # weaker evidence is mostly topic and grammar, and would add up to outvote the real cues
-_USUAL_STRENGTH = 0.5  # a larger λ scales the evidence up, so that more words are edited
+_PLAIN = -3.0  # a word at or under this is a judgement, whatever its opposites
+_SURE = -4.5  # a word at or under this must go, whatever its synonyms
 _BANNED = -1000.0
 
 
 class Goal:
-    def __init__(self, steering: Sequence[Steering], backbone: Backbone, flip: bool | None) -> None:
+    def __init__(self, steering: Sequence[Steering], runner: Runner, flip: bool | None) -> None:
         """`flip` says whether claims may be reversed. None allows it for an attribute of positive and negative."""
         biases = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
         self.bans = [each.pattern for each in steering if isinstance(each, WordBan)]
@@ -34,17 +33,11 @@ class Goal:
         classes = [*(bias.table.classes for bias in biases), *(guide.classifier.labels for guide in self._guides)]
         polar = any({"positive", "negative"} <= {*map(fold, names)} for names in classes)
         self.flip = polar if flip is None else flip
-        self._vocabulary = backbone.vocabulary
-        scaled = (
-            bias.signed(_USUAL_STRENGTH) / _USUAL_STRENGTH * spread_evidence(bias.table, bias.label, backbone)
-            for bias in biases
-        )
-        self._tokens = sum(scaled, np.zeros(backbone.vocabulary.size))
-        self._words: dict[str, float] = {}
+        self.lexicon = Lexicon(biases, runner, flip=self.flip)
 
     def weigh(self, pieces: Sequence[Piece]) -> list[float]:
         """Return each piece's evidence. Punctuation and protected words have none, since they will not change."""
-        weights = [0 if piece.protected else self._word(flatten([piece]).strip()) for piece in pieces]
+        weights = self.lexicon.weigh(["" if piece.protected else flatten([piece]).strip() for piece in pieces])
         texts = [tidy(piece.space + piece.text) for piece in pieces]
         starts = np.cumsum([0, *map(len, texts)])
         for match in (match for ban in self.bans for match in ban.finditer("".join(texts))):
@@ -83,29 +76,17 @@ class Goal:
         open_, negated = [], False
         for piece, weight in zip(pieces, weights, strict=True):
             claim = carries_claim(piece.text) or (negated and weight > GLARING)
-            free = self.flip or weight == _BANNED or not claim
+            free = weight == _BANNED or not claim or (self.flip and (negated or bool(NEGATION.search(piece.text))))
             open_.append(weight <= AGAINST and free and not (piece.protected or piece.tried))
             negated = bool(NEGATION.search(piece.text))
         return open_
 
-    def may_write(self, token: int, replaced: str) -> bool:
-        """A fill is of whole words. It adds no number or claim, is not against the target, and is no respelling."""
-        spelling = self._vocabulary.texts[token]
-        text = spelling.strip()
-        if (
-            not re.fullmatch(r"[ '’][^\W\d_]{2,}| [aAI]|['’]s|,", spelling)
-            or NUMBER.search(text)
-            or self._tokens[token] <= -_FAINT
-        ):
-            return False
-        if len(text) > 2 and text[:4].lower() in [word[:4] for word in replaced.lower().split()]:
-            return False
-        return self.flip or not ((spelling != text and carries_claim(text)) or text in ("'t", "’t"))
+    def is_judgement(self, piece: Piece, weight: float) -> bool:
+        return weight <= _PLAIN or self.lexicon.is_reversible(piece.text)
 
-    def _word(self, word: str) -> float:
-        """Add up the word's tokens, as typed or in lower case, whichever the table knows better."""
-        if word not in self._words:
-            spellings = self._vocabulary.encode_all([f" {word}", f" {word.lower()}"]) if word[0].isalpha() else []
-            weight = max((float(self._tokens[ids].sum()) for ids in spellings if ids), key=abs, default=0)
-            self._words[word] = weight if abs(weight) >= _FAINT else 0
-        return self._words[word]
+    def must_go(self, pieces: Sequence[Piece], span: slice) -> bool:
+        """Say whether the span is so far against the target that a change of tone may drop it."""
+        return any(
+            weight <= _SURE or (weight <= GLARING and self.lexicon.is_tainted(piece.text))
+            for piece, weight in zip(pieces[span], self.blame(pieces)[span], strict=True)
+        )

@@ -17,6 +17,7 @@ from dlmsteer.tasks.results import Commit, Request, Result, extend_trace, failur
 from dlmsteer.tasks.rewriting.claims import NEGATION
 from dlmsteer.tasks.rewriting.editing import Draft, edit
 from dlmsteer.tasks.rewriting.goal import Goal
+from dlmsteer.tasks.rewriting.markers import best_addition
 from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, cut, flatten, join
 from dlmsteer.tasks.running import Runner
 from dlmsteer.words import tidy, word_pattern
@@ -96,7 +97,7 @@ class Rewriting(Task):
     def _passages(self, request: Request) -> Iterator[_Passage]:
         check_text(request.text)
         if (steering := tuple(request.steering)) not in self._goals:
-            self._goals[steering] = Goal(steering, self.backbone, self.flip)
+            self._goals[steering] = Goal(steering, self.runner, self.flip)
         goal = self._goals[steering]
         if self.mode == "edit" and not (goal.has_target or goal.bans or Steering in map(type, steering)):
             raise InputError("Editing needs a score table or a guide to find the words to change. Add --steer.")
@@ -151,6 +152,18 @@ class Rewriting(Task):
         for passage, number, draft in drafts:
             passage.sentences[number], passage.error = draft.pieces, passage.error or draft.error
             extend_trace(passage.trace, draft.trace)
+        for passage in passages:
+            if not (passage.error or passage.goal.flip or passage.goal.is_met(passage.pieces)):
+                self._mark(passage)
+
+    def _mark(self, passage: _Passage) -> None:
+        if addition := best_addition(passage.sentences, passage.goal, self.runner):
+            passage.sentences[addition.sentence], marker = addition.pieces, addition.pieces[addition.place]
+            [gain] = passage.goal.weigh([marker])
+            added = Commit(
+                step=0, position=0, token=marker.text, probability=addition.probability, boost=gain, replaced=""
+            )
+            extend_trace(passage.trace, [added])
 
     def _result(self, request: Request, passages: Sequence[_Passage]) -> Result:
         if error := next((passage.error for passage in passages if passage.error), None):
