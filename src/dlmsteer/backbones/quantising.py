@@ -55,7 +55,10 @@ class _Int8Linear(torch.nn.Module):
         weight = linear.weight.float()
         # Without VNNI, pairs of products are added in 16 bits, which only 7-bit weights cannot overflow.
         self.bias, self._scales = linear.bias, _scales(weight, 127 if torch.cpu._is_vnni_supported() else 64)[:, 0]
-        self._packed = torch.ops.onednn.qlinear_prepack((weight / self._scales[:, None]).round_().char(), None)
+        whole = (weight / self._scales[:, None]).round_()
+        self._packed = torch.ops.onednn.qlinear_prepack(whole.char(), None)
+        # This undoes the inputs' offset. Given that as a zero point, oneDNN would add up the weights on every call.
+        self._correction = -128 * whole.sum(dim=1) * self._scales
         self._zeros = torch.zeros(len(weight), dtype=torch.long)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -66,8 +69,8 @@ class _Int8Linear(torch.nn.Module):
         return product if self.bias is None else product.add_(self.bias)
 
     def multiply(self, unsigned: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        weights = self._packed, self._scales, self._zeros
-        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 128, *weights, None, 1.0, 0, dtype, "none", [], "")
+        weights = self._packed, self._scales, self._zeros, self._correction
+        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, 1.0, 0, dtype, "none", [], "")
 
 
 def _scales(rows: Tensor, largest: int) -> Tensor:
