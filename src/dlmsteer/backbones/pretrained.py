@@ -1,6 +1,6 @@
 """Loading and batching for the models that judge, measure and guide."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import transformers
 
 from dlmsteer.backbones.hardware import pick_device, pick_dtype
 from dlmsteer.backbones.loading import fetching
+from dlmsteer.batching import by_length
 from dlmsteer.errors import InputError, listing
 
 _BATCH_TOKENS = 1024
@@ -31,23 +32,12 @@ def load_pretrained(auto_class: Any, name: str, device: str | None, *, fast: boo
     return tokenizer, model.to(target).eval().requires_grad_(False)
 
 
-def by_length(rows: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    """Yield the rows' numbers in batches of similar length and bounded size."""
-    batch: list[int] = []
-    for number in sorted(range(len(rows)), key=lambda number: len(rows[number])):
-        if batch and (len(batch) + 1) * len(rows[number]) > _BATCH_TOKENS:
-            yield batch
-            batch = []
-        batch.append(number)
-    if batch:
-        yield batch
-
-
 def forward_all(tokenizer: Any, model: Any, encoded: Any, **options: Any) -> Iterator[tuple[list[int], Any]]:
     """Run the model over a tokenizer's unpadded output, and yield each batch's row numbers and output."""
     names = [
         name for name in ("input_ids", "token_type_ids") if name in encoded and name in tokenizer.model_input_names
     ]
-    for batch in by_length(encoded["input_ids"]):
+    ids = encoded["input_ids"]
+    for batch in by_length(range(len(ids)), lambda row: len(ids[row]), _BATCH_TOKENS):
         inputs = tokenizer.pad({name: [encoded[name][row] for row in batch] for name in names}, return_tensors="pt")
         yield batch, model(**inputs.to(model.device), **options)

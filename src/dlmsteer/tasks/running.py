@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from dlmsteer.backbones.base import Backbone
+from dlmsteer.batching import by_length
 from dlmsteer.diffusion.jobs import Job
 from dlmsteer.diffusion.masked import MaskedRun
 from dlmsteer.diffusion.revision import RevisingRun
@@ -53,14 +54,7 @@ class Runner:
             yield window
 
     def batches(self, items: Iterable[T], length: Callable[[T], int]) -> Iterator[list[T]]:
-        batch: list[T] = []
-        for item in sorted(items, key=length):
-            if len(batch) >= (self.batch_size or max(1, _BATCH_TOKENS // length(item))):
-                yield batch
-                batch = []
-            batch.append(item)
-        if batch:
-            yield batch
+        return by_length(items, length, _BATCH_TOKENS, self.batch_size)
 
     def check_fit(self, job: Job) -> None:
         if len(job.tokens) > self.backbone.window:
