@@ -1,6 +1,7 @@
 """The manual's examples, run with tiny models in the place of those that they name."""
 
 import io
+import json
 import re
 import shlex
 from pathlib import Path
@@ -15,7 +16,8 @@ from tests import servers, tiny, toy
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOT_RUN = r"dlmsteer (serve|experiment|rating|validate|evaluate)|--workers"  # these have tests with their own inputs
+NOT_RUN = r"dlmsteer (experiment|rating score)|--workers"  # these need corpora, people or Ray, and have their own tests
+TAKES_NO_MODEL = r"--model|--denoiser|train simplex|dlmsteer (evaluate|validate|rating)"
 
 
 def blocks(page, language):
@@ -35,7 +37,11 @@ def examples(write, checkpoint, monkeypatch):
         for text in texts
         for n in (1, 2)
     ]
-    write("tickets.csv", table("text,label", labelled))
+    for name in ("tickets.csv", "labelled.csv"):
+        write(name, table("text,label", labelled))
+    for target in ("positive", "negative", "elementary", "intermediate", "advanced"):
+        rows = [{"input": f"Day {day}", "output": f" was {target}", "target": target} for day in range(20)]
+        write(f"{target}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     write("articles.csv", table("text,label,article", [(*row, number) for number, row in enumerate(labelled)]))
     write(
         "reviews.csv",
@@ -49,6 +55,8 @@ def examples(write, checkpoint, monkeypatch):
     dlmsteer.fit("tickets.csv", checkpoint()).save("tone.safetensors")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What an awful place.")))
     names = {
+        "dlmsteer serve": "dlmsteer serve --port 0",
+        "dlmsteer evaluate": f"dlmsteer evaluate --perplexity {checkpoint('causal')}",
         r"dlmsteer\.load\(\)": f'dlmsteer.load("{checkpoint()}")',
         "answerdotai/ModernBERT-large": checkpoint(),
         "GSAI-ML/LLaDA-8B-Instruct": f"{checkpoint('llada')} --steps 2 --max-new-tokens 4",
@@ -68,12 +76,12 @@ def examples(write, checkpoint, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "attributes"], ids=lambda page: page.stem)
-def test_commands_run(page, examples, cli, checkpoint):
+def test_commands_run(page, examples, cli, checkpoint, monkeypatch):
+    monkeypatch.setattr("uvicorn.Server.run", lambda server, sockets: None)  # a server starts up, and then ends
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("dlmsteer") and not re.search(NOT_RUN, line):
             arguments = shlex.split(examples(line), comments=True)[1:]
-            ready = "--model" in arguments or "--denoiser" in arguments or arguments[1] == "simplex"
-            ran = cli(*arguments, *[] if ready else ["--model", checkpoint()])
+            ran = cli(*arguments, *[] if re.search(TAKES_NO_MODEL, line) else ["--model", checkpoint()])
             assert ran.status == 0, (line, ran.err)
 
 
