@@ -79,6 +79,7 @@ class Settings:
     revisions: int = 0
     time_start: float = 1.0
     time_end: float = 0.0
+    time_power: float = 1.0  # 1: even steps
 
     guide_method: str = "gradient"
     guide_strength: float = 2000.0  # for a guide that gives none
@@ -97,6 +98,7 @@ class Settings:
                 check_number(name, getattr(self, name), low, high, whole=True)
         for name, high in (_AMOUNTS | dict.fromkeys(_SHARES, 1)).items():
             check_number(name, getattr(self, name), 0, high)
+        check_number("time_power", self.time_power, 1, 8)
         for name, choices in _CHOICES.items():
             if not (name == "allocation" and callable(self.allocation)):
                 object.__setattr__(self, name, choose(str(getattr(self, name)), choices, name.replace("_", " ")))
@@ -134,7 +136,7 @@ class Settings:
         if process == "masked" and chosen.keys() & _REVISION:
             values |= _REVISION
         elif process == "masked" and (
-            idle := chosen.keys() & {"allocation_alpha", "allocation_warmup", "monotone", "time_end"}
+            idle := chosen.keys() & {"allocation_alpha", "allocation_warmup", "monotone", "time_end", "time_power"}
         ):
             raise InputError(f"{min(idle)} acts on revision, which a masked model does only with --allocation.")
         if chosen.get("refresh") and process and not (values | chosen).get("cache"):

@@ -7,7 +7,7 @@ import dlmsteer
 from benchmarks.plain_loop import plain_loop
 from dlmsteer.diffusion.jobs import appending
 from dlmsteer.diffusion.masked import MaskedRun
-from dlmsteer.diffusion.schedule import plan_commits
+from dlmsteer.diffusion.schedule import plan_commits, plan_times
 from dlmsteer.settings import Settings
 
 PROMPTS = ["The food was", "What a day, and what a place to spend it in. We", "I"]
@@ -103,6 +103,8 @@ def test_worked_schedules():
     assert plan_commits([10], 4) == [[2, 2, 2, 4]]
     assert plan_commits([4, 4, 1], None) == [[1] * 4, [1] * 4, [1]]
     assert plan_commits([3], 128) == [[1, 1, 1]]
+    assert plan_times(Settings(), 4) == [1, 0.75, 0.5, 0.25, 0]
+    assert plan_times(Settings(time_start=0.75, time_end=0.25, time_power=2), 2) == [0.75, 0.375, 0.25]
 
 
 @pytest.mark.parametrize("options", [{"preset": "paper"}, {"cache": True, "block_size": 5, "order": "random"}, {}])

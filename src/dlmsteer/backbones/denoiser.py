@@ -57,7 +57,7 @@ class Denoiser(MaskedLM):
                 "guide_contrast": 0.05,
                 "guide_candidates": 40,
             },
-            "uniform": {"steps": 64, "guide_method": "first-order", "guide_strength": 2.0},
+            "uniform": {"steps": 64, "time_power": 2.0, "guide_method": "first-order", "guide_strength": 2.0},
         }
         return {"max_new_tokens": len(self.card.lengths) - 1, **tuned[self.process]}
 

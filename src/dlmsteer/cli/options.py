@@ -164,6 +164,7 @@ class SettingOptions:
     revisions: Annotated[int | None, Option(help="Masked models: rounds of masking again and rewriting.")] = None
     time_start: Annotated[float | None, Option(help="t/T at the first step or revision.")] = None
     time_end: Annotated[float | None, Option(help="t/T after the last.")] = None
+    time_power: Annotated[float | None, Option(help="Over 1, more of the steps fall at low noise.")] = None
     guide_method: Annotated[str | None, Option(help="gradient, first-order or exact.")] = None
     guide_strength: Annotated[float | None, Option(help="λ or γ, for a guide that gives none.")] = None
     guide_iterations: Annotated[int | None, Option(help="Gradient steps in each denoising step.")] = None

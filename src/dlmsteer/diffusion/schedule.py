@@ -34,4 +34,5 @@ def _linear(masked: int, steps: int) -> list[int]:
 
 def plan_times(settings: Settings, steps: int) -> list[float]:
     """Return t/T before each step, and after the last."""
-    return [settings.time_start + (settings.time_end - settings.time_start) * step / steps for step in range(steps + 1)]
+    span = settings.time_start - settings.time_end
+    return [settings.time_end + span * (1 - step / steps) ** settings.time_power for step in range(steps + 1)]
