@@ -30,7 +30,14 @@ _COUNTS = {
     "guide_iterations": (1, 100),
     "guide_candidates": (0, 10_000_000),
 }
-_AMOUNTS = {"temperature": 100, "clip": 1000, "pace": 100, "guide_strength": 1_000_000, "guide_contrast": 100}
+_AMOUNTS = {
+    "temperature": (0, 100),
+    "clip": (0, 1000),
+    "pace": (0, 100),
+    "time_power": (1, 8),
+    "guide_strength": (0, 1_000_000),
+    "guide_contrast": (0, 100),
+}
 _SHARES = ("top_p", "threshold", "floor", "time_start", "time_end", "allocation_alpha", "guide_start", "guide_end")
 
 # With the fields' own defaults, these are DLM-SWAI §3.3, TTA-Diffusion's sentiment run and D-CBG. They never change.
@@ -96,9 +103,8 @@ class Settings:
         for name, (low, high) in _COUNTS.items():
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), low, high, whole=True)
-        for name, high in (_AMOUNTS | dict.fromkeys(_SHARES, 1)).items():
-            check_number(name, getattr(self, name), 0, high)
-        check_number("time_power", self.time_power, 1, 8)
+        for name, (low, high) in (_AMOUNTS | dict.fromkeys(_SHARES, (0, 1))).items():
+            check_number(name, getattr(self, name), low, high)
         for name, choices in _CHOICES.items():
             if not (name == "allocation" and callable(self.allocation)):
                 object.__setattr__(self, name, choose(str(getattr(self, name)), choices, name.replace("_", " ")))
