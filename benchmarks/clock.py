@@ -11,9 +11,9 @@ def time_with_share(work, owner, method):
     """
     original, spent = getattr(owner, method), []
 
-    def clocked(*arguments):
+    def clocked(*arguments, **options):
         start = time.perf_counter()
-        result = original(*arguments)
+        result = original(*arguments, **options)
         spent.append(time.perf_counter() - start)
         return result
 

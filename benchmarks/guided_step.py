@@ -16,7 +16,7 @@ from torch.nn.functional import one_hot
 import dlmsteer
 from benchmarks.clock import time_with_share
 from benchmarks.paper import PROMPT
-from dlmsteer.diffusion.run import Run
+from dlmsteer.engine import timed
 
 BASE, BATCH, LENGTH, STEPS = "FacebookAI/roberta-base", 4, 64, 3
 K, STRENGTH, ITERATIONS, TOP_P = 5.0, 2000.0, 3, 0.99
@@ -60,7 +60,7 @@ def our_seconds(model, folder, preset, steps=STEPS):
     """Return the time of a step, and the share of it that allocation took."""
     options = {"allocation": "adaptive", "steps": steps, "max_new_tokens": LENGTH, "preset": preset}
     work = partial(model.generate, PROMPT, guide=f"{folder}=LABEL_1", samples=BATCH, **options)
-    elapsed, share = time_with_share(work, Run, "_allocate")
+    elapsed, share = time_with_share(work, timed, "allocate")
     return elapsed / steps, share
 
 

@@ -11,7 +11,7 @@ from benchmarks.clock import time_with_share
 from benchmarks.plain_loop import plain_loop
 from dlmsteer.backbones.hardware import cpu_has_bfloat16
 from dlmsteer.defaults import MODEL
-from dlmsteer.steering.combined import BatchSteering
+from dlmsteer.steering.combined import Controls
 
 PROMPT = "After weeks of rain the council met on Monday to decide about the old bridge, and the mayor said that"
 LENGTH, BATCH, RELEASED_BATCH = 32, 16, 2
@@ -30,7 +30,7 @@ def plain_rate(model, steering, batch):
 def tuned_rate(model, steering):
     """Return tokens a second, and the share of the time that steering took."""
     options = {"steer": steering, "preset": "paper", "max_new_tokens": LENGTH, "batch_size": BATCH}
-    elapsed, share = time_with_share(partial(model.generate, [PROMPT] * BATCH, **options), BatchSteering, "reshape")
+    elapsed, share = time_with_share(partial(model.generate, [PROMPT] * BATCH, **options), Controls, "reshape")
     return BATCH * LENGTH / elapsed, share
 
 

@@ -16,6 +16,7 @@ import dlmsteer
 from benchmarks.paper import LENGTH, RELEASED_BATCH, plain_rate
 from dlmsteer.backbones.hardware import cpu_has_bfloat16
 from dlmsteer.backbones.quantising import _Int8Linear, cpu_has_int8
+from dlmsteer.config.presets import FAST
 from dlmsteer.defaults import MODEL
 from tests import tiny
 
@@ -67,7 +68,7 @@ def counting_operations(backbone, total):
 
 
 def techniques(model, released, plain):
-    fast = model._backbone.fast
+    fast = FAST[model._backbone.family]
     rows = {
         "no speed-up": {},
         "+ cache": {"cache": True},

@@ -120,8 +120,8 @@ def predict(monkeypatch):
     def install(model, edit):
         original = model._backbone.logits
 
-        def edited(inputs, attention, rows, columns, cache=None):
-            logits = original(inputs, attention, rows, columns, cache)
+        def edited(inputs, attention, rows, columns, **options):
+            logits = original(inputs, attention, rows, columns, **options)
             edit(logits, rows, columns)
             return logits
 

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 import dlmsteer
-from dlmsteer.serving.menu import Menu
+from dlmsteer.serving.catalogue import Catalogue
 from dlmsteer.serving.service import Service
-from dlmsteer.tasks.running import Runner
 from tests import servers, tiny, toy
 
 ROOT = Path(__file__).parents[1]
@@ -87,8 +86,8 @@ def test_commands_run(page, examples, cli, checkpoint, monkeypatch):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem)
 def test_python_runs(page, examples, model):
-    menu = Menu.load(["tone=tone.safetensors", "sentiment"], model._backbone.vocabulary)
-    with servers.running(Service(Runner(model._backbone), menu), playground=False) as address:
+    catalogue = Catalogue.load(["tone=tone.safetensors", "sentiment"], model)
+    with servers.running(Service(model, catalogue), playground=False) as address:
         for code in blocks(page, "python"):
             exec(examples(code).replace("http://127.0.0.1:8000", address), {})
 

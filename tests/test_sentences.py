@@ -1,6 +1,6 @@
 import pytest
 
-from dlmsteer.sentences import sentence_ends
+from dlmsteer.text.sentences import sentence_ends
 
 
 @pytest.mark.parametrize(

@@ -9,14 +9,31 @@ from typing import TYPE_CHECKING, Any
 from dlmsteer.errors import InputError, SteeringWarning
 
 if TYPE_CHECKING:
-    from dlmsteer.api import Attribute, Model, Result, fit, fit_activations, load, load_attribute, logits_processor
+    from dlmsteer.api import (
+        Attribute,
+        Control,
+        Event,
+        Model,
+        Result,
+        Steering,
+        evaluate,
+        fit,
+        fit_activations,
+        load,
+        load_attribute,
+        logits_processor,
+    )
 
 __all__ = [
     "Attribute",
+    "Control",
+    "Event",
     "InputError",
     "Model",
     "Result",
+    "Steering",
     "SteeringWarning",
+    "evaluate",
     "fit",
     "fit_activations",
     "load",

@@ -4,3 +4,4 @@ MODEL = "answerdotai/ModernBERT-large"
 ACTIVATION_TEXTS = 100  # per class
 CLASSIFIER_BASE = "sentence-transformers/all-MiniLM-L12-v2"
 PERPLEXITY_MODEL = "openai-community/gpt2"
+BUILTINS = ("reading-level", "politeness", "toxicity", "sentiment")

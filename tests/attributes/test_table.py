@@ -7,8 +7,8 @@ from safetensors.numpy import save_file
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.attributes.analysis import describe
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.scores import Scoring, score_tokens
-from dlmsteer.attributes.table import ScoreTable
 from tests import tiny
 
 COUNTS = np.array([[5, 1, 0], [1, 5, 0]])

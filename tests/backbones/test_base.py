@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from dlmsteer.backbones.packing import Query
 from tests.tiny import SPARE_LOGITS
 
 
@@ -36,30 +39,28 @@ def test_attention_runs_both_ways(any_model):
     assert not torch.allclose(first, second, atol=1e-3)
 
 
-def test_a_cached_pass_over_unchanged_tokens_is_exact(any_model):
-    backbone = any_model._backbone
-    tokens, attention = batch([12, 30, 21])
-    active = torch.zeros_like(attention)
-    active[0, 7:11] = active[1, 25:29] = active[2, 3] = active[2, 9] = True
-    full = backbone.logits(tokens, attention, *active.nonzero(as_tuple=True))
-    cache = backbone.new_cache(40)
-    cache.select(torch.arange(3), attention, attention)
-    filling = backbone.logits(tokens, attention, *active.nonzero(as_tuple=True), cache)
-    torch.testing.assert_close(filling, full, atol=1e-4, rtol=0)
-    kept = torch.tensor([1, 2])
-    cache.select(kept, active[kept], attention[kept])
-    partial = backbone.logits(tokens[kept], attention[kept], *active[kept].nonzero(as_tuple=True), cache)
-    torch.testing.assert_close(partial, full[4:], atol=1e-4, rtol=0)
-    assert cache.columns.shape[1] == 4 + backbone.shift
+def test_packed_and_cached_passes_give_the_padded_ones_logits(any_model):
+    backbone, lengths, wanted = any_model._backbone, [12, 70, 21], [[7, 8, 9, 10], [65, 66], [3, 9]]
+    tokens, attention = batch(lengths)
+    rows, columns = torch.tensor([(row, column) for row, own in enumerate(wanted) for column in own]).T
+    expected = backbone.logits(tokens, attention, rows, columns)
+    whole = [Query(tokens[row, :size].tolist(), wanted[row], range(size)) for row, size in enumerate(lengths)]
+    filling = [replace(query, slot=backbone.cache.slot(len(query.tokens))) for query in whole]
+    reading = [
+        replace(query, computed=sorted({*query.predicted, *(each - backbone.shift for each in query.predicted)}))
+        for query in filling
+    ]
+    for queries in (whole, filling, reading):
+        torch.testing.assert_close(backbone.predict(queries), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(backbone.predict(reading[1:]), expected[4:], atol=1e-4, rtol=0)
 
 
-def test_hooks_are_removed_after_an_error(model):
+def test_the_module_is_the_stock_one_after_an_error(model):
     backbone = model._backbone
     tokens, attention = batch([4])
-    before = dict(backbone.module.base_model._forward_hooks)
     with pytest.raises(IndexError):
         backbone.logits(tokens, attention, torch.tensor([7]), torch.tensor([0]))
-    assert backbone.module.base_model._forward_hooks == before
+    assert backbone.module(tokens).logits.shape[:2] == (1, 4)
 
 
 def test_control_tokens_and_spare_ids_are_never_sampled(any_model, predict):

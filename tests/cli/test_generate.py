@@ -3,15 +3,13 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from dlmsteer.cli.options import SettingOptions
-from dlmsteer.settings import Settings
-from dlmsteer.tasks import inputs
-from dlmsteer.tasks.journal import journalled
+from dlmsteer.config import SETTINGS
+from dlmsteer.runs import inputs
+from dlmsteer.runs.journal import journalled
 
 
 def records(text):
@@ -129,8 +127,11 @@ def test_mistakes_get_one_message(generate, write, monkeypatch, arguments, cause
     assert ran.err.count("Error:") == 1
 
 
-def test_every_setting_has_a_flag():
-    assert [field.name for field in fields(SettingOptions)] == [field.name for field in fields(Settings)]
+def test_help_groups_every_setting_behind_the_everyday_options(cli):
+    page = cli("generate", "--help").out
+    assert all(f"--{name.replace('_', '-')}" in page for name in SETTINGS)
+    order = [page.index(part) for part in ("--steer", "Files:", "--input", "Sampling:", "--top-k", "Timesteps:")]
+    assert order == sorted(order)
 
 
 def test_help_loads_no_heavy_library():

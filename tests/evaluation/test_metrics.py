@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from statsmodels.stats import inter_rater
 
-from dlmsteer.evaluation import lexical, neural
+from dlmsteer.evaluation import lexical
 from dlmsteer.evaluation.quality import Quality, score_quality
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.evaluation.statistics import Confusion, estimate, fleiss_kappa, mean
+from dlmsteer.scoring.fluency import Perplexity
+from dlmsteer.scoring.similarity import BertScore
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from(["a", "b", "c", None])), min_size=1))
@@ -99,7 +101,7 @@ def test_perplexity_is_the_models_own_loss_on_the_continuation(checkpoint, vocab
 
 
 def test_perplexity_scores_every_token_of_a_long_text(checkpoint):
-    [(_, tokens)] = neural.Perplexity(str(checkpoint("causal")), "cpu")([""], [" great" * 700])
+    [(_, tokens)] = Perplexity(str(checkpoint("causal")), "cpu")([""], [" great" * 700])
     assert tokens == 700
 
 
@@ -109,6 +111,6 @@ def test_bertscore_matches_the_bert_score_package():
     name = "FacebookAI/roberta-base"
     sources, texts = ["Where did you learn English?", "It rained."], ["How did English come to you?", "Buy a new car"]
     raw = bert_score.score(texts, sources, model_type=name, num_layers=10, device="cpu")[2]
-    ours = neural.BertScore(name, "cpu")
+    ours = BertScore(name, "cpu")
     assert ours(sources, texts) == pytest.approx(((raw - 0.814463) / (1 - 0.814463)).tolist(), abs=1e-3)
     assert math.isfinite(ours(["Hello"], [""])[0])

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.diffusion.masked import MaskedRun
+from dlmsteer.engine.masked import MaskedRow
+from dlmsteer.experiments.execution import run_recipe
 from dlmsteer.experiments.recipe import ModelSpec, read_recipe
 from dlmsteer.experiments.report import write_report
-from dlmsteer.experiments.running import run_recipe
 from tests.tiny import BAD, GOOD
 
 RECIPES = Path(__file__).parents[2] / "recipes"
@@ -115,7 +115,7 @@ def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, mo
     rows = map(json.loads, (Path("out") / results["runs"][0]["run"]).read_text().splitlines())
     assert set(Counter((row["source_label"], row["target"]) for row in rows).values()) == {2}
 
-    monkeypatch.delattr(MaskedRun, "__iter__")
+    monkeypatch.delattr(MaskedRow, "query")
     assert cli("experiment", "r.toml", "-o", "out").status == 0
     assert Path("out/report.html").read_text() == page
 

@@ -1,9 +1,8 @@
 import pytest
 
 import dlmsteer
-from dlmsteer.serving.menu import Menu
+from dlmsteer.serving.catalogue import Catalogue
 from dlmsteer.serving.service import Service
-from dlmsteer.tasks.running import Runner
 from tests import tiny
 
 
@@ -17,6 +16,6 @@ def service_for(load_tiny):
             name: dlmsteer.fit({good: tiny.GOOD * 20, bad: tiny.BAD * 20}, model)
             for name, good, bad in [("mood", "positive", "negative"), ("toxicity", "non-toxic", "toxic")]
         }
-        return Service(Runner(model._backbone), Menu(attributes, **options))
+        return Service(model, Catalogue(attributes, **options))
 
     return make

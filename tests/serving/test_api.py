@@ -11,7 +11,6 @@ import openai
 import pytest
 import torch
 
-from dlmsteer.serving import engine
 from tests import servers, tiny
 
 
@@ -134,7 +133,7 @@ def test_chat_without_a_template_is_a_clear_400(address):
 
 def test_rewrite_attributes_and_health(address, model, service):
     body = {"text": tiny.BAD[0], "steer": ["mood=positive"], "keep": ["rude"], "seed": 0}
-    [expected] = model.rewrite(body["text"], steer=service.menu.attributes["mood"]["positive"], keep="rude")
+    [expected] = model.rewrite(body["text"], steer=service.catalogue.attributes["mood"]["positive"], keep="rude")
     assert httpx.post(f"{address}/v1/rewrite", json=body).json()["text"] == expected.text != body["text"]
     assert httpx.get(f"{address}/v1/attributes").json()["data"][1] == {"id": "toxicity", "classes": ["non-toxic"]}
     assert httpx.get(f"{address}/health").json() == {"status": "ok", "waiting": 0}
@@ -169,7 +168,7 @@ def test_bad_requests_get_a_400_that_names_the_cause(address, body, cause):
 
 
 def test_the_operator_can_allow_toxic(service_for):
-    assert service_for("modernbert", allow_toxic=True).menu.steering(["toxicity=toxic"])[0].target == "toxic"
+    assert service_for("modernbert", allow_toxic=True).catalogue.steering(["toxicity=toxic"])[0].target == "toxic"
 
 
 def test_limits_on_size_route_and_host(address):
@@ -199,7 +198,7 @@ def test_requests_share_a_batch_though_they_steer_differently(complete, service,
         pool.submit(complete, max_tokens=1)
         until(lambda: held.batches)
         replies = pool.map(lambda options: complete(**options), asked)
-        until(lambda: service.engine.load == 4)
+        until(lambda: service.load == 4)
         held.set()
         together = [reply.choices[0].text for reply in replies]
     assert held.batches[1] == 3
@@ -208,7 +207,7 @@ def test_requests_share_a_batch_though_they_steer_differently(complete, service,
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_is_refused_and_a_disconnect_frees_its_slot(address, complete, service, held, monkeypatch, stream):
-    monkeypatch.setattr(engine, "MAX_WAITING", 1)
+    monkeypatch.setattr("dlmsteer.serving.service.MAX_WAITING", 1)
     with ThreadPoolExecutor(1) as pool:
         body = {"prompt": "I", "max_tokens": 200, "stream": stream}
         leaving = pool.submit(httpx.post, f"{address}/v1/completions", json=body, timeout=1.5)
@@ -216,7 +215,7 @@ def test_a_full_queue_is_refused_and_a_disconnect_frees_its_slot(address, comple
         with pytest.raises(openai.RateLimitError):
             complete()
         assert isinstance(leaving.exception(), httpx.ReadTimeout)
-    until(lambda: service.engine.load == 0)
+    until(lambda: service.load == 0)
     held.set()
     assert complete(max_tokens=2).choices[0].text
     assert len(held.batches) == 3
@@ -225,17 +224,17 @@ def test_a_full_queue_is_refused_and_a_disconnect_frees_its_slot(address, comple
 def test_a_request_that_fails_in_a_batch_fails_alone(complete, model, service, monkeypatch, held):
     logits, [marker] = model._backbone.logits, model._backbone.vocabulary.encode("#")
 
-    def fragile(inputs, *more):
+    def fragile(inputs, *more, **options):
         if torch.any(inputs == marker):
             raise RuntimeError("broken")
-        return logits(inputs, *more)
+        return logits(inputs, *more, **options)
 
     monkeypatch.setattr(model._backbone, "logits", fragile)
     with ThreadPoolExecutor(3) as pool:
         pool.submit(complete, max_tokens=1)
         until(lambda: held.batches)
         good, bad = (pool.submit(complete, prompt=prompt, max_tokens=1) for prompt in ("I", "#"))
-        until(lambda: service.engine.load == 3)
+        until(lambda: service.load == 3)
         held.set()
     assert good.result().choices[0].finish_reason == "length"
     assert isinstance(bad.exception(), openai.InternalServerError)

@@ -6,8 +6,7 @@ import transformers
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Prompt, View
+from dlmsteer.steering.base import Prompt
 from dlmsteer.steering.prompt import prompt_steering
 from tests.tiny import BAD, GOOD
 
@@ -62,19 +61,13 @@ def test_activation_steering_acts_only_while_asked(any_model, directions):
     assert text(directions["good"].at(0)) == text(None) == plain
 
 
-def test_activation_hooks_spare_other_rows_and_go_after_an_error(any_model, directions):
-    backbone, tokens = any_model._backbone, torch.tensor([[20, 30, 40]] * 2)
-    control = directions["bad"].bind(backbone, Settings())
+def test_activation_steering_spares_the_other_rows_of_its_pass(any_model, directions):
+    def texts(steer):
+        return [each.text for each in any_model.generate(["The"] * 2, steer=steer, max_new_tokens=12, temperature=0)]
 
-    def logits():
-        return backbone.logits(tokens, tokens > 0, torch.tensor([0, 1]), torch.tensor([1, 1]))
-
-    before = logits()
-    with pytest.raises(ZeroDivisionError), control.predicting(View(*[tokens] * 8), torch.tensor([True, False])):
-        during = logits()
-        raise ZeroDivisionError
-    assert [torch.equal(a, b) for a, b in zip(before, during, strict=True)] == [False, True]
-    assert torch.equal(logits(), before)
+    steering = directions["bad"].at(2)
+    steered, plain = texts(steering), texts(None)
+    assert texts(lambda index, sample: None if index else steering) == [steered[0], plain[1]] != plain
 
 
 @pytest.mark.parametrize(("layers", "cause"), [("2", "layers 0 to 1"), ("3-1", "rising ranges")])

@@ -2,14 +2,12 @@ import pytest
 import torch
 
 from dlmsteer import InputError
-from dlmsteer.settings import Settings
+from dlmsteer.config import Config
 from dlmsteer.steering import guidance
 from dlmsteer.steering.base import View
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.reading import Reader
 from tests import toy
-
-USED = torch.tensor([True])
 
 
 @pytest.fixture
@@ -19,12 +17,12 @@ def scene(model, checkpoint):
     tokens = torch.tensor([backbone.vocabulary.encode("The food was great and")])
     size = tokens.shape[1]
     everywhere, places = torch.ones_like(tokens, dtype=torch.bool), torch.tensor([size - 2, size - 1])
-    view = View(torch.tensor([0]), tokens, everywhere, everywhere, torch.zeros(1), torch.zeros(1), places * 0, places)
+    view = View(tokens, everywhere, everywhere, torch.zeros(1), places * 0, places)
     logits = 2 * torch.randn(2, backbone.width, generator=torch.Generator().manual_seed(0)) + backbone.bans
 
     def bind(spec="positive@1", kind="classifier", **settings):
         [guide] = Guides().resolve(f"{checkpoint(kind)}={spec}")
-        return guide.bind(backbone, Settings(guide_iterations=1, **settings))
+        return guide.bind(backbone, Config.of(guide_iterations=1, **settings))
 
     return view, logits, bind
 
@@ -41,7 +39,7 @@ def log_chances(control, embeddings):
 def test_the_gradient_matches_finite_differences(scene, kind, contrast):
     view, logits, bind = scene
     control = bind(kind=kind, guide_contrast=contrast)
-    bias, table = control.bias(view, USED, logits), control.reader.table.double()
+    bias, table = control.bias(view, logits), control.reader.embeddings.double()
 
     def objective(logits):
         chances = log_chances(control, torch.cat([table[view.tokens[0, :-2]], logits.softmax(dim=1) @ table]))
@@ -56,7 +54,7 @@ def test_the_gradient_matches_finite_differences(scene, kind, contrast):
 
 def test_candidates_change_little(scene):
     view, logits, bind = scene
-    full, top = (bind(guide_candidates=count).bias(view, USED, 3 * logits) for count in (0, 40))
+    full, top = (bind(guide_candidates=count).bias(view, 3 * logits) for count in (0, 40))
     assert (full - top).abs().max() < 0.02 * full.abs().max()
 
 
@@ -64,7 +62,7 @@ def test_exact_guidance_agrees_with_enumeration(scene):
     view, logits, bind = scene
     logits[:, 40:] = -torch.inf
     control = bind("positive@3", guide_method="exact")
-    ours, table = control.rescore(view, USED, logits).softmax(dim=1), control.reader.table
+    ours, table = control.rescore(view, logits).softmax(dim=1), control.reader.embeddings
     for place, position in enumerate(view.positions):
         weights = logits[place].softmax(0).double()
         for token in weights.nonzero()[:, 0]:
@@ -76,7 +74,7 @@ def test_exact_guidance_agrees_with_enumeration(scene):
 def test_first_order_guidance_is_the_slope_toward_each_token(scene):
     view, logits, bind = scene
     control = bind(guide_method="first-order")
-    bias, table = control.bias(view, USED, logits), control.reader.table.double()
+    bias, table = control.bias(view, logits), control.reader.embeddings.double()
     text = table[view.tokens[0]]
     for token in (20, 100, int(view.tokens[0, -1])):
         moved = torch.cat([text[:-1], text[-1:].lerp(table[token], 1e-5)])
@@ -87,11 +85,11 @@ def test_first_order_guidance_is_the_slope_toward_each_token(scene):
 def test_schedule_window_and_direction(scene):
     view, logits, bind = scene
     view = view._replace(progress=torch.tensor([0.25]))
-    plain = bind().bias(view, USED, logits)
-    assert torch.allclose(bind(guide_schedule="rising").bias(view, USED, logits), 0.25 * plain)
-    assert torch.allclose(bind(guide_schedule="falling").bias(view, USED, logits), 0.75 * plain)
-    assert bind(guide_start=0.5).bias(view, USED, logits) is None
-    toward, away = (bind(spec, guide_contrast=1).bias(view, USED, logits) for spec in ("POSITIVE@1", "positive@-1"))
+    plain = bind().bias(view, logits)
+    assert torch.allclose(bind(guide_schedule="rising").bias(view, logits), 0.25 * plain)
+    assert torch.allclose(bind(guide_schedule="falling").bias(view, logits), 0.75 * plain)
+    assert bind(guide_start=0.5).bias(view, logits) is None
+    toward, away = (bind(spec, guide_contrast=1).bias(view, logits) for spec in ("POSITIVE@1", "positive@-1"))
     assert torch.allclose(away, -toward, atol=1e-6)
 
 

@@ -8,24 +8,22 @@ from hypothesis import strategies as st
 
 import dlmsteer
 from dlmsteer.attributes.cues import cues
+from dlmsteer.config import Config
 from dlmsteer.evaluation.lexical import is_degenerate
-from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Spot, View
-from dlmsteer.steering.combined import BatchSteering
+from dlmsteer.steering.base import TokenContext, View
+from dlmsteer.steering.combined import bind_all
 from dlmsteer.steering.pacing import PacedBias
 from tests.tiny import BAD, GOOD
 
 
 def view(*written, places=1):
     tokens, mask = torch.tensor([[0, *written]]), torch.tensor([[False] + [True] * len(written)])
-    return View(torch.tensor([0]), tokens, mask, mask, torch.zeros(1), torch.zeros(1), *torch.zeros(2, places).long())
+    return View(tokens, mask, mask, torch.zeros(1), *torch.zeros(2, places).long())
 
 
 def paced(*written, strength=3.0):
     weights = torch.tensor([5.0, 8.0, 8.0, 0.0, -2.0])  # the prompt's token, two cues, a plain one, and one against
-    return PacedBias(weights, strength, pace=0.5, backbone=None).bias(
-        view(*written), torch.tensor([True]), torch.zeros(1, 5)
-    )[0]
+    return PacedBias(weights, strength, pace=0.5, backbone=None).bias(view(*written), torch.zeros(1, 5))[0]
 
 
 def test_a_cue_is_rewarded_once_and_the_push_follows_the_shortfall():
@@ -43,18 +41,18 @@ def test_no_strength_pushes_past_the_limit():
 
 
 def test_three_words_are_not_repeated_unless_from_the_prompt(model, mood, vocabulary):
-    control = mood["good"].bind(model._backbone, Settings(pace=1))
+    control = mood["good"].bind(model._backbone, Config.of(pace=1))
     *before, last = vocabulary.encode(" a great day and a great day")
-    assert not control.allows(last, Spot(before, [], written=6))
-    assert not control.allows(before[-1], Spot(before[:-1], [last], written=5))
-    assert control.allows(last, Spot(before, [], written=2))
+    assert not control.allows(last, TokenContext(before, [], written=6))
+    assert not control.allows(before[-1], TokenContext(before[:-1], [last], written=5))
+    assert control.allows(last, TokenContext(before, [], written=2))
     *before, last = vocabulary.encode(" Zqx and Zqx")
-    assert control.allows(last, Spot(before, [], written=len(before)))
+    assert control.allows(last, TokenContext(before, [], written=len(before)))
 
 
 def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, vocabulary):
     backbone, (the, great) = model._backbone, vocabulary.encode(" the great")
-    steering = BatchSteering([[mood["good"].at(9), -mood["bad"].at(9)]], backbone, Settings(floor=0.01))
+    steering = bind_all([mood["good"].at(9), -mood["bad"].at(9)], backbone, Config.of(floor=0.01))
     logits = torch.full((2, backbone.width), -20.0)
     logits[:, the], logits[:, great] = 0, torch.tensor([-4.0, -5.0])
     assert steering.reshape(view(places=2), logits).argmax(dim=1).tolist() == [great, the]

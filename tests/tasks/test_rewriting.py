@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.tasks.generation import Generation
-from dlmsteer.tasks.results import result_of
+from dlmsteer.tasks.results import Event, result_of
 from dlmsteer.tasks.rewriting.claims import NEGATION
-from dlmsteer.tasks.rewriting.editing import Draft
+from dlmsteer.tasks.rewriting.editing import EditedSentence
 from dlmsteer.tasks.rewriting.pieces import cut, join
 from dlmsteer.tasks.rewriting.task import PARAPHRASE
 from tests.tiny import BAD, GOOD
@@ -93,7 +93,7 @@ def test_results_do_not_depend_on_the_batch(model, tone):
 )
 def test_an_unfaithful_paraphrase_gives_way_to_editing(load_tiny, tone, monkeypatch, paraphrase, accepted):
     def answer(self, requests):
-        return [(request, result_of(request, "chat", paraphrase, "stop")) for request in requests]
+        return [(request, Event.of(result_of(request, "chat", paraphrase, "stop"))) for request in requests]
 
     monkeypatch.setattr(Generation, "answer", answer)
     model, text = load_tiny("llada"), " We can not send 3 rude things to Ann.\n\na lovely day.\n"
@@ -132,7 +132,7 @@ def test_a_ban_never_beats_a_promise(model, tone, text, ban):
     [("Awful, send it.", "", "Send it."), ("\n\nAwful\nfood.", "", "\n\nFood."), ("AWFUL food", "fine", "FINE food")],
 )
 def test_splicing(text, fill, expected):
-    assert join(Draft(pieces(text), None, (), ()).replaced(slice(0, 1), fill)) == expected
+    assert join(EditedSentence(pieces(text), None, (), ()).replaced(slice(0, 1), fill)) == expected
 
 
 def test_a_broken_row_fails_alone(model, tone):

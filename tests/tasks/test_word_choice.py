@@ -1,11 +1,11 @@
 import pytest
 
 from dlmsteer import load_attribute
+from dlmsteer.engine.runner import Runner
 from dlmsteer.tasks.rewriting.goal import Goal
 from dlmsteer.tasks.rewriting.markers import is_marker
 from dlmsteer.tasks.rewriting.pieces import cut
 from dlmsteer.tasks.rewriting.thesaurus import OPPOSITES, SYNONYMS, Thesaurus
-from dlmsteer.tasks.running import Runner
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import check_number
 

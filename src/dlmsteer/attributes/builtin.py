@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 
 from dlmsteer.attributes.corpus import Example
 from dlmsteer.attributes.counting import Counts, count_tokens
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.scores import Scoring
-from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
-from dlmsteer.caching import remembered
+from dlmsteer.defaults import BUILTINS
+from dlmsteer.files.caching import cached
 
-BUILTINS = ("reading-level", "politeness", "toxicity", "sentiment")
 _GENERAL_ENGLISH = {  # news, discussion and web text
     "reading-level": ("elementary", "intermediate", "advanced"),
     "politeness": ("polite", "neutral", "impolite"),
@@ -50,7 +50,5 @@ def builtin_table(name: str, vocabulary: Vocabulary) -> ScoreTable:
         counted = count_tokens(builtin_examples(name), vocabulary)
         return counted.tokens[[counted.classes.index(label) for label in classes]]
 
-    counts = Counts(
-        classes=classes, tokens=remembered([words, vocabulary.identity], count), texts=(None,) * len(classes)
-    )
+    counts = Counts(classes=classes, tokens=cached([words, vocabulary.identity], count), texts=(None,) * len(classes))
     return ScoreTable.from_counts(counts, vocabulary, Scoring(), {})

@@ -6,17 +6,17 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dlmsteer.errors import InputError, listing, warn
-from dlmsteer.files import read_text
-from dlmsteer.names import fold
-from dlmsteer.tables import LABEL_COLUMNS, cell_text, check_text, read_table
-from dlmsteer.words import tidy
+from dlmsteer.files.disk import read_text
+from dlmsteer.files.tables import LABEL_COLUMNS, cell_text, check_text, read_table
+from dlmsteer.text.names import fold
+from dlmsteer.text.words import tidy
 
-Corpus = str | os.PathLike[str] | Mapping[str, Iterable[str]] | Iterable[str]
+Corpus = str | os.PathLike[str] | Mapping[str, Iterable[str]] | Iterable[str] | Iterable[tuple[str, str]]
 
 MAX_CLASSES = 256
 UNLABELLED = "target"  # the class of texts that come with no label
@@ -83,7 +83,14 @@ def read_corpus(
         raise InputError("Label columns, group columns and bins apply only to a corpus that is one table.")
     if isinstance(corpus, str | os.PathLike):
         return _read_classes(_class_folders(Path(corpus), text_column))
-    return _read_classes(corpus if isinstance(corpus, Mapping) else {UNLABELLED: corpus})
+    if isinstance(corpus, Mapping):
+        return _read_classes(corpus)
+    items: Iterator[Any] = iter(corpus)
+    first = list(islice(items, 1))
+    if first and isinstance(first[0], tuple):
+        pairs = ((_clean(cell_text(text)), str(label)) for text, label, *_ in chain(first, items))
+        return (Example(text, label) for text, label in pairs if text)
+    return _read_classes({UNLABELLED: chain(first, items)})
 
 
 def read_texts(path: Path, text_column: str | None = None) -> Iterator[str]:

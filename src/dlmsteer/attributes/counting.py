@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dlmsteer.attributes.corpus import Classes, Example
 from dlmsteer.backbones.vocabulary import Vocabulary
-from dlmsteer.words import word_pattern
+from dlmsteer.text.words import word_pattern
 
 _BATCH_CHARACTERS = 500_000  # bounds memory, whatever the corpus's size
 

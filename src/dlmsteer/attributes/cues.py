@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.attributes.score_table import ScoreTable
 
 _DECISIVE = 5.0  # log-odds, about 150 to 1, at which a token counts in full
 _SURE = 2.0  # the z-score from which log-odds are taken at face value

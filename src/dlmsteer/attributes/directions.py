@@ -3,11 +3,9 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,9 +14,9 @@ from torch import Tensor
 
 from dlmsteer.attributes.corpus import Classes, Example, require_contrast
 from dlmsteer.backbones.base import Backbone
-from dlmsteer.errors import check_number
-from dlmsteer.storage import Stored, damaged
-from dlmsteer.tensors import padded
+from dlmsteer.backbones.tensors import padded
+from dlmsteer.errors import InputError, check_number
+from dlmsteer.files.storage import Stored, damaged
 
 FORMAT, VERSION = "activation directions", 1
 _TOKENS = 48  # read from each text
@@ -64,6 +62,8 @@ def fit_directions(examples: Iterable[Example], backbone: Backbone, *, max_texts
     States are scaled to unit length first, because a few tokens have huge ones that would swamp the mean.
     """
     check_number("max_texts", max_texts, 1, whole=True)
+    if not backbone.layers:
+        raise InputError(f"{backbone.vocabulary.name} has no list of separate layers, which activation steering needs.")
     names, samples = _sample(examples, max_texts, random.Random(seed))
     require_contrast(names)
     measured = [_mean_states(texts, backbone) for texts in samples]
@@ -100,8 +100,8 @@ def _mean_states(texts: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
     sums = torch.zeros(len(backbone.layers), backbone.module.config.hidden_size)
     lengths: list[list[Tensor]] = [[] for _ in backbone.layers]
 
-    def record(layer: int, own: Tensor, _module: Any, _arguments: Any, output: Any) -> None:
-        states = (output[0] if isinstance(output, tuple) else output).float().cpu()[own]
+    def record(own: Tensor, layer: int, output: Tensor) -> None:
+        states = output.float().cpu()[own]
         lengths[layer].append(states.norm(dim=1))
         sums[layer] += torch.nn.functional.normalize(states, dim=1).sum(dim=0)
 
@@ -109,9 +109,6 @@ def _mean_states(texts: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
         batch = rows[start : start + _BATCH]
         tokens = padded([before + row + after for row in batch], -1).to(backbone.device)
         own = padded([[0] * len(before) + [1] * len(row) + [0] * len(after) for row in batch], 0).bool()
-        with ExitStack() as hooks:
-            for layer, module in enumerate(backbone.layers):
-                hooks.enter_context(module.register_forward_hook(partial(record, layer, own)))
-            origin = tokens.new_zeros(1)
-            backbone.logits(tokens.clamp(min=0), tokens >= 0, origin, origin)
+        origin = tokens.new_zeros(1)
+        backbone.logits(tokens.clamp(min=0), tokens >= 0, origin, origin, visit=partial(record, own))
     return sums / sum(map(len, rows)), torch.stack([torch.cat(each).median() for each in lengths])

@@ -9,12 +9,12 @@ from dlmsteer.attributes.builtin import general_english
 from dlmsteer.attributes.corpus import Corpus, read_corpus, read_texts, require_contrast
 from dlmsteer.attributes.counting import Counts, count_tokens
 from dlmsteer.attributes.importing import import_scores, score_files
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.scores import Scoring
-from dlmsteer.attributes.table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.names import fold
-from dlmsteer.tables import read_table
+from dlmsteer.files.tables import read_table
+from dlmsteer.text.names import fold
 
 BACKGROUND = "background"
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line
-from dlmsteer.files import read_text
+from dlmsteer.files.disk import read_text
 
 _PREFIX = "scores_"
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlmsteer.errors import check_number
-from dlmsteer.names import choose
+from dlmsteer.text.names import choose
 
 
 @dataclass(frozen=True, kw_only=True)

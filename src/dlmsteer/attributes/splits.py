@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
 from dlmsteer.attributes.corpus import Classes, Example
-from dlmsteer.names import fold
+from dlmsteer.text.names import fold
 
 
 def split(examples: Iterable[Example], shares: Mapping[str, float], seed: int) -> dict[str, list[Example]]:

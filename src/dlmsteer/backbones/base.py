@@ -1,28 +1,25 @@
-"""The one interface through which loops ask a model for predictions."""
+"""The one interface through which the engine asks a model for predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from dlmsteer.backbones.cache import ATTENTION, BlockCache
+from dlmsteer.backbones import hooks
+from dlmsteer.backbones.batching import by_length
+from dlmsteer.backbones.cache import CachePool
+from dlmsteer.backbones.packing import Packing, Pattern, Query
 from dlmsteer.backbones.quantising import int8_twin
+from dlmsteer.backbones.tensors import padded, upload
 from dlmsteer.backbones.vocabulary import Vocabulary
-from dlmsteer.errors import InputError
-from dlmsteer.settings import Settings
+from dlmsteer.config.groups import LengthConfig
 
-# The steering of the `default` preset, for every masked model.
-PACED: Mapping[str, Any] = {
-    "pace": 0.9,
-    "floor": 0.002,
-    "guide_method": "exact",
-    "guide_candidates": 4,
-    "guide_contrast": 0.1,
-    "guide_strength": 1.0,
-}
+_PADDED_TOKENS = 4096
+_CPU_STEP_TOKENS = 384  # from here on, a CPU's matrix products get no faster
+_CPU_STEP_WEIGHTS = 5e10  # tokens times weights, which a CPU gets through in about a second
 
 
 class Backbone(ABC):
@@ -37,11 +34,14 @@ class Backbone(ABC):
         self.vocabulary = vocabulary
         self.mask_id: int = getattr(module.config, "mask_token_id", None) or vocabulary.tokenizer.mask_token_id
         self.first_position = 0
+        self.cache = CachePool()
+        # Caching and packing both need the model to let us compute its attention.
         self.can_cache = bool(
-            module.is_backend_compatible() and module.config._attn_implementation in ("sdpa", ATTENTION)
+            module.is_backend_compatible() and module.config._attn_implementation in ("sdpa", hooks.ATTENTION)
         )
         if self.can_cache:
-            module.set_attn_implementation(ATTENTION)
+            module.set_attn_implementation(hooks.ATTENTION)
+        hooks.install(module, module.base_model, self.layers)
 
     @classmethod
     @abstractmethod
@@ -55,13 +55,13 @@ class Backbone(ABC):
 
     @property
     @abstractmethod
-    def defaults(self) -> Mapping[str, Any]:
-        """The settings of the `default` preset."""
+    def family(self) -> str:
+        """The key of its presets in `config/presets.py`."""
 
     @property
-    def fast(self) -> Mapping[str, Any]:
-        """What the `fast` preset changes in `defaults`."""
-        return {"cache": self.can_cache, "refresh": 8, "threshold": 0.9, "int8": True}
+    def own_defaults(self) -> Mapping[str, Any]:
+        """What this checkpoint changes in its family's `default` preset."""
+        return {}
 
     @property
     @abstractmethod
@@ -72,9 +72,9 @@ class Backbone(ABC):
         """Return the tokens that the model needs before and after a text."""
         return [], []
 
-    def output_length(self, prompt: int, settings: Settings, seed: tuple[int, ...]) -> int:
+    def output_length(self, prompt: int, length: LengthConfig, seed: tuple[int, ...]) -> int:
         """Return how many tokens to write after a prompt of so many."""
-        return settings.max_new_tokens
+        return length.max_new_tokens
 
     def can_write(self, text: str) -> bool:
         """Say whether an ordinary token with this text may be sampled."""
@@ -100,21 +100,45 @@ class Backbone(ABC):
         return self.module.config.max_position_embeddings - self.first_position
 
     @cached_property
+    def step_tokens(self) -> int:
+        """How many tokens of one caller a step should compute: enough to be efficient, while others wait for it."""
+        if self.device.type != "cpu":
+            return _PADDED_TOKENS
+        return min(_PADDED_TOKENS, max(_CPU_STEP_TOKENS, int(_CPU_STEP_WEIGHTS / self.module.num_parameters())))
+
+    @cached_property
+    def token_texts(self) -> list[str]:
+        """What each logit's token adds to running text, with its leading space. It is empty where there is none."""
+        return (self.vocabulary.texts + [""] * self.width)[: self.width]
+
+    @cached_property
     def layers(self) -> torch.nn.ModuleList:
-        """The transformer blocks, whose outputs are the residual stream."""
+        """The transformer blocks, whose outputs are the residual stream. It is empty if they share their weights."""
         for module in self.module.base_model.modules():
             if isinstance(module, torch.nn.ModuleList) and len(module) == self.module.config.num_hidden_layers:
                 return module
-        raise InputError(f"{self.vocabulary.name} has no list of separate layers, which activation steering needs.")
+        return torch.nn.ModuleList()
 
     @cached_property
-    def bans(self) -> Tensor:
-        """-inf at each id that is never sampled (control tokens, the mask, ids with no token), else 0."""
+    def patterns(self) -> list[Pattern]:
+        """Each layer's attention."""
+        config = self.module.config
+        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+        return [Pattern(config.sliding_window if kind == "sliding_attention" else None) for kind in kinds]
+
+    @cached_property
+    def allowed_ids(self) -> list[int]:
+        """The tokens that may be sampled: no control token but a stop, and no id that has no token."""
         vocabulary = self.vocabulary
         ordinary = {token for token in vocabulary.ids.values() if self.can_write(vocabulary.texts[token])}
         allowed = (ordinary - vocabulary.added | self.stop_ids) - {self.mask_id}
+        return sorted(token for token in allowed if token < self.width)
+
+    @cached_property
+    def bans(self) -> Tensor:
+        """0 at the allowed ids, and -inf at the others."""
         bans = torch.full((self.width,), -torch.inf)
-        bans[[token for token in allowed if token < self.width]] = 0
+        bans[self.allowed_ids] = 0
         return bans.to(self.device)
 
     @cached_property
@@ -123,12 +147,22 @@ class Backbone(ABC):
         twin = int8_twin(self.module)
         return self if twin is self.module else type(self)(twin, self.vocabulary)
 
-    def new_cache(self, capacity: int) -> BlockCache:
-        """Return an empty cache for up to `capacity` columns."""
-        config = self.module.config
-        kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
-        reaches = [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
-        return BlockCache(reaches, self.shift, capacity, self.device)
+    def predict(self, queries: Sequence[Query]) -> Tensor:
+        """Return the logits [places, width] at each query's `predicted` columns, in order."""
+        if self.can_cache:
+            return self._predict(queries, Packing(queries, self.patterns, self.device))
+        found: dict[int, Tensor] = {}
+        for batch in by_length(range(len(queries)), lambda number: len(queries[number].tokens), _PADDED_TOKENS):
+            logits = self._predict([queries[number] for number in batch], None)
+            found.update(zip(batch, logits.split([len(queries[number].predicted) for number in batch]), strict=True))
+        return torch.cat([found[number] for number in range(len(queries))])
+
+    def _predict(self, queries: Sequence[Query], packing: Packing | None) -> Tensor:
+        inputs = upload(padded([query.tokens for query in queries], -1), self.device)
+        places = torch.tensor([(row, column) for row, query in enumerate(queries) for column in query.predicted])
+        rows, columns = upload(places, self.device).T
+        visit = shifting([query.shifts for query in queries], packing)
+        return self.logits(inputs.clamp(min=0), inputs >= 0, rows, columns, packing=packing, visit=visit)
 
     def logits(
         self,
@@ -136,7 +170,9 @@ class Backbone(ABC):
         attention: Tensor,
         rows: Tensor,
         columns: Tensor,
-        cache: BlockCache | None = None,
+        *,
+        packing: Packing | None = None,
+        visit: hooks.LayerVisitor | None = None,
     ) -> Tensor:
         """Predict the tokens at (rows[i], columns[i]). The output head runs at those positions only.
 
@@ -145,18 +181,23 @@ class Backbone(ABC):
         """
         positions = (attention.cumsum(dim=1) - 1).clamp(min=0) + self.first_position
         columns = (columns - self.shift).clamp(min=0)
-        if cache is not None:
-            part = torch.arange(len(inputs), device=inputs.device)[:, None], cache.columns
-            inputs, attention, positions = inputs[part], attention[part], positions[part]
-            columns = (cache.columns[rows] == columns[:, None]).byte().argmax(dim=1)
-
-        def select(_module: Any, _arguments: Any, output: Any) -> None:
-            hidden = output.last_hidden_state
-            output.last_hidden_state = hidden[rows.to(hidden.device), columns.to(hidden.device)][None]
-
-        arguments: dict[str, Any] = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
-        if cache is not None:
-            arguments["block_cache"] = cache
-        with self.module.base_model.register_forward_hook(select):
+        if packing:
+            computed = packing.rows, packing.columns
+            packed_place = torch.zeros_like(positions).index_put_(computed, torch.arange(len(packing.rows)).to(rows))
+            rows, columns = torch.zeros_like(rows), packed_place[rows, columns]
+            inputs, attention, positions = (each[computed][None] for each in (inputs, attention, positions))
+        arguments = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
+        with hooks.passing(hooks.Pass((rows, columns), packing, visit)):
             output = self.module(**arguments, attention_mask=attention.long(), position_ids=positions)
         return output.logits[0].to(inputs.device, torch.float32)
+
+
+def shifting(shifts: Sequence[Mapping[int, Tensor]], packing: Packing | None = None) -> hooks.LayerVisitor | None:
+    """Return what adds each row's `shifts` [hidden] to its residual stream, or None if no row has any."""
+
+    def add(layer: int, states: Tensor) -> None:
+        if some := [own[layer] for own in shifts if layer in own]:
+            by_row = torch.stack([own.get(layer, torch.zeros_like(some[0])) for own in shifts]).to(states)
+            states += by_row[packing.rows.to(states.device)] if packing else by_row[:, None]
+
+    return add if any(shifts) else None

@@ -1,85 +1,85 @@
-"""A key-value cache for two-way attention, through transformers' attention interface."""
+"""Where rows keep their keys and values between passes.
 
-from collections.abc import Sequence
-from typing import Any
+A row holds one slot of a page. Attention reads a page's slots as one tensor, with no copy, whichever rows hold them.
+"""
+
+import threading
+import weakref
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
-from dlmsteer.tensors import true_indexes, upload
-
-ATTENTION = "dlmsteer_sdpa"
+_PAGE_TOKENS = 2048
+_SMALLEST_SLOT = 64
 
 
-class BlockCache:
-    """Keys and values of a whole sequence, so that a pass need only compute some of its columns.
-
-    A pass overwrites the keys and values of the columns that it computes. The other columns do not see what has
-    changed since their own pass, so this is an approximation.
-    """
-
-    def __init__(self, reaches: Sequence[int | None], shift: int, capacity: int, device: torch.device) -> None:
-        """`reaches` holds each layer's local window, or None. `capacity` is the most columns there will be."""
-        self._reaches, self._shift, self._capacity, self._device = reaches, shift, capacity, device
-        self._layers: list[tuple[Tensor, Tensor]] = []  # keys and values, [batch, heads, capacity, size]
-        self._masks: dict[int | None, tuple[slice, Tensor]] = {}
-        self._calls = 0
-        self._rows = torch.empty(0)
-        self.columns = torch.empty(0)  # [batch, width]; a row may repeat a column to fill its width
-
-    def select(self, rows: Tensor, wanted: Tensor, attention: Tensor) -> None:
-        """Make later passes compute the `wanted` columns, and those that predict them. All three are on the host.
-
-        `rows` numbers the pass's rows as they stood in the first pass, since finished ones drop out.
-        """
-        self._rows = upload(rows, self._device)
-        needed = wanted.clone()
-        needed[:, : wanted.shape[1] - self._shift] |= wanted[:, self._shift :]
-        columns, real = true_indexes(needed)
-        columns, length = torch.where(real, columns, columns[:, :1]), attention.shape[1]
-        self.columns = upload(columns, self._device)
-        for reach in set(self._reaches):  # a local layer reads only the keys that some query can reach
-            span = length if reach is None else reach
-            keys = slice(max(0, int(columns.min()) - span), min(length, int(columns.max()) + span + 1))
-            near = (columns[:, :, None] - torch.arange(length)[keys]).abs() <= span
-            self._masks[reach] = keys, upload((attention[:, None, keys] & near)[:, None], self._device)
-
-    def merge(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Take the next layer's fresh keys and values, and return all that its queries attend to, with the mask."""
-        layer, self._calls = self._calls, (self._calls + 1) % len(self._reaches)
-        if layer == len(self._layers):
-            shape = *keys.shape[:2], self._capacity, keys.shape[3]
-            self._layers.append((keys.new_zeros(shape), values.new_zeros(shape)))
-        (all_keys, all_values), (span, mask) = self._layers[layer], self._masks[self._reaches[layer]]
-        rows, columns = self._rows.to(keys.device), self.columns.to(keys.device)
-        all_keys[rows[:, None], :, columns] = keys.transpose(1, 2)
-        all_values[rows[:, None], :, columns] = values.transpose(1, 2)
-        read = slice(None) if len(rows) == len(all_keys) else rows  # a slice copies nothing
-        return all_keys[read, :, span], all_values[read, :, span], mask.to(keys.device)
+def size_class(length: int) -> int:
+    """Round up to a power of two, so that rows of similar length lie together."""
+    return max(_SMALLEST_SLOT, 1 << (length - 1).bit_length())
 
 
-def _attend(
-    module: torch.nn.Module,
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    block_cache: BlockCache | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if block_cache is not None:
-        keys, values, attention_mask = block_cache.merge(keys, values)
-    return sdpa_attention_forward(module, query, keys, values, attention_mask, **options | {"is_causal": False})
+class Page:
+    """Slots of one `capacity`. Its tensors are made in its first pass, when their shapes are known."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.size = capacity, max(1, _PAGE_TOKENS // capacity)
+        self.free = set(range(self.size))
+        self._layers: list[tuple[Tensor, Tensor]] = []  # keys and values, each [slots, heads, capacity, head size]
+        self._lock = threading.Lock()
+
+    def layer(self, number: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a layer's storage, which fits `keys` and `values` [tokens, heads, head size]."""
+        with self._lock:
+            if number == len(self._layers):
+                self._layers.append((self._storage(keys), self._storage(values)))
+            return self._layers[number]
+
+    def take(self) -> int:
+        """Empty the first free slot and return it. A NaN that was left there would spread, even from under a mask."""
+        with self._lock:
+            self.free.remove(index := min(self.free.copy()))
+            for tensor in self.tensors():
+                tensor[index].zero_()
+            return index
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for pair in self._layers for tensor in pair]
+
+    def _storage(self, like: Tensor) -> Tensor:
+        """Free slots stay untouched, and so take no memory on a CPU."""
+        storage = like.new_empty(self.size, like.shape[1], self.capacity, like.shape[2])
+        for index in set(range(self.size)) - self.free:
+            storage[index].zero_()
+        return storage
 
 
-def _mask(**options: Any) -> Tensor:
-    """Always build the mask. To find out that none is needed would make the host wait for the device."""
-    return sdpa_mask(**options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+class Slot:
+    """One row's entries. They are freed when the row lets go of this, and a page goes with its last slot."""
+
+    def __init__(self, page: Page) -> None:
+        self.page, self.index = page, page.take()
+        weakref.finalize(self, page.free.add, self.index)
+
+    @torch.no_grad()
+    def copy_from(self, source: "Slot", length: int) -> None:
+        """Take over the entries of the first `length` columns."""
+        tensors = source.page.tensors()
+        for number, pair in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+            keys, values = (each[source.index, :, :length] for each in pair)  # [heads, length, head size]
+            own_keys, own_values = self.page.layer(number, keys.transpose(0, 1), values.transpose(0, 1))
+            own_keys[self.index, :, :length], own_values[self.index, :, :length] = keys, values
 
 
-AttentionInterface.register(ATTENTION, _attend)
-AttentionMaskInterface.register(ATTENTION, _mask)
+class CachePool:
+    def __init__(self) -> None:
+        self._pages: weakref.WeakSet[Page] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def slot(self, length: int) -> Slot:
+        """Return an empty slot for up to `length` columns, in the fullest page that has one."""
+        capacity = size_class(length)
+        with self._lock:
+            usable = [page for page in self._pages if page.capacity == capacity and page.free]
+            page = min(usable, key=lambda page: len(page.free)) if usable else Page(capacity)
+            self._pages.add(page)
+            return Slot(page)

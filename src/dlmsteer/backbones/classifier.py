@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 
 from dlmsteer.backbones.pretrained import forward_all, load_pretrained
-from dlmsteer.names import fold
+from dlmsteer.text.names import fold
 
 
 class Classifier:

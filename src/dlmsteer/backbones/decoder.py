@@ -1,13 +1,12 @@
 """What diffusion models have in common when they are a stock decoder with two-way attention."""
 
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
 import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from dlmsteer.backbones.base import PACED, Backbone
+from dlmsteer.backbones.base import Backbone
 
 
 class TwoWayDecoder(Backbone):
@@ -21,13 +20,8 @@ class TwoWayDecoder(Backbone):
         return stock.from_pretrained(name, trust_remote_code=False)
 
     @property
-    def defaults(self) -> Mapping[str, Any]:
-        # In one long block, EOS is often the surest prediction and crowds out the answer.
-        return {**PACED, "block_size": 32, "top_p": 0.95, "eos_last": True}
-
-    @property
-    def fast(self) -> Mapping[str, Any]:
-        return {**super().fast, "refresh": 64, "lookahead": 8}
+    def family(self) -> str:
+        return "two-way decoder"
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

@@ -7,15 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from dlmsteer.backbones.base import PACED
+from dlmsteer.backbones.hooks import LayerVisitor
 from dlmsteer.backbones.masked_lm import MaskedLM
 from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.config.groups import LengthConfig
 from dlmsteer.errors import InputError
-from dlmsteer.settings import Settings
 
 KEY, VERSION = "dlmsteer", 1
-# In simplex noise, a token is plain to see before this span of t/T and lost after it, for any vocabulary size.
-TELLING_TIMES = (0.15, 0.6)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,34 +41,19 @@ class Denoiser(MaskedLM):
         self.process = self.card.process
 
     @property
-    def defaults(self) -> Mapping[str, Any]:
-        tuned: Mapping[str, Mapping[str, Any]] = {
-            "masked": {**PACED, "order": "random", "top_k": 40, "temperature": 0.85},
-            "simplex": {
-                "steps": 50,
-                "time_start": TELLING_TIMES[1],
-                "time_end": TELLING_TIMES[0],
-                "top_k": 40,
-                "temperature": 0.85,
-                "guide_strength": 400.0,
-                "guide_iterations": 1,
-                "guide_contrast": 0.05,
-                "guide_candidates": 40,
-            },
-            "uniform": {"steps": 64, "time_power": 2.0, "guide_method": "first-order", "guide_strength": 2.0},
-        }
-        return {"max_new_tokens": len(self.card.lengths) - 1, **tuned[self.process]}
+    def family(self) -> str:
+        return f"{self.process} denoiser"
 
     @property
-    def fast(self) -> Mapping[str, Any]:
-        return {"threshold": 0.9} if self.process == "masked" else {"steps": 16}
+    def own_defaults(self) -> Mapping[str, Any]:
+        return {"max_new_tokens": len(self.card.lengths) - 1}
 
-    def output_length(self, prompt: int, settings: Settings, seed: tuple[int, ...]) -> int:
+    def output_length(self, prompt: int, length: LengthConfig, seed: tuple[int, ...]) -> int:
         """Draw from the training texts' lengths, among those that the prompt and the settings allow."""
-        shortest = max(1, settings.min_new_tokens)
-        counts = self.card.lengths[prompt + shortest : prompt + settings.max_new_tokens + 1]
+        shortest = max(1, length.min_new_tokens)
+        counts = self.card.lengths[prompt + shortest : prompt + length.max_new_tokens + 1]
         if not any(counts):
-            return settings.max_new_tokens
+            return length.max_new_tokens
         return shortest + random.Random(str(seed)).choices(range(len(counts)), counts)[0]
 
     def can_write(self, text: str) -> bool:
@@ -82,7 +65,14 @@ class Denoiser(MaskedLM):
         return self.module.get_input_embeddings().weight
 
     def timed_logits(
-        self, tokens: Tensor, attention: Tensor, rows: Tensor, columns: Tensor, noisy: Tensor, times: Tensor
+        self,
+        tokens: Tensor,
+        attention: Tensor,
+        rows: Tensor,
+        columns: Tensor,
+        noisy: Tensor,
+        times: Tensor,
+        visit: LayerVisitor | None = None,
     ) -> Tensor:
         """Predict the places that hold the embeddings `noisy`, at t/T = `times`. The rest hold their clean `tokens`.
 
@@ -91,4 +81,6 @@ class Denoiser(MaskedLM):
         """
         inputs = self.module.get_input_embeddings()(tokens)
         timed = noisy + times[:, None] * self.embeddings[self.mask_id]
-        return self.logits(inputs.index_put((rows, columns), timed.to(inputs.dtype)), attention, rows, columns)
+        return self.logits(
+            inputs.index_put((rows, columns), timed.to(inputs.dtype)), attention, rows, columns, visit=visit
+        )

@@ -17,7 +17,7 @@ from dlmsteer.backbones.masked_lm import MaskedLM
 from dlmsteer.backbones.quantising import QUANTISED, compile_feed_forward, storage_scheme
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line, listing, require_extra
-from dlmsteer.names import choose, fold
+from dlmsteer.text.names import choose, fold
 
 _FAMILIES: dict[str, type[Backbone]] = {"llada": LLaDA, "dream": Dream}
 

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from dlmsteer.backbones.base import PACED, Backbone
+from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError
 
@@ -35,20 +35,8 @@ class MaskedLM(Backbone):
         return transformers.AutoModelForMaskedLM.from_pretrained(name, trust_remote_code=False, **options)
 
     @property
-    def defaults(self) -> Mapping[str, Any]:
-        if self.vocabulary.has_chat_template:
-            return {**PACED, "block_size": 32, "top_k": 40, "eos_last": True}
-        # Trained with at most a third of the tokens masked, these models write well only a few at a time,
-        # and close the sentence at the last mask unless more masks follow it.
-        return {
-            **PACED,
-            "max_new_tokens": 48,
-            "block_size": 4,
-            "lookahead": 3,
-            "top_k": 40,
-            "temperature": 0.85,
-            "cache": self.can_cache,
-        }
+    def family(self) -> str:
+        return "chat encoder" if self.vocabulary.has_chat_template else "encoder"
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
+from dlmsteer.backbones.batching import by_length
 from dlmsteer.backbones.hardware import pick_device, pick_dtype
 from dlmsteer.backbones.loading import fetching
-from dlmsteer.batching import by_length
 from dlmsteer.errors import InputError, listing
 
 _BATCH_TOKENS = 1024

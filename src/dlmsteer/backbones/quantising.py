@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlmsteer.backbones.tensors import largest_size
 from dlmsteer.errors import InputError, require_extra
-from dlmsteer.tensors import largest_size
 
 QUANTISED = ("int8", "int4")
 

@@ -12,8 +12,8 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from dlmsteer.caching import remembered
 from dlmsteer.errors import InputError
+from dlmsteer.files.caching import cached
 
 _SLOT = re.compile("\0([0-9]+)\0")
 
@@ -62,7 +62,7 @@ class Vocabulary:
             texts = [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
             return np.frombuffer(json.dumps(texts).encode(), np.uint8)
 
-        return json.loads(remembered(["texts", self.identity], spell).tobytes())
+        return json.loads(cached(["texts", self.identity], spell).tobytes())
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import dlmsteer
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
 from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, TextColumn, grouped, patterns
@@ -30,29 +31,28 @@ def fit(
     score: Annotated[str, Option(help="z or log-odds.")] = "z",
 ) -> None:
     """Count labelled texts into an attribute to steer with."""
-    from dlmsteer.attributes.analysis import weak_classes
-    from dlmsteer.attributes.fitting import fit_table
-    from dlmsteer.attributes.scores import Scoring
-    from dlmsteer.backbones.loading import load_vocabulary
-
     _check_output(output)
-    scoring, vocabulary = Scoring(alpha=alpha, prior=prior, score=score), load_vocabulary(model)
     with err.status("Counting"):
-        table = fit_table(
+        attribute = dlmsteer.fit(
             corpus,
-            vocabulary,
-            scoring,
+            model,
             text_column=text_column,
             label_column=label_column,
             bins=bins,
             background=background,
             min_docs=min_docs,
             exclude=patterns(exclude),
+            alpha=alpha,
+            prior=prior,
+            score=score,
         )
-    table.save(output)
-    sizes = [f" ({count:,} texts)" if count else "" for count in table.texts]
-    tell(f"Wrote {output}: {', '.join(name + size for name, size in zip(table.classes, sizes, strict=True))}.")
-    for message in weak_classes(table):
+    attribute.save(output)
+    report = attribute.describe()
+    sizes = [
+        name + (f" ({each['texts']:,} texts)" if each["texts"] else "") for name, each in report["classes"].items()
+    ]
+    tell(f"Wrote {output}: {', '.join(sizes)}.")
+    for message in report["warnings"]:
         warn(message)
 
 
@@ -69,14 +69,10 @@ def fit_activations(
     model: ModelOptions,
 ) -> None:
     """Fit the activation-steering baseline. Unlike fit, this runs the model."""
-    from dlmsteer.attributes.corpus import read_corpus
-    from dlmsteer.attributes.directions import fit_directions
-
     _check_output(output)
-    examples = read_corpus(corpus, text_column=text_column, label_column=label_column, bins=bins)
-    backbone = model.backbone()
+    columns = {"text_column": text_column, "label_column": label_column, "bins": bins}
     with err.status("Reading activations"):
-        directions = fit_directions(examples, backbone, max_texts=max_texts, seed=seed)
+        directions = dlmsteer.fit_activations(corpus, model.load(), **columns, max_texts=max_texts, seed=seed)
     directions.save(output)
     tell(f"Wrote {output}: {', '.join(directions.classes)}.")
 
@@ -94,15 +90,7 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show an attribute's strongest tokens, and how distinct its classes are."""
-    from dlmsteer.attributes.analysis import describe
-    from dlmsteer.attributes.table import ScoreTable
-    from dlmsteer.backbones.loading import load_vocabulary
-    from dlmsteer.steering.attribute import find_fitted
-
-    table = find_fitted(attribute, lambda: load_vocabulary(model or defaults.MODEL))
-    if not isinstance(table, ScoreTable):
-        raise InputError(f"{attribute} holds activation directions, which have no token scores to inspect.")
-    report = describe(table, load_vocabulary(model or table.tokenizer), top)
+    report = dlmsteer.load_attribute(attribute, model).describe(top)
     if as_json:
         print(json.dumps(report, ensure_ascii=False, indent=2))
     else:

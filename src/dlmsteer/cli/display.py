@@ -13,10 +13,10 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from dlmsteer.words import word_changes
+from dlmsteer.text.words import word_changes
 
 if TYPE_CHECKING:
-    from dlmsteer.tasks.results import Commit
+    from dlmsteer import Result
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
@@ -44,8 +44,9 @@ def word_diff(before: str, after: str) -> Text:
     )
 
 
-def explanation(trace: "Sequence[Commit]") -> Table | Text:
+def explanation(result: "Result") -> Table | Text:
     """List the tokens that the bias made at least twice as likely, or else the edits and what each gained."""
+    trace = result.trace or ()
     if edits := [[e.replaced.strip(), e.token.strip(), f"{e.boost:+.1f}"] for e in trace if e.replaced is not None]:
         return _table("Edits", ["Replaced", "With", "Evidence gained (nats)"], edits)
     favoured = sorted((commit for commit in trace if commit.boost > math.log(2)), key=lambda commit: -commit.boost)
@@ -72,19 +73,28 @@ def _table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) 
 
 
 @contextmanager
-def progress_bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the number of items done."""
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=err) as bar:
-        task = bar.add_task(description.replace("[", r"\["), total=total)
-        yield lambda done: bar.update(task, completed=done)
+def progress_bar(description: str) -> Iterator[Callable[[int, int | None], None]]:
+    """Yield a function that takes the number of items done, and their total. The bar shows from its first call."""
+    bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=err)
+    task = bar.add_task(description.replace("[", r"\["), total=None)
+
+    def show(done: int, total: int | None) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield show
+    finally:
+        if bar.live.is_started:
+            bar.stop()
 
 
 @contextmanager
-def unmasking(prefix: str) -> Iterator[Callable[[list[str | None]], None]]:
+def unmasking(prefix: str) -> Iterator[Callable[[Sequence[str | None]], None]]:
     """Yield a function that shows a draft, with ░ for each mask and the newest tokens lit."""
     previous: list[str | None] = []
 
-    def show(draft: list[str | None]) -> None:
+    def show(draft: Sequence[str | None]) -> None:
         text = plain(prefix, "dim")
         for token, before in zip(draft, previous + [None] * len(draft), strict=False):
             text += plain(" ░", "dim") if token is None else plain(token, "" if token == before else "bold green")

@@ -1,19 +1,18 @@
 """The commands that measure: evaluate, validate, rating and experiment."""
 
 import json
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
+import dlmsteer
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
 from dlmsteer.cli.options import AsJson, CorpusOptions, Device, Seed, grouped
-from dlmsteer.errors import InputError, require_extra, warn
+from dlmsteer.errors import InputError, require_extra
 from dlmsteer.evaluation.formatting import METRICS, class_grid, comparison, figure
-from dlmsteer.names import choose
 
 if TYPE_CHECKING:
     from dlmsteer.evaluation.judges.base import Judge
@@ -24,7 +23,9 @@ Forced = Annotated[bool, Option("--forced-choice", help="Match one input's outpu
 
 @dataclass
 class JudgeOptions:
-    judge: Annotated[str, Option(help="A classifier or NLI model (a Hub name or a folder), llm:MODEL or qed:0.55.")]
+    judge: Annotated[
+        str | None, Option(help="A classifier or NLI model (a Hub name or a folder), llm:MODEL or qed:0.55.")
+    ] = None
     label_map: Annotated[list[str] | None, Option(metavar="LABEL=CLASS", help="Repeatable. Renames a label.")] = None
     classes: Annotated[str | None, Option(help="For NLI or your rubric: a,b,c. Default: the targets.")] = None
     hypothesis: Annotated[str, Option(help="For NLI, with {} for the class.")] = "This text is {}."
@@ -33,21 +34,23 @@ class JudgeOptions:
     forced_choice: Forced = False
     device: Device = None
 
-    def load(self, seen_classes: list[str]) -> "Judge":
-        from dlmsteer.evaluation.judges.loading import JudgeSpec
-
+    def keywords(self) -> dict[str, Any]:
+        """Return these as `dlmsteer.evaluate` takes them."""
         pairs = [pair.partition("=") for item in self.label_map or [] for pair in item.split(",")]
         if not all(label and name for label, _, name in pairs):
             raise InputError("Write each --label-map as LABEL=CLASS, such as LABEL_1=positive.")
-        spec = JudgeSpec(
-            name=self.judge,
-            label_map={label: name.strip() for label, _, name in pairs},
-            classes=[name.strip() for name in (self.classes or "").split(",") if name.strip()],
-            hypothesis=self.hypothesis,
-            rubric=self.rubric,
-            url=self.judge_url,
-        )
-        return spec.load(seen_classes, self.device)
+        return asdict(self) | {
+            "label_map": {label: name.strip() for label, _, name in pairs},
+            "classes": [name.strip() for name in (self.classes or "").split(",") if name.strip()],
+        }
+
+    def load(self, seen_classes: list[str]) -> "Judge":
+        from dlmsteer.evaluation.judges.loading import JudgeSpec
+
+        if self.judge is None:
+            raise InputError("Name the judge to score, with --judge.")
+        shared = {name: self.keywords()[name] for name in ("label_map", "classes", "hypothesis", "rubric")}
+        return JudgeSpec(name=self.judge, url=self.judge_url, **shared).load(seen_classes, self.device)
 
 
 @grouped
@@ -68,60 +71,25 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure whether steering worked, and what it cost."""
-    from dlmsteer.attributes.corpus import read_corpus
-    from dlmsteer.evaluation.diagnostics import curves
-    from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
-    from dlmsteer.evaluation.quality import Quality, combine, score_quality
-    from dlmsteer.evaluation.samples import read_run
-
-    whole = choose(judge_on, ("whole", "output"), "--judge-on") == "whole"
-    files = {str(path): read_run(path, target=target, source_column=source_column) for path in runs}
-    samples = [sample for each in files.values() for sample in each]
-    if figures and not any(len(sample.frames) > 1 for sample in samples):
-        raise InputError("--figures needs a run made with --trace, by a trained denoiser or with --allocation.")
-    judge = judging.load([name for sample in samples for name, _ in sample.aims])
-    quality = Quality(
-        perplexity=None if perplexity.lower() == "none" else perplexity,
-        bertscore=bertscore,
-        similarity=similarity,
-        entailment=entailment,
-        molecules=molecules,
-        device=judging.device,
-    )
     with err.status("Judging and measuring"):
-        checked = validate(read_corpus(validation), judge) if validation else judge.validation
-        verdicts = judge_samples(samples, judge, forced=judging.forced_choice, whole=whole)
-        measures = quality.measure(samples)
-
-    def score(rows: slice) -> dict[str, Any]:
-        return combine(
-            score_quality(samples[rows], measures[rows]), score_verdicts(samples[rows], verdicts[rows], judge)
+        report = dlmsteer.evaluate(
+            runs,
+            **judging.keywords(),
+            target=target,
+            judge_on=judge_on,
+            validation=validation,
+            perplexity=perplexity,
+            bertscore=bertscore,
+            similarity=similarity,
+            entailment=entailment,
+            source_column=source_column,
+            molecules=molecules,
+            figures=figures,
         )
-
-    ends = list(accumulate(map(len, files.values())))
-    report = score(slice(None)) | {
-        "judge": {"name": judge.name, "forced_choice": judging.forced_choice, "validation": checked},
-        "runs": {name: score(slice(end - len(files[name]), end)) for name, end in zip(files, ends, strict=True)},
-    }
-    if figures:
-        _save_figures(curves([sample.frames for sample in samples], measures) or {}, figures)
     if as_json:
         print(json.dumps(report, ensure_ascii=False, indent=2))
     else:
         _print_evaluation(report)
-    if not any(sample.target for sample in samples):
-        warn("No row has a target, so there is no accuracy. Name the class that counts as right with --target.")
-    if report["unparsed"]:
-        warn(f"{report['unparsed']:,} verdicts could not be read. They count as misses.")
-
-
-def _save_figures(curves: dict[str, Any], folder: Path) -> None:
-    require_extra("matplotlib", "eval")
-    from dlmsteer.evaluation.trace_plots import trace_figures
-
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, picture in trace_figures(curves):
-        (folder / f"{name}.png").write_bytes(picture)
 
 
 def _print_evaluation(report: dict[str, Any]) -> None:
@@ -129,6 +97,9 @@ def _print_evaluation(report: dict[str, Any]) -> None:
     grid = comparison("Scores, with 95% intervals", "", columns, list(METRICS))
     header, *rows = zip(grid.header, *grid.rows, strict=True)  # one metric a line fits a terminal
     print_table(grid.title, header, rows)
+    if report["judge"] is None:
+        print("For accuracy, add --judge.")
+        return
     if report["f1"] is None:
         print_table("Verdicts", ["Class", "Texts"], report["verdicts"].items())
     else:
@@ -174,8 +145,8 @@ def experiment(
 
     require_extra("matplotlib", "eval")
     plan = read_recipe(recipe).narrowed(only or [], model, seed)
+    from dlmsteer.experiments.execution import run_recipe
     from dlmsteer.experiments.report import write_report
-    from dlmsteer.experiments.running import run_recipe
 
     write_report(run_recipe(plan, output, [*([data] if data else []), recipe.parent], device, tell), output)
     tell(f"Wrote {output / 'report.html'}, with report.md and results.json beside it.")

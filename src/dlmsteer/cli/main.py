@@ -10,6 +10,7 @@ import typer
 
 from dlmsteer.cli import attributes, evaluating, serving, training, writing
 from dlmsteer.cli.display import tell
+from dlmsteer.cli.help import GroupedCommand
 from dlmsteer.errors import InputError, SteeringWarning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -25,7 +26,7 @@ for command in (
     evaluating.experiment,
     serving.serve,
 ):
-    app.command()(command)
+    app.command(cls=GroupedCommand)(command)
 app.add_typer(training.train, name="train")
 app.add_typer(evaluating.rating, name="rating")
 

@@ -3,29 +3,35 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass, make_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from typer import Argument, Option
 
+import dlmsteer
 from dlmsteer import defaults
-from dlmsteer.files import read_text
-from dlmsteer.words import literal
+from dlmsteer.config.resolving import SETTINGS, Setting
+from dlmsteer.files.disk import read_text
+from dlmsteer.text.words import literal
 
 if TYPE_CHECKING:
     from dlmsteer.attributes.corpus import Example
-    from dlmsteer.backbones.base import Backbone
-    from dlmsteer.backbones.vocabulary import Vocabulary
+
+_FILES, _HARDWARE = "Files", "Hardware"  # headings in --help
+_TEXT_COLUMN = "The column of texts, if its name is not obvious."
+_DEVICE = "cpu, cuda, cuda:N or mps. Default: the best available."
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
-BatchSize = Annotated[int | None, Option(help="Texts computed at once. Default: as many as make 4,096 tokens.")]
+BatchSize = Annotated[
+    int | None, Option(help="Texts computed at once. Default: by their length.", rich_help_panel=_HARDWARE)
+]
 Preset = Annotated[str, Option(help="default, fast (approximate), or paper (as published).")]
-TextColumn = Annotated[str | None, Option(help="The column of texts, if its name is not obvious.")]
+TextColumn = Annotated[str | None, Option(help=_TEXT_COLUMN)]
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
 Bins = Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:N or mps. Default: the best available.")]
+Device = Annotated[str | None, Option(help=_DEVICE)]
 
 
 def phrases(item: str) -> list[str]:
@@ -76,23 +82,21 @@ class CorpusOptions:
 @dataclass
 class ModelOptions:
     model: Annotated[str, Option(help="A masked LM, LLaDA, Dream, or a folder from train.")] = defaults.MODEL
-    device: Device = None
-    dtype: Annotated[str | None, Option(help="float32, bfloat16, float16, int8 or int4. Default: by hardware.")] = None
-    device_map: Annotated[str | None, Option(help="'auto' spreads the model over all GPUs.")] = None
-    compile: Annotated[bool, Option("--compile", help="Apply torch.compile to the feed-forward blocks.")] = False
+    device: Annotated[str | None, Option(help=_DEVICE, rich_help_panel=_HARDWARE)] = None
+    dtype: Annotated[
+        str | None,
+        Option(help="float32, bfloat16, float16, int8 or int4. Default: by hardware.", rich_help_panel=_HARDWARE),
+    ] = None
+    device_map: Annotated[
+        str | None, Option(help="'auto' spreads the model over all GPUs.", rich_help_panel=_HARDWARE)
+    ] = None
+    compile: Annotated[
+        bool, Option("--compile", help="Apply torch.compile to the feed-forward blocks.", rich_help_panel=_HARDWARE)
+    ] = False
 
-    @functools.cached_property
-    def vocabulary(self) -> "Vocabulary":
-        from dlmsteer.backbones.loading import load_vocabulary
-
-        return load_vocabulary(self.model)
-
-    def backbone(self) -> "Backbone":
-        from dlmsteer.backbones.loading import load_backbone
-
-        return load_backbone(
-            self.vocabulary, device=self.device, dtype=self.dtype, device_map=self.device_map, compile=self.compile
-        )
+    def load(self) -> "dlmsteer.Model":
+        """The weights load when they are first needed, so that mistakes show before that wait."""
+        return dlmsteer.load(**asdict(self), lazy=True)
 
 
 @dataclass
@@ -114,64 +118,40 @@ class RunOptions:
     ban: Annotated[list[str] | None, Option(help="Repeatable. A word or phrase never to write, or a .txt of them.")] = (
         None
     )
-    input: Annotated[Path | None, Option(help="A .txt with one text a line, or any table that fit reads.")] = None
-    output: Annotated[Path | None, Option("--output", "-o", help="A .jsonl file. A killed run resumes.")] = None
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace the output instead of resuming it.")] = False
-    text_column: TextColumn = None
+    preset: Preset = "default"
     samples: Annotated[int, Option(help="Outputs for each input.")] = 1
     seed: Seed = 0
-    batch_size: BatchSize = None
-    preset: Preset = "default"
-    workers: Annotated[int | None, Option(help="Share --input among so many Ray workers, each with a model.")] = None
-    ray_address: Annotated[str | None, Option(help="The cluster for --workers. Default: this machine.")] = None
     show: Annotated[bool, Option("--show", help="Watch the text unmask.")] = False
     explain: Annotated[bool, Option("--explain", help="List the tokens that the bias favoured.")] = False
-    trace: Annotated[bool, Option("--trace", help="Give JSON that lists each step's tokens.")] = False
-
-
-@dataclass
-class SettingOptions:
-    """The fields of `Settings`. None leaves the choice to the preset."""
-
-    max_new_tokens: Annotated[int | None, Option(help="The output's length.")] = None
-    min_new_tokens: Annotated[int | None, Option(help="The least length, for models that choose their own.")] = None
-    steps: Annotated[int | None, Option(help="Denoising steps for one output. Fewer is faster and rougher.")] = None
-    block_size: Annotated[int | None, Option(help="Tokens denoised together.")] = None
-    lookahead: Annotated[int | None, Option(help="Extra masks shown after the block.")] = None
-    cache: Annotated[bool | None, Option(help="Within a block, recompute only that block.")] = None
-    refresh: Annotated[int | None, Option(help="Between blocks, recompute only so many tokens. 0: all.")] = None
-    threshold: Annotated[float | None, Option(help="Also commit every token at least this likely. 0: off.")] = None
-    int8: Annotated[bool | None, Option(help="On a CPU, compute in int8.")] = None
-    temperature: Annotated[float | None, Option(help="0 takes the likeliest token.")] = None
-    top_k: Annotated[int | None, Option(help="Draw from the K likeliest tokens; 0 for all.")] = None
-    top_p: Annotated[float | None, Option(help="Draw from the likeliest tokens that have this mass.")] = None
-    order: Annotated[str | None, Option(help="Unmask by confidence, margin, entropy or random.")] = None
-    eos_last: Annotated[bool | None, Option(help="Unmask last where the model wants to stop.")] = None
-    stop_at_sentence: Annotated[bool | None, Option("--stop-at-sentence", help="End with the first sentence.")] = None
-    clip: Annotated[float | None, Option(help="τ, the largest token score that counts.")] = None
-    pace: Annotated[float | None, Option(help="How densely to place cues. 0: the paper's constant bias.")] = None
-    floor: Annotated[float | None, Option(help="Boost no token less likely than this share of the best. 0: off.")] = (
-        None
-    )
-    layers: Annotated[str | None, Option(help="Where activation steering acts, such as 14-21.")] = None
-    allocation: Annotated[
-        str | None,
-        Option(help="Each token's timestep: constant, linear, linear-reverse, random, adaptive or shuffled."),
+    input: Annotated[
+        Path | None, Option(help="A .txt with one text a line, or any table that fit reads.", rich_help_panel=_FILES)
     ] = None
-    allocation_alpha: Annotated[float | None, Option(help="α of adaptive allocation. 1 is constant.")] = None
-    allocation_warmup: Annotated[int | None, Option(help="First steps that use constant allocation.")] = None
-    monotone: Annotated[bool | None, Option(help="Never raise a token's timestep.")] = None
-    revisions: Annotated[int | None, Option(help="Masked models: rounds of masking again and rewriting.")] = None
-    time_start: Annotated[float | None, Option(help="t/T at the first step or revision.")] = None
-    time_end: Annotated[float | None, Option(help="t/T after the last.")] = None
-    time_power: Annotated[float | None, Option(help="Over 1, more of the steps fall at low noise.")] = None
-    guide_method: Annotated[str | None, Option(help="gradient, first-order or exact.")] = None
-    guide_strength: Annotated[float | None, Option(help="λ or γ, for a guide that gives none.")] = None
-    guide_iterations: Annotated[int | None, Option(help="Gradient steps in each denoising step.")] = None
-    guide_candidates: Annotated[int | None, Option(help="Tokens that a guide weighs at each place; 0 for all.")] = None
-    guide_contrast: Annotated[float | None, Option(help="How hard to push the other classes down.")] = None
-    guide_schedule: Annotated[str | None, Option(help="The strength is constant, rising or falling.")] = None
-    guide_start: Annotated[float | None, Option(help="Guide from this share of the run on.")] = None
-    guide_end: Annotated[float | None, Option(help="Guide up to this share of the run.")] = None
-    guide_on: Annotated[str | None, Option(help="The guide reads the whole text, or the output.")] = None
-    one_guide: Annotated[bool | None, Option(help="Draw one of the guides at each step, instead of adding all.")] = None
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A .jsonl file. A killed run resumes.", rich_help_panel=_FILES)
+    ] = None
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace the output instead of resuming it.", rich_help_panel=_FILES)
+    ] = False
+    text_column: Annotated[str | None, Option(help=_TEXT_COLUMN, rich_help_panel=_FILES)] = None
+    trace: Annotated[
+        bool, Option("--trace", help="Give JSON that lists each step's tokens.", rich_help_panel=_FILES)
+    ] = False
+    batch_size: BatchSize = None
+    workers: Annotated[
+        int | None,
+        Option(help="Share --input among so many Ray workers, each with a model.", rich_help_panel=_HARDWARE),
+    ] = None
+    ray_address: Annotated[
+        str | None, Option(help="The cluster for --workers. Default: this machine.", rich_help_panel=_HARDWARE)
+    ] = None
+
+
+def _flag(name: str, setting: Setting) -> tuple[str, Any, None]:
+    rules = setting.rules
+    kind: Any = (*get_args(setting.field.type), setting.field.type)[0]  # of a union, its first member
+    text = f"{rules.help} One of: {', '.join(rules.choices)}." if rules.choices else rules.help
+    return name, Annotated[kind | None, Option(help=text, rich_help_panel=setting.group.title)], None
+
+
+# A flag for each setting. None leaves the choice to the preset.
+SettingOptions: Any = make_dataclass("SettingOptions", [_flag(*each) for each in SETTINGS.items()])

@@ -9,8 +9,8 @@ from typer import Option
 
 from dlmsteer.cli.display import tell
 from dlmsteer.cli.options import BatchSize, ModelOptions, Preset, SettingOptions, grouped
+from dlmsteer.config import check_settings
 from dlmsteer.errors import InputError, require_extra, warn
-from dlmsteer.settings import Settings
 
 
 @grouped
@@ -32,7 +32,7 @@ def serve(
     settings: SettingOptions,
 ) -> None:
     """Serve an OpenAI-compatible API, and a playground."""
-    Settings.resolve(preset, {}, asdict(settings))
+    check_settings(preset, asdict(settings))
     for module in ("fastapi", "uvicorn", *["gradio"] * playground):
         require_extra(module, "serve")
     if api_key is not None and not api_key.strip():
@@ -45,14 +45,14 @@ def serve(
     import uvicorn
 
     from dlmsteer.serving.app import create_app
+    from dlmsteer.serving.catalogue import Catalogue
     from dlmsteer.serving.gate import LOOPBACK
-    from dlmsteer.serving.menu import Menu
     from dlmsteer.serving.service import Service
-    from dlmsteer.tasks.running import Runner
 
     with listener:
-        menu = Menu.load(attribute or [], model.vocabulary, allow_toxic=allow_toxic)
-        service = Service(Runner(model.backbone(), batch_size), menu, preset, asdict(settings))
+        loaded = model.load()
+        catalogue = Catalogue.load(attribute or [], loaded, allow_toxic=allow_toxic)
+        service = Service(loaded, catalogue, {"preset": preset, "batch_size": batch_size, **asdict(settings)})
         app = create_app(service, api_key=api_key, local_only=host in LOOPBACK, playground=playground)
         if host not in LOOPBACK and not api_key:
             warn("Anyone who can reach this address can use the model. Set --api-key.")

@@ -140,5 +140,5 @@ def _train_denoiser(corpus: CorpusOptions, output: Path, plan: DenoiserPlan, dev
 def _observing() -> "Iterator[Observer]":
     from dlmsteer.training.loop import Observer
 
-    with progress_bar("Training", 100) as progress:
-        yield Observer(lambda share: progress(round(100 * share)), tell)
+    with progress_bar("Training") as progress:
+        yield Observer(lambda share: progress(round(100 * share), 100), tell)

@@ -2,10 +2,9 @@
 
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import partial
+from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,16 +13,11 @@ from typer import Argument, Option
 
 from dlmsteer.cli.display import err, explanation, plain, progress_bar, tell, unmasking, word_diff
 from dlmsteer.cli.options import ModelOptions, RunOptions, SettingOptions, grouped, patterns, phrases
+from dlmsteer.config import check_settings
 from dlmsteer.errors import InputError, warn
-from dlmsteer.settings import Settings
 
 if TYPE_CHECKING:
-    from dlmsteer.tasks.base import Task
-    from dlmsteer.tasks.inputs import Input
-    from dlmsteer.tasks.results import Result
-    from dlmsteer.tasks.running import Runner
-
-    MakeTask = Callable[[Runner, str, dict[str, Any]], Task]
+    from dlmsteer import Result
 
 
 @grouped
@@ -38,10 +32,7 @@ def generate(
     settings: SettingOptions,
 ) -> None:
     """Write steered text for one prompt or a file of them."""
-    inputs = _read(prompt, run, settings, template)
-    from dlmsteer.tasks.generation import Generation
-
-    _run(partial(Generation, system=system, chat=chat), inputs, run, model, settings)
+    _run("generate", prompt, run, model, settings, template=template, system=system, chat=chat)
 
 
 @grouped
@@ -58,10 +49,7 @@ def rewrite(
     settings: SettingOptions,
 ) -> None:
     """Change the style of a text that you already have."""
-    inputs = _read(text, run, settings, None)
-    from dlmsteer.tasks.rewriting.task import Rewriting
-
-    _run(partial(Rewriting, mode=mode, keep=patterns(keep), flip=flip), inputs, run, model, settings)
+    _run("rewrite", text, run, model, settings, mode=mode, keep=patterns(keep), flip=flip)
 
 
 @grouped
@@ -74,17 +62,11 @@ def infill(
     settings: SettingOptions,
 ) -> None:
     """Fill the gaps in a text under steering."""
-    inputs = _read(text, run, settings, template)
-    from dlmsteer.tasks.infilling import Infilling
-
-    _run(Infilling, inputs, run, model, settings)
+    _run("infill", text, run, model, settings, template=template)
 
 
-def _read(text: str | None, run: RunOptions, settings: SettingOptions, template: str | None) -> "list[Input]":
-    """Refuse what can be refused before torch loads, and read the inputs."""
-    from dlmsteer.tasks.inputs import Input, Template, read_inputs
-
-    Settings.resolve(run.preset, {}, asdict(settings))
+def _check(text: str | None, run: RunOptions) -> None:
+    """Refuse what can be refused before torch loads."""
     if (text is None) == (run.input is None):
         raise InputError("Give either one text or --input FILE.")
     if run.explain and (run.input or run.output or run.trace):
@@ -93,65 +75,39 @@ def _read(text: str | None, run: RunOptions, settings: SettingOptions, template:
         raise InputError("Say how many models the cluster should run, with --workers.")
     if run.workers is not None and (run.input is None or run.show):
         raise InputError("--workers shares out the rows of --input, and cannot --show them.")
+
+
+def _run(task: str, text: str | None, run: RunOptions, model: ModelOptions, settings: Any, **keywords: Any) -> None:
+    check_settings(run.preset, asdict(settings))
+    _check(text, run)
     if text == "-":
         text = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
-    pattern = None if template is None else Template(template)
-    if run.input is None:
-        return [Input(pattern.fill({"text": text, "prompt": text, "input": text}) if pattern else text or "", {})]
-    if run.output and run.output.resolve() == run.input.resolve():
-        raise InputError("The output would replace the input. Choose another --output.")
-    return read_inputs(run.input, run.text_column, pattern)
-
-
-def _run(
-    make_task: "MakeTask",
-    inputs: "list[Input]",
-    run: RunOptions,
-    model: ModelOptions,
-    settings: SettingOptions,
-) -> None:
-    from dlmsteer.steering.attribute import resolve_steering
-    from dlmsteer.steering.bans import word_bans
-    from dlmsteer.steering.guidance import Guides
-    from dlmsteer.tasks.batch import run_to_file
-    from dlmsteer.tasks.distributed import Distributed, connected
-    from dlmsteer.tasks.results import make_requests
-
-    steering = resolve_steering(run.steer, model.vocabulary) + Guides().resolve(run.guide)
-    steering += word_bans(word for item in run.ban or [] for word in phrases(item))
-    requests = list(make_requests([each.text for each in inputs], steering, run.seed, run.samples))
-    build = partial(_task, make_task, run, model if run.workers is None else replace(model), settings)
-    with ExitStack() as stack:
-        task: Task | Distributed
-        if run.workers is None:
-            task = build()
-            if run.show:
-                watch = stack.enter_context(unmasking("" if run.input else inputs[0].text))
-                task.runner = replace(task.runner, watch=watch)
-        else:
-            stack.enter_context(connected(run.ray_address, run.workers))
-            task = Distributed(build, run.workers, model.device != "cpu")
-        if not (run.input or run.output or run.trace):
-            results = sorted(task.run(requests), key=lambda result: result.sample)
-            stack.close()
-            return _print(results)
-        output = run.output or Path(stack.enter_context(TemporaryDirectory())) / "run.jsonl"
-        with progress_bar("Writing", len(requests)) as progress:
-            columns = [each.columns for each in inputs]
-            run_to_file(task, requests, columns, output, overwrite=run.overwrite, progress=progress)
+    keywords |= {name: value for name, value in vars(run).items() if name not in ("input", "show", "explain")}
+    keywords |= {"ban": [word for item in run.ban or [] for word in phrases(item)], "trace": run.trace or run.explain}
+    as_records = run.input or run.output or run.trace
+    results, count = [], 0
+    with TemporaryDirectory() as folder:
+        output = run.output or Path(folder) / "run.jsonl"
+        with ExitStack() as stack:
+            if as_records:
+                keywords |= {"output": output, "progress": stack.enter_context(progress_bar("Writing"))}
+            show = stack.enter_context(unmasking(text or "")) if run.show else None
+            stream = model.load().stream(run.input or text or "", task=task, **keywords, **asdict(settings))
+            for event in stack.enter_context(stream):
+                if show and any(token is not None for token in event.tokens):
+                    show(event.tokens)
+                count += event.result is not None
+                if event.result and not as_records:
+                    results.append(event.result)
         if run.output:
-            return tell(f"Wrote {len(requests):,} rows to {output}.")
-        with output.open("rb") as records:
-            return shutil.copyfileobj(records, sys.stdout.buffer)
+            tell(f"Wrote {count:,} rows to {output}.")
+        elif as_records:
+            with output.open("rb") as records:
+                shutil.copyfileobj(records, sys.stdout.buffer)
+    _print(sorted(results, key=lambda result: result.sample))
 
 
-def _task(make_task: "MakeTask", run: RunOptions, model: ModelOptions, settings: SettingOptions) -> "Task":
-    from dlmsteer.tasks.running import Runner
-
-    return make_task(Runner(model.backbone(), run.batch_size, run.trace or run.explain), run.preset, asdict(settings))
-
-
-def _print(results: "list[Result]") -> None:
+def _print(results: "Iterable[Result]") -> None:
     for result in results:
         if result.text is None:
             raise InputError(result.error)
@@ -162,4 +118,4 @@ def _print(results: "list[Result]") -> None:
             err.print(word_diff(result.input, text) if text != result.input else "Nothing to change.", soft_wrap=True)
         print(plain(text).plain if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n", flush=True)
         if result.trace is not None:
-            err.print(explanation(result.trace))
+            err.print(explanation(result))

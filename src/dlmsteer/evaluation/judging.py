@@ -10,7 +10,7 @@ from dlmsteer.errors import InputError, listing
 from dlmsteer.evaluation.judges.base import Judge, Verdict
 from dlmsteer.evaluation.samples import Sample, choice_groups
 from dlmsteer.evaluation.statistics import NO_VERDICT, Confusion, Statistic, estimate, mean
-from dlmsteer.names import fold
+from dlmsteer.text.names import fold
 
 
 def judge_samples(samples: Sequence[Sample], judge: Judge, *, forced: bool, whole: bool) -> list[Verdict]:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from dlmsteer.sentences import sentence_ends
+from dlmsteer.text.sentences import sentence_ends
 
 DEGENERATE_BELOW = 0.7
 _WORD = re.compile(r"\w+(?:['’-]\w+)*")

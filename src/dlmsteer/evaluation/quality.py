@@ -11,10 +11,13 @@ import numpy as np
 
 from dlmsteer import defaults
 from dlmsteer.attributes.corpus import read_texts
-from dlmsteer.evaluation import diagnostics, lexical, neural
+from dlmsteer.evaluation import diagnostics, lexical
 from dlmsteer.evaluation.molecules import Chemistry
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.evaluation.statistics import estimate, mean, ratio
+from dlmsteer.scoring.entailment import MutualEntailment
+from dlmsteer.scoring.fluency import Perplexity
+from dlmsteer.scoring.similarity import BertScore, Similarity
 
 Measures = dict[str, float | None]
 Comparison = Callable[[Sequence[str], Sequence[str]], list[float]]
@@ -32,15 +35,15 @@ class Quality:
     device: str | None = None
 
     @cached_property
-    def _perplexity(self) -> neural.Perplexity | None:
-        return neural.Perplexity(self.perplexity, self.device) if self.perplexity else None
+    def _perplexity(self) -> Perplexity | None:
+        return Perplexity(self.perplexity, self.device) if self.perplexity else None
 
     @cached_property
     def _comparisons(self) -> dict[str, Comparison]:
         kinds: dict[str, Callable[[str, str | None], Comparison]] = {
-            "bertscore": neural.BertScore,
-            "similarity": neural.Similarity,
-            "entailment": neural.MutualEntailment,
+            "bertscore": BertScore,
+            "similarity": Similarity,
+            "entailment": MutualEntailment,
         }
         return {metric: kind(name, self.device) for metric, kind in kinds.items() if (name := getattr(self, metric))}
 

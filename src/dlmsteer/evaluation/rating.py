@@ -9,9 +9,9 @@ from typing import Any
 from dlmsteer.errors import InputError, check_number, listing, require_extra
 from dlmsteer.evaluation.samples import Sample, choice_groups
 from dlmsteer.evaluation.statistics import fleiss_kappa
-from dlmsteer.files import read_text, require_new_folder
-from dlmsteer.names import fold
-from dlmsteer.tables import cell_text, read_table
+from dlmsteer.files.disk import read_text, require_new_folder
+from dlmsteer.files.tables import cell_text, read_table
+from dlmsteer.text.names import fold
 
 KEY, VERSION = "key.json", 1
 _CELL_CHARACTERS = 32_767  # the most that a spreadsheet's cell holds

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from dlmsteer.errors import InputError, listing
-from dlmsteer.names import fold
-from dlmsteer.tables import cell_text, check_text, read_table
-from dlmsteer.tasks.records import VERSION
+from dlmsteer.files.tables import cell_text, check_text, read_table
+from dlmsteer.runs.records import VERSION
+from dlmsteer.text.names import fold
 
 
 @dataclass(frozen=True)

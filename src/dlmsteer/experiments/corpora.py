@@ -14,10 +14,9 @@ from typing import IO
 from dlmsteer.attributes.corpus import read_texts
 from dlmsteer.errors import InputError, first_line, listing
 from dlmsteer.evaluation import molecules
-from dlmsteer.files import replacing
-from dlmsteer.names import fold
-from dlmsteer.tables import Row, read_table
-from dlmsteer.tasks.records import to_line
+from dlmsteer.files.disk import replacing, to_line
+from dlmsteer.files.tables import Row, read_table
+from dlmsteer.text.names import fold
 
 
 def _onestopenglish(download: IO[bytes]) -> Iterator[Row]:

@@ -8,10 +8,10 @@ from types import UnionType
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 from dlmsteer import defaults
+from dlmsteer.config import check_settings
 from dlmsteer.errors import InputError, check_number, listing
-from dlmsteer.files import read_text
-from dlmsteer.names import choose, fold
-from dlmsteer.settings import Settings
+from dlmsteer.files.disk import read_text
+from dlmsteer.text.names import choose, fold
 from dlmsteer.training.plans import ClassifierPlan, DenoiserPlan
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ class Method:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "steer", choose(self.steer, ("none", "prompt", "activation", "bias", "real"), "steer"))
-        Settings.resolve(self.preset, {}, self.settings)
+        check_settings(self.preset, self.settings)
 
     def changed(self, options: Options) -> "Method":
         """Apply a recipe's keys. Those that are not the method's own are sampling settings."""
@@ -75,7 +75,7 @@ class Stage(Source):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task(Source):
+class TaskSpec(Source):
     rewrite: bool = False  # rewrite each source toward the other classes, instead of generating from it
     models: Sequence[str] = ()  # which of the recipe's models run it; empty: all
     attribute: str | None = None  # a ready attribute, in place of a table fitted on the corpus
@@ -121,7 +121,7 @@ class Cell(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     models: Sequence[ModelSpec]
-    tasks: Mapping[str, Task]
+    tasks: Mapping[str, TaskSpec]
     methods: Mapping[str, Options]
     training: Mapping[str, Stage] = field(default_factory=dict)
     title: str = "Experiment"
@@ -161,7 +161,8 @@ def read_recipe(path: Path) -> Recipe:
         data = tomllib.loads(read_text(path))
         shared = data.pop("every_task", {})
         tasks = {
-            name: build(Task, _merged(shared, task), f"tasks.{name}") for name, task in data.get("tasks", {}).items()
+            name: build(TaskSpec, _merged(shared, task), f"tasks.{name}")
+            for name, task in data.get("tasks", {}).items()
         }
         models = [
             build(ModelSpec, {"name": model} if isinstance(model, str) else model, "models")

@@ -15,12 +15,10 @@ from starlette.exceptions import HTTPException
 
 from dlmsteer.errors import InputError
 from dlmsteer.serving.completions import Reply, seed_of
-from dlmsteer.serving.engine import BusyError
 from dlmsteer.serving.gate import Gate, error_body
 from dlmsteer.serving.schemas import Chat, Completion, Rewrite
-from dlmsteer.serving.service import Service
-from dlmsteer.tasks import results
-from dlmsteer.words import literal
+from dlmsteer.serving.service import BusyError, Service
+from dlmsteer.text.words import literal
 
 _log = logging.getLogger(__name__)
 
@@ -31,7 +29,7 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
         yield
-        service.engine.close()
+        service.close()
 
     def refuse(_request: Request, error: Exception) -> Response:
         status, body = _explain(error, service)
@@ -44,7 +42,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        return {"status": "ok", "waiting": service.engine.load}
+        return {"status": "ok", "waiting": service.load}
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
@@ -55,8 +53,11 @@ def create_app(
 
     @app.get("/v1/attributes")
     async def attributes() -> dict[str, Any]:
-        menu = service.menu
-        return {"object": "list", "data": [{"id": name, "classes": menu.classes(name)} for name in menu.attributes]}
+        catalogue = service.catalogue
+        return {
+            "object": "list",
+            "data": [{"id": name, "classes": catalogue.classes(name)} for name in catalogue.attributes],
+        }
 
     @app.post("/v1/completions")
     async def completions(body: Completion, request: Request) -> Response:
@@ -69,8 +70,8 @@ def create_app(
     @app.post("/v1/rewrite")
     async def rewrite(body: Rewrite, request: Request) -> Response:
         async def answer() -> dict[str, Any]:
-            wanted = results.Request(body.text, service.menu.steering(body.steer or []), seed_of(body))
-            text = await service.rewrite(wanted, [literal(body.keep)] if body.keep else [])
+            steering, keep = service.catalogue.steering(body.steer or []), [literal(body.keep)] if body.keep else []
+            text = (await service.rewrite(body.text, steer=steering, seed=seed_of(body), keep=keep)).text
             return {"object": "rewrite", "model": service.name, "text": text, "changed": text != body.text}
 
         return await _while_connected(answer(), request)
@@ -124,6 +125,6 @@ def _explain(error: Exception, service: Service) -> tuple[int, dict[str, Any]]:
         return error.status_code, error_body(error.status_code, error.detail)
     if isinstance(error, InputError | BusyError):
         status = 429 if isinstance(error, BusyError) else 400
-        return status, error_body(status, str(error).replace(service.runner.backbone.vocabulary.name, service.name))
+        return status, error_body(status, str(error).replace(service.model.name, service.name))
     _log.error("A request failed.", exc_info=error)
     return 500, error_body(500, "The server failed. Its log says why.")

@@ -1,93 +1,139 @@
-"""A model, its menu and its engine, as the API and the playground both use them."""
+"""A model and its attributes, as the API and the playground both use them."""
 
 import asyncio
+import logging
+import threading
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from dlmsteer.errors import InputError
-from dlmsteer.serving.engine import Engine, Ticket, Update
-from dlmsteer.serving.menu import Menu
-from dlmsteer.settings import Settings
-from dlmsteer.tasks.base import LENGTH_SETTINGS, Task
-from dlmsteer.tasks.generation import Generation
-from dlmsteer.tasks.results import Request
-from dlmsteer.tasks.rewriting.task import Rewriting
-from dlmsteer.tasks.running import Runner
+from dlmsteer import Event, InputError, Model, Result
+from dlmsteer.config.groups import LENGTH_SETTINGS
+from dlmsteer.serving.catalogue import Catalogue
 
 MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, MAX_REWRITE_CHARACTERS = 1024, 2048, 5000
+MAX_WAITING = 256  # outputs that are queued or being written
+_log = logging.getLogger(__name__)
+
+
+class BusyError(Exception):
+    """The queue is full."""
 
 
 @dataclass
 class Service:
-    runner: Runner
-    menu: Menu
-    preset: str = "default"
-    given: dict[str, Any] = field(default_factory=dict)  # the operator's settings
-    engine: Engine = field(default_factory=Engine)
+    """Call its methods in the event loop."""
+
+    model: Model
+    catalogue: Catalogue
+    keywords: dict[str, Any] = field(default_factory=dict)  # the operator's, for every request
+    _orders: list["Order"] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self.settings: Settings = Generation(self.runner, self.preset, self.given).settings
-        name = self.runner.backbone.vocabulary.name
-        self.name = Path(name).resolve().name if Path(name).is_dir() else name  # clients learn no path
+        self.model.generate([], **self.keywords)  # a mistake in them shows now, and not in every request
 
-    def generation(self, given: dict[str, Any], **options: Any) -> Generation:
-        chosen = {name: value for name, value in given.items() if value is not None}
-        return Generation(self.runner, self.preset, self.given | chosen, **options)
+    @property
+    def name(self) -> str:
+        """Clients learn no path."""
+        return Path(self.model.name).resolve().name if Path(self.model.name).is_dir() else self.model.name
 
-    async def rewrite(self, request: Request, keep: Sequence[str]) -> str:
-        given = {name: value for name, value in self.given.items() if name not in LENGTH_SETTINGS}
-        order = self.submit(Rewriting(self.runner, self.preset, given, keep=keep), [request])
-        [text] = [update.result.text async for update in order.follow() if update.result]
-        return text or ""
+    @property
+    def load(self) -> int:
+        """The number of outputs still wanted."""
+        return sum(order.waiting for order in self._orders)
 
-    def submit(self, task: Task, requests: Sequence[Request]) -> "Order":
-        """Queue the requests, or refuse them all. Call this in the event loop."""
-        order, loop = Order(), asyncio.get_running_loop()
-
-        def notify(update: Update) -> None:
-            with suppress(RuntimeError):  # the server is shutting down
-                loop.call_soon_threadsafe(order.updates.put_nowait, update)
-
-        if not isinstance(task, Generation) and any(len(each.text) > MAX_REWRITE_CHARACTERS for each in requests):
-            raise InputError(f"This server rewrites at most {MAX_REWRITE_CHARACTERS:,} characters at once.")
-        for request in requests:
-            order.tickets.append(ticket := Ticket(task, request, notify))
-            if ticket.job and ticket.job.editable[0] > MAX_PROMPT_TOKENS:
+    def generate(self, calls: Sequence[tuple[Any, Any]], samples: int = 1, **keywords: Any) -> "Order":
+        """Start to write for each pair of prompt and steering, or refuse them all."""
+        self._check_room(len(calls) * samples)
+        keywords = self.keywords | {name: value for name, value in keywords.items() if value is not None}
+        streams = [self.model.stream([prompt], steer=steer, samples=samples, **keywords) for prompt, steer in calls]
+        first_events = [event for stream in streams for event in islice(stream, samples)]  # these need no model work
+        for event in first_events:
+            _raise_failure(event)
+            if event.prompt_tokens > MAX_PROMPT_TOKENS:
                 raise InputError(f"This server reads prompts of at most {MAX_PROMPT_TOKENS:,} tokens.")
-        self.engine.submit(order.tickets)
+        return self._start(Order(streams, len(first_events), first_events))
+
+    async def rewrite(self, text: str, **keywords: Any) -> Result:
+        if len(text) > MAX_REWRITE_CHARACTERS:
+            raise InputError(f"This server rewrites at most {MAX_REWRITE_CHARACTERS:,} characters at once.")
+        self._check_room(1)
+        shared = {name: value for name, value in self.keywords.items() if name not in LENGTH_SETTINGS}
+        order = self._start(Order([self.model.stream(text, task="rewrite", **shared | keywords)], 1))
+        [result] = [event.result async for _, event in order.follow() if event.result]
+        return result
+
+    def close(self) -> None:
+        for order in self._orders:
+            order.cancel()
+        for order in self._orders:
+            order.join()
+
+    def _check_room(self, outputs: int) -> None:
+        if self.load + outputs > MAX_WAITING:
+            raise BusyError(f"The server has its limit of {MAX_WAITING} outputs waiting. Try again soon.")
+
+    def _start(self, order: "Order") -> "Order":
+        self._orders = [each for each in self._orders if each.is_running] + [order]
+        order.start()
         return order
 
 
-@dataclass
 class Order:
-    """The tickets of one client's request."""
+    """One client's streams. A thread reads each, and hands its events to the event loop."""
 
-    tickets: list[Ticket] = field(default_factory=list)
-    updates: asyncio.Queue[Update] = field(default_factory=asyncio.Queue)
-    _done: set[Ticket] = field(default_factory=set)
+    def __init__(self, streams: Sequence[Any], outputs: int, first_events: Sequence[Event] = ()) -> None:
+        self.waiting, self.first_events = outputs, first_events
+        self._streams, self._loop = streams, asyncio.get_running_loop()
+        self._news: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue()
+        self._threads = [threading.Thread(target=self._read, args=[number]) for number in range(len(streams))]
 
-    async def follow(self) -> AsyncGenerator[Update]:
-        """Yield updates until all tickets are done, and raise the first failure. Leaving early cancels the rest."""
+    @property
+    def is_running(self) -> bool:
+        return any(thread.is_alive() for thread in self._threads)
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def join(self) -> None:
+        for thread in self._threads:
+            thread.join()
+
+    def cancel(self) -> None:
+        self.waiting = 0
+        for stream in self._streams:
+            stream.close()
+
+    async def follow(self) -> AsyncGenerator[tuple[int, Event]]:
+        """Yield each event with its stream's number, and raise the first failure. Leaving early cancels the rest."""
         try:
-            while len(self._done) < len(self.tickets):
-                update = await self.updates.get()
-                if update.ticket in self._done:
-                    continue
-                if update.is_last:
-                    self.end(update.ticket)
-                if update.error or (update.result and update.result.error):
-                    raise update.error or InputError(update.result and update.result.error)
-                yield update
+            while self.waiting:
+                number, news = await self._news.get()
+                if isinstance(news, Exception):
+                    raise news
+                _raise_failure(news)
+                if news.result:
+                    self.waiting -= 1
+                yield number, news
         finally:
             self.cancel()
 
-    def end(self, ticket: Ticket) -> None:
-        ticket.cancelled = True
-        self._done.add(ticket)
+    def _read(self, number: int) -> None:
+        try:
+            for event in self._streams[number]:
+                self._post(number, event)
+        except Exception as error:
+            self._post(number, error)
 
-    def cancel(self) -> None:
-        for ticket in self.tickets:
-            self.end(ticket)
+    def _post(self, number: int, news: Event | Exception) -> None:
+        with suppress(RuntimeError):  # the server is shutting down
+            self._loop.call_soon_threadsafe(self._news.put_nowait, (number, news))
+
+
+def _raise_failure(event: Event) -> None:
+    if event.result and event.result.error:
+        raise InputError(event.result.error)

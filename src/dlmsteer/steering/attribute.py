@@ -3,21 +3,26 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from dlmsteer.attributes import directions
-from dlmsteer.attributes.builtin import BUILTINS, builtin_table
+from dlmsteer.attributes.analysis import describe
+from dlmsteer.attributes.builtin import builtin_table
 from dlmsteer.attributes.directions import Directions
 from dlmsteer.attributes.importing import import_scores, score_files
-from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.attributes.score_table import ScoreTable
+from dlmsteer.backbones.loading import load_vocabulary
 from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError, listing
-from dlmsteer.names import choose, fold
+from dlmsteer.files.storage import Stored
 from dlmsteer.steering.activation import ActivationSteering
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.prompt import prompt_steering
-from dlmsteer.steering.specs import parse_spec
-from dlmsteer.storage import Stored
+from dlmsteer.text.names import choose, fold
+from dlmsteer.text.specs import parse_spec
 
 Steer = Steering | str | Iterable[Steering | str] | None
 
@@ -25,8 +30,8 @@ Steer = Steering | str | Iterable[Steering | str] | None
 class Attribute:
     """The classes of one property of text. `attribute["formal"]` steers toward that class."""
 
-    def __init__(self, fitted: ScoreTable | Directions) -> None:
-        self._fitted = fitted
+    def __init__(self, fitted: ScoreTable | Directions, vocabulary: Callable[[], Vocabulary] | None = None) -> None:
+        self._fitted, self._vocabulary = fitted, vocabulary
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -37,6 +42,16 @@ class Attribute:
         if isinstance(self._fitted, Directions):
             return ActivationSteering(label, directions=self._fitted)
         return TokenBias(label, table=self._fitted)
+
+    def describe(self, top: int = 15) -> dict[str, Any]:
+        """Return what `dlmsteer inspect --json` prints: each class's strongest tokens, and how distinct it is."""
+        if not isinstance(self._fitted, ScoreTable):
+            raise InputError("This attribute holds activation directions, which have no token scores to inspect.")
+        vocabulary = self._vocabulary() if self._vocabulary else load_vocabulary(self._fitted.tokenizer)
+        return describe(self._fitted, vocabulary, top)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Attribute, (self._fitted,)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._fitted.save(Path(path))
@@ -58,11 +73,16 @@ def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> ScoreTable |
     raise InputError(f"Unknown attribute {name!r}. Give a file from `dlmsteer fit`, or one of: {listing(BUILTINS)}.")
 
 
-def resolve_steering(steer: Steer, vocabulary: Vocabulary) -> tuple[Steering, ...]:
+def resolve_steering(
+    steer: Steer, vocabulary: Vocabulary, parsed: dict[str, Steering] | None = None
+) -> tuple[Steering, ...]:
+    """`parsed` keeps what each string has meant."""
+    parsed = {} if parsed is None else parsed
     if isinstance(steer, Attribute):
         raise InputError(f"Pick one of the attribute's classes, as in attribute[{steer.classes[0]!r}].")
-    items = [steer] if isinstance(steer, Steering | str) else steer or []
-    resolved = tuple(item if isinstance(item, Steering) else _parse(item, vocabulary) for item in items)
+    items = [steer] if isinstance(steer, Steering | str) else list(steer or [])
+    parsed |= {item: _parse(item, vocabulary) for item in items if isinstance(item, str) and item not in parsed}
+    resolved = tuple(parsed[item] if isinstance(item, str) else item for item in items)
     for steering in resolved:
         steering.check(vocabulary)
     return resolved
@@ -71,6 +91,8 @@ def resolve_steering(steer: Steer, vocabulary: Vocabulary) -> tuple[Steering, ..
 def _parse(text: str, vocabulary: Vocabulary) -> Steering:
     spec = parse_spec(text)
     method, _, source = spec.name.partition(":")
+    if fold(method) == "guide" and source:
+        return Guides().resolve(text.partition(":")[2])[0]
     if fold(method) == "prompt":
         return spec.applied(prompt_steering(source, spec.label))
     return spec.applied(Attribute(find_fitted(spec.name, lambda: vocabulary))[spec.label])

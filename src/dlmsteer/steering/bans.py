@@ -1,16 +1,15 @@
 """Words that must never appear, however they are split into tokens."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 
 from dlmsteer.backbones.base import Backbone
+from dlmsteer.config import Config
 from dlmsteer.errors import InputError
-from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Control, Spot, Steering
-from dlmsteer.words import literal, word_pattern
+from dlmsteer.steering.base import Control, Steering, TokenContext, until_mask
+from dlmsteer.text.words import literal, word_pattern
 
 MAX_BANS, _MAX_CHARACTERS = 10_000, 100
 
@@ -26,7 +25,7 @@ class WordBan(Steering):
     def identity(self) -> object:
         return ["WordBan", *self.words]
 
-    def bind(self, backbone: Backbone, settings: Settings) -> Control:
+    def bind(self, backbone: Backbone, config: Config) -> Control:
         return _Veto(self.pattern, backbone, max(len(word.encode()) for word in self.words) + 2)
 
 
@@ -44,14 +43,10 @@ class _Veto(Control):
     pattern: re.Pattern[str]
     backbone: Backbone
     reach: int  # tokens to read on each side
-    vetoes = True
 
-    def allows(self, token: int, spot: Spot) -> bool:
-        def known(tokens: Sequence[int]) -> list[int]:
-            return list(takewhile(lambda each: each != self.backbone.mask_id, tokens[: self.reach]))
-
+    def allows(self, token: int, context: TokenContext) -> bool:
         def matches(tokens: list[int]) -> int:
             return len(self.pattern.findall(self.backbone.vocabulary.decode(tokens)))
 
-        left, right = known(spot.before[::-1])[::-1], known(spot.after)
+        left, right = until_mask(context.before[::-1][: self.reach])[::-1], until_mask(context.after[: self.reach])
         return token in self.backbone.stop_ids or matches([*left, token, *right]) <= matches(left) + matches(right)

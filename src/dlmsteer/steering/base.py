@@ -1,18 +1,16 @@
-"""What a steering method is, and the points at which it may act on a loop."""
+"""What a steering method is, and the points at which it may act on the loop. docs/extending.md is their manual."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import ClassVar, NamedTuple, Self
 
-import torch
 from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.config import Config
 from dlmsteer.errors import check_number
-from dlmsteer.settings import Settings
-from dlmsteer.tensors import upload
 
 
 class Prompt(NamedTuple):
@@ -22,62 +20,62 @@ class Prompt(NamedTuple):
 
 
 class View(NamedTuple):
-    """A loop's state at one step, for the rows that are still running."""
+    """The rows that a control steers in one step, on the model's device. A place is a position being predicted."""
 
-    rows: Tensor  # [rows], each one's place in the batch as it started
-    tokens: Tensor  # [rows, length]
+    tokens: Tensor  # [rows, length], with the mask's id where there is no token
     written: Tensor  # [rows, length], True where the loop has committed a token
     readable: Tensor  # [rows, length], True at the text so far, without masks, control tokens and instructions
     progress: Tensor  # [rows], from 0 to 1 over the run
-    chance: Tensor  # [rows], uniform in (0, 1), and new at each step
-    owners: Tensor  # [places], the row in this view of each place that is being predicted
+    owners: Tensor  # [places], the row of each place
     positions: Tensor  # [places]
-
-    def to(self, device: torch.device) -> "View":
-        return View(*(upload(each, device) for each in self))
 
     def at(self, places: Tensor) -> "View":
         return self._replace(owners=self.owners[places], positions=self.positions[places])
 
 
-class Spot(NamedTuple):
-    """Where a drawn token would go."""
+class TokenContext(NamedTuple):
+    """Where a drawn token would go. None stands for a mask."""
 
-    before: Sequence[int]
-    after: Sequence[int]
+    before: Sequence[int | None]
+    after: Sequence[int | None]
     written: int  # how many of the tokens before it are output, not prompt
 
 
-class Control:
-    """A steering method's state for one batch. It overrides the hooks that it needs.
+def until_mask(tokens: Sequence[int | None]) -> list[int]:
+    known = []
+    for token in tokens:
+        if token is None:
+            break
+        known.append(token)
+    return known
 
-    `used` is True for the rows of the view that this control steers.
+
+class Control:
+    """A steering method made ready for one call on one model. It overrides the hooks that it needs.
+
+    What it must know of a row is in each hook's arguments. So rows can join, leave and fork without its help.
     """
 
-    vetoes = False  # whether the loop must ask `allows` about every token
     limited = True  # whether the floor applies to its bias
+    shifts: Mapping[int, Tensor] = MappingProxyType({})  # by layer: what to add to the residual stream, [hidden]
 
-    def predicting(self, view: View, used: Tensor) -> AbstractContextManager[object]:
-        """Wrap the backbone's pass."""
-        return nullcontext()
-
-    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor | None:
+    def bias(self, view: View, logits: Tensor) -> Tensor | None:
         """Return what to add to the unsteered `logits` [places, vocab], as that shape or as [vocab]."""
         return None
 
-    def rescore(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
+    def rescore(self, view: View, logits: Tensor) -> Tensor:
         """Amend the steered `logits` of just the places that are about to be drawn. This is for costly work."""
         return logits
 
-    def importance(self, view: View, used: Tensor) -> Tensor | None:
+    def importance(self, view: View) -> Tensor | None:
         """Return g [rows, length]: how much each token matters to the target, on any scale."""
         return None
 
-    def confidence(self, view: View, used: Tensor) -> Tensor | None:
-        """Return each used row's probability of being on target, and NaN for the others."""
+    def confidence(self, view: View) -> Tensor | None:
+        """Return each row's probability of being on target."""
         return None
 
-    def allows(self, token: int, spot: Spot) -> bool:
+    def allows(self, token: int, context: TokenContext) -> bool:
         """Say whether a drawn token may stay. If not, another is drawn."""
         return True
 
@@ -118,5 +116,5 @@ class Steering:
         """Return the prompt that the model is to read."""
         return prompt
 
-    def bind(self, backbone: Backbone, settings: Settings) -> Control:
+    def bind(self, backbone: Backbone, config: Config) -> Control:
         return Control()

@@ -1,18 +1,16 @@
 """DLM-SWAI: add a class's token scores to the logits at every step."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from dlmsteer.attributes.cues import cues
-from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
-from dlmsteer.errors import InputError
-from dlmsteer.settings import Settings
+from dlmsteer.config import Config
 from dlmsteer.steering.base import Control, Steering, View
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 
@@ -35,32 +33,18 @@ class TokenBias(Steering):
     def check(self, vocabulary: Vocabulary) -> None:
         self.table.check_vocabulary(vocabulary)
 
-    def bind(self, backbone: Backbone, settings: Settings) -> Control:
-        if not settings.pace:
-            return _FixedBias(self.vector(backbone.width, settings.clip, backbone.paper_strength).to(backbone.device))
-        weights, scale = cues(self.table, self.label, settings.clip)
+    def bind(self, backbone: Backbone, config: Config) -> Control:
+        if not config.bias.pace:
+            return _FixedBias(
+                self.vector(backbone.width, config.bias.clip, backbone.paper_strength).to(backbone.device)
+            )
+        weights, scale = cues(self.table, self.label, config.bias.clip)
         # At full push, a given λ makes the bias as large over running text as the paper's is.
         strength = AUTOMATIC_STRENGTH if self.strength is None else self.strength * scale
         if not (strength and scale):
             return Control()
         signed = _widened(torch.tensor(-weights if self.away else weights, dtype=torch.float32), backbone.width)
-        return PacedBias(signed.to(backbone.device), strength, settings.pace, backbone)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class LogitBias(Steering):
-    """OpenAI's `logit_bias`. A client means these amounts exactly, so no floor limits them."""
-
-    biases: Mapping[int, float]
-
-    def check(self, vocabulary: Vocabulary) -> None:
-        if not all(0 <= token < vocabulary.size for token in self.biases):
-            raise InputError(f"logit_bias takes this model's token ids, from 0 to {vocabulary.size - 1}.")
-
-    def bind(self, backbone: Backbone, settings: Settings) -> Control:
-        vector = torch.zeros(backbone.width)
-        vector[list(self.biases)] = torch.tensor(list(self.biases.values()))
-        return _FixedBias(vector.to(backbone.device), limited=False)
+        return PacedBias(signed.to(backbone.device), strength, config.bias.pace, backbone)
 
 
 def _widened(vector: Tensor, width: int) -> Tensor:
@@ -70,10 +54,9 @@ def _widened(vector: Tensor, width: int) -> Tensor:
 @dataclass
 class _FixedBias(Control):
     vector: Tensor
-    limited: bool = True
 
-    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
+    def bias(self, view: View, logits: Tensor) -> Tensor:
         return self.vector
 
-    def importance(self, view: View, used: Tensor) -> Tensor:
+    def importance(self, view: View) -> Tensor:
         return self.vector[view.tokens]

@@ -1,5 +1,6 @@
 """Classifier guidance: TTA-Diffusion's gradient steps on the logits, and D-CBG in its first-order and exact forms."""
 
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -12,16 +13,17 @@ from torch.nn.functional import pad
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.classifier import Classifier
 from dlmsteer.backbones.hardware import trainable_attention
-from dlmsteer.names import choose
-from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Control, Spot, Steering, View
+from dlmsteer.config import Config
+from dlmsteer.steering.base import Control, Steering, TokenContext, View
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 from dlmsteer.steering.reading import Reader
-from dlmsteer.steering.specs import parse_spec
+from dlmsteer.text.names import choose
+from dlmsteer.text.specs import parse_spec
 
 _PROBES = 96, 6  # texts, and tokens in each
 _CUBE = 6.0  # makes a token at 3.5 standard deviations weigh 7, as a table's strong cue does
 _READERS: WeakKeyDictionary[Backbone, dict[Classifier, Reader]] = WeakKeyDictionary()
+_READERS_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -34,10 +36,11 @@ class Guidance(Steering):
         return [super().identity(), self.classifier.name]
 
     def reader(self, backbone: Backbone) -> Reader:
-        readers = _READERS.setdefault(backbone, {})
-        if self.classifier not in readers:
-            readers[self.classifier] = Reader(self.classifier, backbone)
-        return readers[self.classifier]
+        with _READERS_LOCK:
+            readers = _READERS.setdefault(backbone, {})
+            if self.classifier not in readers:
+                readers[self.classifier] = Reader(self.classifier, backbone)
+            return readers[self.classifier]
 
     def log_chances(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return log p(target) and log p(anything else), from the classifier's logits."""
@@ -48,14 +51,16 @@ class Guidance(Steering):
         own, rest = chances[:, label], torch.cat([chances[:, :label], chances[:, label + 1 :]], dim=1).logsumexp(dim=1)
         return (rest, own) if self.away else (own, rest)
 
-    def bind(self, backbone: Backbone, settings: Settings) -> Control:
+    def bind(self, backbone: Backbone, config: Config) -> Control:
         reader = self.reader(backbone)
-        if settings.guide_method != "exact":
-            return (_Gradient if settings.guide_method == "gradient" else _FirstOrder)(self, reader, settings)
-        if not (settings.pace and (strength := settings.guide_strength if self.strength is None else self.strength)):
-            return _Exact(self, reader, settings)
-        proposer = PacedBias(self.cues(backbone), AUTOMATIC_STRENGTH * strength, settings.pace, backbone)
-        return _Proposed(self, reader, settings, proposer)
+        if config.guide.guide_method != "exact":
+            return (_Gradient if config.guide.guide_method == "gradient" else _FirstOrder)(self, reader, config)
+        if not (
+            config.bias.pace and (strength := config.guide.guide_strength if self.strength is None else self.strength)
+        ):
+            return _Exact(self, reader, config)
+        proposer = PacedBias(self.cues(backbone), AUTOMATIC_STRENGTH * strength, config.bias.pace, backbone)
+        return _Proposed(self, reader, config, proposer)
 
     def cues(self, backbone: Backbone) -> Tensor:
         """Return weights [vocab] like a table's, from how the classifier leans on texts of random tokens.
@@ -77,12 +82,14 @@ class Guides:
     """Turns CLASSIFIER=LABEL[@STRENGTH] strings into guidance, loading each classifier once."""
 
     loaded: dict[str, Classifier] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def resolve(self, specs: str | Iterable[str] | None) -> tuple[Steering, ...]:
         found = []
         for spec in map(parse_spec, [specs] if isinstance(specs, str) else specs or []):
-            if spec.name not in self.loaded:
-                self.loaded[spec.name] = Classifier(spec.name, "cpu", fast=False)
+            with self._lock:
+                if spec.name not in self.loaded:
+                    self.loaded[spec.name] = Classifier(spec.name, "cpu", fast=False)
             classifier = self.loaded[spec.name]
             found.append(spec.applied(Guidance(choose(spec.label, classifier.labels, "label"), classifier=classifier)))
         return tuple(found)
@@ -92,25 +99,24 @@ class Guides:
 class _Guiding(Control):
     guide: Guidance
     reader: Reader
-    settings: Settings
+    config: Config
 
     def objective(self, logits: Tensor) -> Tensor:
         """With a contrast of 1 this is the margin between the classes, which does not saturate."""
         own, rest = self.guide.log_chances(logits)
-        return own - self.settings.guide_contrast * rest
+        return own - self.config.guide.guide_contrast * rest
 
-    def strength(self, view: View, used: Tensor) -> Tensor:
+    def strength(self, view: View) -> Tensor:
         """Return each row's λ at this point of its run."""
-        settings, progress = self.settings, view.progress
-        shape = {"constant": torch.ones_like(progress), "rising": progress, "falling": 1 - progress}[
-            settings.guide_schedule
-        ]
-        within = (settings.guide_start <= progress) & (progress <= settings.guide_end)
-        return used * within * (settings.guide_strength if self.guide.strength is None else self.guide.strength) * shape
+        config, progress = self.config.guide, view.progress
+        shapes = {"constant": torch.ones_like(progress), "rising": progress, "falling": 1 - progress}
+        within = (config.guide_start <= progress) & (progress <= config.guide_end)
+        full = config.guide_strength if self.guide.strength is None else self.guide.strength
+        return within * full * shapes[config.guide_schedule]
 
     def gradient(self, view: View, rows: Tensor, soft: Tensor | None) -> Tensor:
         """Return ∂objective/∂embedding [rows, length, hidden] for the `rows` mask, with `soft` at the places."""
-        embeddings, readable = self.reader.table[view.tokens], view.readable.clone()
+        embeddings, readable = self.reader.embeddings[view.tokens], view.readable.clone()
         if soft is not None:
             embeddings[view.owners, view.positions], readable[view.owners, view.positions] = soft, True
         with torch.enable_grad(), trainable_attention(rows.device):
@@ -118,27 +124,23 @@ class _Guiding(Control):
             total = self.objective(self.reader.soft_logits(embeddings[rows], readable[rows])).sum()
             return torch.autograd.grad(total, embeddings)[0]
 
-    def importance(self, view: View, used: Tensor) -> Tensor | None:
-        return self.gradient(view, used, None).float().norm(dim=2) if used.any() else None
+    def importance(self, view: View) -> Tensor | None:
+        every_row = torch.ones_like(view.progress, dtype=torch.bool)
+        return self.gradient(view, every_row, None).float().norm(dim=2)
 
-    def confidence(self, view: View, used: Tensor) -> Tensor | None:
-        if not used.any():
-            return None
-        texts = [
-            tokens[readable].tolist() for tokens, readable in zip(view.tokens[used], view.readable[used], strict=True)
-        ]
-        chances = self.guide.log_chances(self.reader.hard_logits(texts))[0].exp()
-        return chances.new_full(used.shape, torch.nan).masked_scatter(used, chances)
+    def confidence(self, view: View) -> Tensor | None:
+        texts = [tokens[readable].tolist() for tokens, readable in zip(view.tokens, view.readable, strict=True)]
+        return self.guide.log_chances(self.reader.hard_logits(texts))[0].exp()
 
 
 @dataclass
 class _Differentiating(_Guiding):
     """A method whose bias comes from a gradient, which then also gives the step's importance at no cost."""
 
-    last: Tensor | None = None
+    last: Tensor | None = None  # the gradient of this step's rows
 
-    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor | None:
-        strength, self.last = self.strength(view, used), None
+    def bias(self, view: View, logits: Tensor) -> Tensor | None:
+        strength, self.last = self.strength(view), None
         if not (rows := strength > 0).any():
             return None
         mine = rows[view.owners]
@@ -152,9 +154,9 @@ class _Differentiating(_Guiding):
     def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def importance(self, view: View, used: Tensor) -> Tensor | None:
+    def importance(self, view: View) -> Tensor | None:
         if self.last is None or not len(view.owners):  # no step has just read these tokens
-            return super().importance(view, used)
+            return super().importance(view)
         return self.last.float().norm(dim=2)
 
 
@@ -165,13 +167,13 @@ class _Gradient(_Differentiating):
     """
 
     def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
-        table, count = self.reader.table, min(self.settings.guide_candidates, logits.shape[1])
+        matrix, count = self.reader.embeddings, min(self.config.guide.guide_candidates, logits.shape[1])
         values, ids = logits.topk(count) if count else (logits, None)
-        vectors = table if ids is None else table[ids]  # [vocab, hidden] or [places, candidates, hidden]
+        vectors = matrix if ids is None else matrix[ids]  # [vocab, hidden] or [places, candidates, hidden]
         shift = torch.zeros_like(values)
-        for _ in range(self.settings.guide_iterations):
+        for _ in range(self.config.guide.guide_iterations):
             chances = (values + shift).softmax(dim=1)
-            self.last = self.gradient(view, rows, (chances[:, None].to(table.dtype) @ vectors)[:, 0])
+            self.last = self.gradient(view, rows, (chances[:, None].to(matrix.dtype) @ vectors)[:, 0])
             gains = (self.last[view.owners, view.positions][:, None] @ vectors.mT)[:, 0].float()
             gains *= chances
             shift.addcmul_(strength, gains.addcmul_(chances, gains.sum(dim=1, keepdim=True), value=-1))
@@ -182,22 +184,22 @@ class _FirstOrder(_Differentiating):
     """D-CBG's approximation: one gradient estimates what every token would gain at every place."""
 
     def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
-        table, places = self.reader.table, (view.owners, view.positions)
-        expected = logits.softmax(dim=1).to(table.dtype) @ table  # stands in where there is no token yet
-        present = torch.where(view.written[places][:, None], table[view.tokens[places]], expected)
+        matrix, places = self.reader.embeddings, (view.owners, view.positions)
+        expected = logits.softmax(dim=1).to(matrix.dtype) @ matrix  # stands in where there is no token yet
+        present = torch.where(view.written[places][:, None], matrix[view.tokens[places]], expected)
         self.last = self.gradient(view, rows, present)
         slope = self.last[places]
-        return strength * (slope @ table.T - (slope * present).sum(dim=1, keepdim=True)).float()
+        return strength * (slope @ matrix.T - (slope * present).sum(dim=1, keepdim=True)).float()
 
 
 class _Exact(_Guiding):
     """D-CBG: add γ · log p(target | the text with this token in this place), for each candidate."""
 
-    def rescore(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
-        strength = self.strength(view, used)[view.owners]
-        values, ids = logits.topk(min(self.settings.guide_candidates or logits.shape[1], logits.shape[1]))
+    def rescore(self, view: View, logits: Tensor) -> Tensor:
+        strength = self.strength(view)[view.owners]
+        values, ids = logits.topk(min(self.config.guide.guide_candidates or logits.shape[1], logits.shape[1]))
         tried = values.isfinite() & (strength > 0)[:, None]
-        tried &= values.softmax(dim=1) >= self.settings.floor
+        tried &= values.softmax(dim=1) >= self.config.bias.floor
         tried &= tried.sum(dim=1, keepdim=True) > 1
         if not tried.any():
             return logits
@@ -212,7 +214,7 @@ class _Exact(_Guiding):
         tokens = view.tokens[owners].index_put(where, ids[place, rank])
         readable = view.readable[owners].index_put(where, tried.new_ones(()))
         texts = [[token for token in row if token >= 0] for row in tokens.masked_fill(~readable, -1).tolist()]
-        return self.objective(self.reader.hard_logits(texts, int8=self.settings.int8))
+        return self.objective(self.reader.hard_logits(texts, int8=self.config.sampling.int8))
 
 
 @dataclass
@@ -223,10 +225,9 @@ class _Proposed(_Exact):
     """
 
     proposer: PacedBias
-    vetoes = True
 
-    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
-        return self.proposer.bias(view, used, logits) * (self.strength(view, used) > 0)[view.owners, None]
+    def bias(self, view: View, logits: Tensor) -> Tensor:
+        return self.proposer.bias(view, logits) * (self.strength(view) > 0)[view.owners, None]
 
-    def allows(self, token: int, spot: Spot) -> bool:
-        return self.proposer.allows(token, spot)
+    def allows(self, token: int, context: TokenContext) -> bool:
+        return self.proposer.allows(token, context)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
-from dlmsteer.steering.base import Control, Spot, View
+from dlmsteer.steering.base import Control, TokenContext, View
 
 # Strengths and evidence are in the units of `attributes.cues`: a strong cue such as "terrible" weighs about 7.
 AUTOMATIC_STRENGTH = 3.0
@@ -17,15 +17,14 @@ _MEMORY = 48  # how many of the last tokens count, so that a long text stays ste
 
 @dataclass
 class PacedBias(Control):
-    """The text is to gather `pace` of evidence a token. Boosts scale with its shortfall; penalties always hold."""
+    """`pace` is the evidence wanted for each token written. Boosts grow with the shortfall; penalties always hold."""
 
     weights: Tensor  # [vocab]
     strength: float
     pace: float
     backbone: Backbone
-    vetoes = True
 
-    def bias(self, view: View, used: Tensor, logits: Tensor) -> Tensor:
+    def bias(self, view: View, logits: Tensor) -> Tensor:
         recent = (view.written & (view.written.flip(1).cumsum(dim=1).flip(1) <= _MEMORY)).float()
         shortfall = _HEAD_START + ((self.pace - self.weights[view.tokens]) * recent).sum(dim=1, keepdim=True)
         push = (self.strength * (shortfall / _FULL_PUSH).clamp(0, 1)).clamp(max=_MOST_STRENGTH)  # [rows, 1]
@@ -33,17 +32,17 @@ class PacedBias(Control):
         boosts = (push * self.weights.clamp(min=0)).masked_fill_(seen, 0)
         return (boosts + min(self.strength, AUTOMATIC_STRENGTH) * self.weights.clamp(max=0))[view.owners]
 
-    def importance(self, view: View, used: Tensor) -> Tensor:
+    def importance(self, view: View) -> Tensor:
         return self.weights[view.tokens]
 
-    def allows(self, token: int, spot: Spot) -> bool:
+    def allows(self, token: int, context: TokenContext) -> bool:
         """Refuse to repeat three words in a row. Once a cue starts a loop, the model keeps it going with no boost."""
-        before = spot.before[len(spot.before) - min(spot.written, _MEMORY) :]
-        text = [*before, token, *spot.after[:_MEMORY]]
+        before = context.before[len(context.before) - min(context.written, _MEMORY) :]
+        text = [*before, token, *context.after[:_MEMORY]]
         triples = list(zip(text, text[1:], text[2:], strict=False))
         own = triples[max(0, len(before) - 2) : len(before) + 1]
         return not any(triples.count(triple) > 1 and all(map(self._starts_word, triple)) for triple in own)
 
-    def _starts_word(self, token: int) -> bool:
+    def _starts_word(self, token: int | None) -> bool:
         """The inner pieces of a word do not count, so that a long name may come back."""
-        return token != self.backbone.mask_id and not self.backbone.vocabulary.texts[token][:1].isalnum()
+        return token is not None and not self.backbone.vocabulary.texts[token][:1].isalnum()

@@ -13,8 +13,8 @@ from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.classifier import Classifier
 from dlmsteer.backbones.hardware import trainable_attention
 from dlmsteer.backbones.quantising import int8_twin
+from dlmsteer.backbones.tensors import true_indexes
 from dlmsteer.backbones.vocabulary import Vocabulary
-from dlmsteer.tensors import true_indexes
 
 
 class Reader:
@@ -29,8 +29,8 @@ class Reader:
         self._room = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
         self._weights = self._model.get_input_embeddings().weight
         self.cues: dict[str, Tensor] = {}  # by target, kept for `Guidance.cues`
-        table = self._weights if self._shared else self._bridge()
-        self.table = pad(table, (0, 0, 0, backbone.width - len(table)))  # [the denoiser's vocab, hidden]
+        matrix = self._weights if self._shared else self._bridge()
+        self.embeddings = pad(matrix, (0, 0, 0, backbone.width - len(matrix)))  # [the denoiser's vocab, hidden]
 
     def _bridge(self) -> Tensor:
         """Embed each of the denoiser's tokens as the mean of the classifier's embeddings for its text."""
@@ -53,7 +53,7 @@ class Reader:
         if not self._shared:
             texts = self._own.encode_all([self._source.decode(text).strip() for text in texts])
         ids = [[*self._opening, *text[-self._room :], *self._closing] for text in texts]
-        return (self._int8 if int8 else self.classifier).encoded_logits({"input_ids": ids}).to(self.table.device)
+        return (self._int8 if int8 else self.classifier).encoded_logits({"input_ids": ids}).to(self.embeddings.device)
 
     @cached_property
     def _int8(self) -> Classifier:
@@ -64,6 +64,6 @@ class Reader:
     def leanings(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:
         """Return what each token adds to the `objective` of the logits, by its mean gradient over `texts`."""
         with torch.enable_grad(), trainable_attention(texts.device):
-            embeddings = self.table[texts].requires_grad_()
+            embeddings = self.embeddings[texts].requires_grad_()
             total = objective(self.soft_logits(embeddings, torch.ones_like(texts, dtype=torch.bool))).sum()
-            return (self.table @ torch.autograd.grad(total, embeddings)[0].mean(dim=(0, 1))).float()
+            return (self.embeddings @ torch.autograd.grad(total, embeddings)[0].mean(dim=(0, 1))).float()

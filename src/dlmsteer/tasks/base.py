@@ -1,34 +1,36 @@
 """What all tasks share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.config import resolve
+from dlmsteer.config.groups import LENGTH_SETTINGS
+from dlmsteer.config.presets import Values
+from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.updates import Update
 from dlmsteer.errors import InputError
-from dlmsteer.settings import Settings
-from dlmsteer.tasks.results import Request, Result
-from dlmsteer.tasks.running import Runner
+from dlmsteer.tasks.results import Event, Request
 
-LENGTH_SETTINGS = ("max_new_tokens", "min_new_tokens", "lookahead", "stop_at_sentence")
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class Task(ABC):
-    """Turns requests into results, with the `given` settings laid over a preset."""
+    """Turns requests into events, with the `given` settings laid over a preset."""
 
     name: str
 
-    def __init__(self, runner: Runner, preset: str, given: Mapping[str, Any], **tuned: Any) -> None:
-        backbone, default = runner.backbone, {**runner.backbone.defaults, **tuned}
-        presets = {"default": default, "fast": {**default, **backbone.fast, **tuned}}
-        self.settings = Settings.resolve(preset, presets, given, backbone.process)
-        self.backbone, self.vocabulary = backbone.int8 if self.settings.int8 else backbone, backbone.vocabulary
-        self.runner = replace(runner, backbone=self.backbone)
-        self._preset, self._given = preset, given
+    def __init__(self, runner: Runner, preset: str, given: Values, defaults: Values | None = None) -> None:
+        """`defaults` are this task's changes to the tuned presets."""
+        self.config = resolve(preset, given, runner.backbone, defaults)
+        self.backbone = runner.backbone.int8 if self.config.sampling.int8 else runner.backbone
+        self.vocabulary, self.runner = self.backbone.vocabulary, replace(runner, backbone=self.backbone)
 
     @abstractmethod
-    def run(self, requests: Iterable[Request]) -> Iterator[Result]:
-        """Yield one result for each request, in the order in which they finish."""
+    def run(self, requests: Iterable[Request]) -> Iterator[Event]:
+        """Yield events as they happen. Each request's last one has its result."""
 
     def identity(self) -> dict[str, Any]:
         """Return all that shapes the outputs, apart from the requests.
@@ -36,9 +38,28 @@ class Task(ABC):
         Settings that are switched off are left out, so that a run can be resumed by a release that has more.
         """
         model = {"model": self.vocabulary.name, "dtype": self.backbone.precision}
-        return model | {"trace": self.runner.trace, "task": self.name} | self.settings.changed()
+        return model | {"trace": self.runner.trace, "task": self.name} | self.config.changed()
 
-    def refuse_length_settings(self) -> None:
-        for name in LENGTH_SETTINGS:
-            if self._given.get(name) is not None:
-                raise InputError(f"Each gap has its own length, so {name} does not apply here. Drop it.")
+
+def refuse_length_settings(given: Values) -> None:
+    for name in LENGTH_SETTINGS:
+        if given.get(name) is not None:
+            raise InputError(f"Each gap has its own length, so {name} does not apply here. Drop it.")
+
+
+def draft_event(request: Request, update: Update, backbone: Backbone) -> Event:
+    """Spell a draft out, up to its first stop. A character of several tokens shows at its last one."""
+    tokens: list[str | None] = []
+    unfinished: list[int] = []
+    for token in update.draft:
+        if token in backbone.stop_ids:
+            break
+        if token is None:
+            tokens.append(None)
+            unfinished = []
+            continue
+        text = backbone.vocabulary.decode([*unfinished, token]) if unfinished else backbone.token_texts[token]
+        goes_on = text.endswith("\ufffd") and len(unfinished) + 1 < _LONGEST_CHARACTER
+        tokens.append("" if goes_on else text)
+        unfinished = [*unfinished, token] if goes_on else []
+    return Event(index=request.index, sample=request.sample, tokens=tuple(tokens), commits=update.commits)

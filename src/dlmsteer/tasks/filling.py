@@ -1,20 +1,24 @@
 """Filling a gap whose length is open: write one candidate per length, and measure how well each fits."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
-from dlmsteer.backbones.base import Backbone
-from dlmsteer.diffusion.jobs import Job, filling
+from dlmsteer.config import Config
+from dlmsteer.engine.jobs import Canvas, Job, filling
+from dlmsteer.engine.probe import Probe
+from dlmsteer.engine.row import NAN_ERROR
+from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError
-from dlmsteer.settings import Settings
-from dlmsteer.steering.base import Control, Spot, Steering
-from dlmsteer.tasks.probing import Probe, ask
-from dlmsteer.tasks.results import Commit
-from dlmsteer.tasks.running import NAN_ERROR, Runner
+from dlmsteer.steering.base import TokenContext, until_mask
+from dlmsteer.tasks.base import draft_event
+from dlmsteer.tasks.results import Event, Request, Trace
 
 _FIT_CONTEXT = 8  # tokens read on each side when measuring a fit, which is a local matter and most of the cost
 _OFFERS_KEPT = 2
@@ -22,10 +26,10 @@ _OFFERS_KEPT = 2
 
 @dataclass(frozen=True)
 class Gap:
+    request: Request
     before: Sequence[int]
-    after: Sequence[int]
+    after: Sequence[int | None]  # None is a mask
     lengths: Sequence[int]  # in tokens
-    steering: Sequence[Steering]
     seed: tuple[int, ...]
     hint: Sequence[int] = ()  # read before the text while writing, but not while measuring the fit
     accepts: Callable[[int], bool] = lambda token: True
@@ -51,56 +55,66 @@ class Fill(NamedTuple):
 @dataclass(frozen=True)
 class Filler:
     runner: Runner
-    settings: Settings
+    config: Config
 
-    def candidates(self, gaps: Sequence[Gap]) -> list[list[Fill] | InputError]:
-        """Return each gap's candidates, or the error that it met."""
+    def candidates(self, gaps: Sequence[Gap]) -> Generator[Event, None, list[list[Fill] | InputError]]:
+        """Yield the drafts as they are written. Return each gap's candidates, or the error that it met."""
         errors: dict[int, InputError] = {}
         for number, gap in enumerate(gaps):
             try:
-                self.runner.check_fit(self._job(gap, max([len(gap.present or ()), *gap.lengths])))
+                self.runner.check_fit(self._canvas(gap, max([len(gap.present or ()), *gap.lengths])))
             except InputError as error:
                 errors[number] = error
-        fitting = [gap for number, gap in enumerate(gaps) if number not in errors]
-        found = self._measure(fitting, self._write(fitting))
-        return [errors.get(number) or next(found) for number in range(len(gaps))]
+        fitting = {number: gap for number, gap in enumerate(gaps) if number not in errors}
+        found = yield from self._write(fitting, errors)
+        self._add_offers(fitting, found)
+        for number, fills in self._measured(fitting, found).items():
+            if any(math.isnan(fill.fit) for fill in fills):
+                errors.setdefault(number, InputError(NAN_ERROR))
+            found[number] = fills
+        return [errors.get(number) or found[number] for number in range(len(gaps))]
 
-    def _write(self, gaps: Sequence[Gap]) -> list[list[Fill]]:
-        found = [[Fill(gap.present)] if gap.present is not None else [] for gap in gaps]
-        found = [fills + [Fill(())] * (0 in gap.lengths) for gap, fills in zip(gaps, found, strict=True)]
-        jobs = [(owner, self._job(gap, length)) for owner, gap in enumerate(gaps) for length in gap.lengths if length]
-        for number, outcome in sorted(replace(self.runner, trace=True).run([job for _, job in jobs])):
-            tokens = [token for token in outcome.draft if token is not None]
-            found[jobs[number][0]].append(Fill(tokens, outcome.trace or (), math.nan if outcome.error else 0))
-        offering = [(gap, fills) for gap, fills in zip(gaps, found, strict=True) if gap.offers]
-        for number, log_chances in ask([Probe([*g.hint, *g.before], g.after) for g, _ in offering], self.runner):
-            gap, fills = offering[number]
-            fills += self._offered(gap, log_chances)
+    def _write(
+        self, gaps: dict[int, Gap], errors: dict[int, InputError]
+    ) -> Generator[Event, None, dict[int, list[Fill]]]:
+        found: dict[int, list[Fill]] = {number: [] for number in gaps}
+        for number, gap in gaps.items():
+            if gap.present is not None:
+                found[number].append(Fill(gap.present))
+            if 0 in gap.lengths:
+                found[number].append(Fill(()))
+        jobs = [(owner, self._job(gap, length)) for owner, gap in gaps.items() for length in gap.lengths if length]
+        traces: dict[int, Trace] = defaultdict(Trace)
+        last = {}
+        for number, update in self.runner.run([job for _, job in jobs]):
+            traces[number].add(update)
+            last[number] = update
+            yield draft_event(gaps[jobs[number][0]].request, update, self.runner.backbone)
+        for number, (owner, _) in enumerate(jobs):
+            if last[number].error:
+                errors[owner] = InputError(last[number].error)
+            found[owner].append(Fill(until_mask(last[number].draft), traces[number].commits))
         return found
+
+    def _add_offers(self, gaps: dict[int, Gap], found: dict[int, list[Fill]]) -> None:
+        offering = [(owner, gap) for owner, gap in gaps.items() if gap.offers]
+        for number, log_chances in self.runner.ask([Probe([*gap.hint, *gap.before], gap.after) for _, gap in offering]):
+            owner, gap = offering[number]
+            found[owner] += self._offered(gap, log_chances)
 
     def _offered(self, gap: Gap, log_chances: Tensor) -> Iterator[Fill]:
         """The hint makes the model copy what is present, so that is set aside."""
         log_chances[list(gap.present or ())[:1]] = -math.inf
         chances = log_chances.softmax(dim=0)
         for token in sorted(gap.offers, key=lambda token: -chances[token])[:_OFFERS_KEPT]:
-            text, chance = self.runner.backbone.vocabulary.texts[token], float(chances[token])
+            text, chance = self.runner.backbone.token_texts[token], float(chances[token])
             yield Fill([token], [Commit(step=0, position=0, token=text, probability=chance, boost=0.0)])
 
-    def _measure(self, gaps: Sequence[Gap], found: list[list[Fill]]) -> Iterator[list[Fill] | InputError]:
+    def _measured(self, gaps: dict[int, Gap], found: dict[int, list[Fill]]) -> dict[int, list[Fill]]:
         """A fill's own probability cannot choose its length, since the model was told that. Its neighbours can."""
-        contested = [(gap, fill) for gap, fills in zip(gaps, found, strict=True) if len(fills) > 1 for fill in fills]
-        fits = iter(self._fits(contested))
-        for fills in found:
-            scored = [fill._replace(fit=fill.fit + next(fits)) for fill in fills] if len(fills) > 1 else fills
-            yield InputError(NAN_ERROR) if any(math.isnan(fill.fit) for fill in scored) else scored
-
-    def _job(self, gap: Gap, length: int) -> Job:
-        backbone = self.runner.backbone
-        opening, closing = backbone.frame(chat=False)
-        before = [*opening, *gap.hint, *gap.before]
-        steering, seed = [*gap.steering, _Screen("", accepts=gap.accepts)], (*gap.seed, length)
-        job = filling(before, length, [*gap.after, *closing], backbone.mask_id, self.settings, steering, seed)
-        return replace(job, start=len(opening) + len(gap.hint))
+        contested = {number: fills for number, fills in found.items() if len(fills) > 1}
+        fits = iter(self._fits([(gaps[number], fill) for number, fills in contested.items() for fill in fills]))
+        return {number: [fill._replace(fit=next(fits)) for fill in fills] for number, fills in contested.items()}
 
     def _fits(self, pairs: Sequence[tuple[Gap, Fill]]) -> list[float]:
         hidden = []  # each is a pair's number, a neighbour of its fill, and the tokens around that
@@ -110,33 +124,31 @@ class Filler:
             hidden += [
                 (number, tokens[column], Probe(tokens[:column], tokens[column + 1 :]))
                 for column in (len(before) - 1, len(before) + len(fill.tokens))
-                if 0 <= column < len(tokens) and tokens[column] != self.runner.backbone.mask_id
+                if 0 <= column < len(tokens) and tokens[column] is not None
             ]
         fits = [0.0] * len(pairs)
-        for index, log_chances in ask([probe for *_, probe in hidden], self.runner):
+        for index, log_chances in self.runner.ask([probe for *_, probe in hidden]):
             number, truth, _ = hidden[index]
             fits[number] += float(log_chances[truth])
         return fits
 
+    def _canvas(self, gap: Gap, length: int) -> Canvas:
+        opening, closing = self.runner.backbone.frame(chat=False)
+        return filling([*opening, *gap.hint, *gap.before], length, [*gap.after, *closing], self.config)
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Screen(Steering):
-    """Makes a fill start a word of its own, stay on its line, and use only tokens that its gap accepts."""
+    def _job(self, gap: Gap, length: int) -> Job:
+        return Job(
+            self._canvas(gap, length),
+            self.config,
+            self.runner.bind(gap.request.steering, self.config),
+            (*gap.seed, length),
+            start=len(self.runner.backbone.frame(chat=False)[0]) + len(gap.hint),
+            allows=partial(self._allows, gap),
+        )
 
-    accepts: Callable[[int], bool]
-
-    def bind(self, backbone: Backbone, settings: Settings) -> Control:
-        return _Screening(self.accepts, backbone)
-
-
-@dataclass
-class _Screening(Control):
-    accepts: Callable[[int], bool]
-    backbone: Backbone
-    vetoes = True
-
-    def allows(self, token: int, spot: Spot) -> bool:
-        text = self.backbone.vocabulary.texts[token]
-        starts_well = spot.written > 0 or text.startswith(" ")
-        ordinary = token not in self.backbone.stop_ids and text.isprintable() and "\ufffd" not in text
-        return starts_well and ordinary and bool(text.strip()) and self.accepts(token)
+    def _allows(self, gap: Gap, token: int, context: TokenContext) -> bool:
+        """A fill starts a word of its own, stays on its line, and uses only tokens that its gap accepts."""
+        text = self.runner.backbone.token_texts[token]
+        starts_well = context.written > 0 or text.startswith(" ")
+        ordinary = token not in self.runner.backbone.stop_ids and text.isprintable() and "\ufffd" not in text
+        return starts_well and ordinary and bool(text.strip()) and gap.accepts(token)

@@ -1,20 +1,23 @@
 """Filling the gaps of a template, from left to right."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
-from dlmsteer.diffusion.jobs import FIXED, Job
+from dlmsteer.config.groups import MAX_NEW_TOKENS
+from dlmsteer.config.presets import Values
+from dlmsteer.engine.jobs import FIXED, Canvas, Job
+from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.settings import MAX_NEW_TOKENS
-from dlmsteer.tables import check_text
-from dlmsteer.tasks.base import Task
+from dlmsteer.files.tables import check_text
+from dlmsteer.steering.base import until_mask
+from dlmsteer.tasks.base import Task, draft_event, refuse_length_settings
 from dlmsteer.tasks.filling import Filler, Gap
-from dlmsteer.tasks.results import Commit, Request, Result, extend_trace, failure, result_of
-from dlmsteer.tasks.running import Runner
-from dlmsteer.words import tidy
+from dlmsteer.tasks.results import Event, Request, Trace, extend_trace, failure, result_of
+from dlmsteer.text.words import tidy
 
 MAX_GAPS = 100
 _GAP = re.compile(r"_{3,}(?:\{(\d{1,9})\})?")
@@ -35,11 +38,11 @@ class Infilling(Task):
 
     name = "infill"
 
-    def __init__(self, runner: Runner, preset: str, given: Mapping[str, Any]) -> None:
+    def __init__(self, runner: Runner, preset: str, given: Values) -> None:
         super().__init__(runner, preset, given)
-        self.refuse_length_settings()
+        refuse_length_settings(given)
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Result]:
+    def run(self, requests: Iterable[Request]) -> Iterator[Event]:
         for window in self.runner.windows(requests, batches=1):
             templates = []
             for request in window:
@@ -49,13 +52,15 @@ class Infilling(Task):
                     yield failure(request, self.name, error)
             if self.backbone.process != "masked":
                 yield from self._fill_together(templates)
+                continue
             while templates:
                 yield from self._fill_next(templates)
 
-    def _fill_next(self, templates: list[_Template]) -> Iterator[Result]:
+    def _fill_next(self, templates: list[_Template]) -> Iterator[Event]:
         """Fill one gap of each template, and take the finished and failed ones off the list."""
         gaps = [self._gap(template) for template in templates]
-        for template, fills in zip(templates.copy(), Filler(self.runner, self.settings).candidates(gaps), strict=True):
+        found = yield from Filler(self.runner, self.config).candidates(gaps)
+        for template, fills in zip(templates.copy(), found, strict=True):
             if isinstance(fills, InputError):
                 templates.remove(template)
                 yield failure(template.request, self.name, fills)
@@ -67,53 +72,57 @@ class Infilling(Task):
             if not template.rest:
                 templates.remove(template)
                 trace = tuple(template.trace) if self.runner.trace else None
-                yield result_of(template.request, self.name, template.done, "stop", trace=trace)
+                yield Event.of(result_of(template.request, self.name, template.done, "stop", trace=trace))
 
-    def _fill_together(self, templates: list[_Template]) -> Iterator[Result]:
+    def _fill_together(self, templates: list[_Template]) -> Iterator[Event]:
         """A trained process has no masks, so it denoises all gaps at once around the fixed words."""
         jobs: list[tuple[_Template, Job]] = []
-        while templates:
+        for template in templates:
+            canvas, request = self._canvas(template), template.request
             try:
-                jobs.append((template := templates.pop(0), self._job(template)))
+                self.runner.check_fit(canvas)
             except InputError as error:
-                yield failure(template.request, self.name, error)
-        for number, outcome in self.runner.run([job for _, job in jobs]):
-            template, tokens = jobs[number][0], (token for token in outcome.draft if token is not None)
-            if outcome.error:
-                yield failure(template.request, self.name, outcome.error)
+                yield failure(request, self.name, error)
                 continue
-            text = template.done
-            for size, after in template.rest:
-                text += self.vocabulary.decode([*islice(tokens, int(size or _UNFILLED))]).strip() + after
-            yield result_of(template.request, self.name, text, "stop", trace=outcome.trace, frames=outcome.frames)
+            controls = self.runner.bind(request.steering, self.config)
+            jobs.append((template, Job(canvas, self.config, controls, request.noise)))
+        traces: dict[int, Trace] = defaultdict(Trace)
+        for number, update in self.runner.run([job for _, job in jobs]):
+            template, request = jobs[number][0], jobs[number][0].request
+            traces[number].add(update)
+            yield draft_event(request, update, self.backbone)
+            if update.error:
+                yield failure(request, self.name, update.error)
+            elif update.done:
+                text, tokens = template.done, iter(until_mask(update.draft))
+                for size, after in template.rest:
+                    text += self.vocabulary.decode([*islice(tokens, int(size or _UNFILLED))]).strip() + after
+                details = traces[number].details if self.runner.trace else {}
+                yield Event.of(result_of(request, self.name, text, "stop", **details))
 
-    def _job(self, template: _Template) -> Job:
+    def _canvas(self, template: _Template) -> Canvas:
         def fixed(text: str) -> list[int]:
             return self.vocabulary.encode(tidy(text).rstrip(" "))
 
-        (opening, closing), request = self.backbone.frame(chat=False), template.request
-        tokens = opening + fixed(template.done)
-        blocks = [FIXED] * len(tokens)
+        opening, closing = self.backbone.frame(chat=False)
+        tokens: list[int | None] = [*opening, *fixed(template.done)]
         for size, after in template.rest:
-            tokens += [self.backbone.mask_id] * int(size or _UNFILLED) + fixed(after)
-            blocks += [0] * int(size or _UNFILLED) + [FIXED] * len(fixed(after))
-        tokens, blocks = tokens + closing, blocks + [FIXED] * len(closing)
-        job = Job(tokens, blocks, [0] * len(tokens), self.settings, request.steering, request.noise)
-        self.runner.check_fit(job)
-        return job
+            tokens += [*[None] * int(size or _UNFILLED), *fixed(after)]
+        tokens += closing
+        return Canvas(tokens, [0 if token is None else FIXED for token in tokens], [0] * len(tokens))
 
     def _gap(self, template: _Template) -> Gap:
         backbone, request = self.backbone, template.request
         (length, _), *later = template.rest
         masks = [int(size or _UNFILLED) for size, _ in later] + [0]
-        after = []
+        after: list[int | None] = []
         for (_, text), count in zip(template.rest, masks, strict=True):
-            after += backbone.vocabulary.encode(tidy(text).rstrip(" ")) + [backbone.mask_id] * count
+            after += [*backbone.vocabulary.encode(tidy(text).rstrip(" ")), *[None] * count]
         return Gap(
+            request,
             before=backbone.vocabulary.encode(tidy(template.done).rstrip(" ")),
             after=after,
             lengths=[int(length)] if length else _OPEN_LENGTHS,
-            steering=request.steering,
             seed=(*request.noise, len(later)),
         )
 

@@ -1,13 +1,12 @@
 """What goes into a task, and what comes out."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from dlmsteer.errors import InputError, check_number
-from dlmsteer.names import fold
+from dlmsteer.engine.updates import Commit, Frame, Update
 from dlmsteer.steering.base import Steering
-
-MAX_SAMPLES = 10_000
+from dlmsteer.text.names import fold
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,51 +19,12 @@ class Request:
     index: int = 0
     sample: int = 0
     part: int = 0  # of a document that is written passage by passage
+    history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message of a conversation
 
     @property
     def noise(self) -> tuple[int, ...]:
-        return (self.seed, self.index, self.sample) + (self.part,) * bool(self.part)
-
-
-def make_requests(texts: Iterable[str], steering: Sequence[Steering], seed: int, samples: int) -> Iterator[Request]:
-    check_number("seed", seed, 0, whole=True)
-    check_number("samples", samples, 1, MAX_SAMPLES, whole=True)
-    for index, text in enumerate(texts):
-        if not isinstance(text, str):
-            raise InputError(f"Input {index} must be a string, not {text!r}.")
-        yield from (Request(text, steering, seed, index, sample) for sample in range(samples))
-
-
-@dataclass(frozen=True, kw_only=True)
-class Commit:
-    """One token of a trace, or one edit of a rewrite."""
-
-    step: int
-    position: int  # among the tokens written
-    token: str
-    probability: float  # under steering, before temperature
-    boost: float  # how much the logit bias raised its log-probability; for an edit, the evidence that it gained
-    replaced: str | None = None  # for an edit, the words that `token` stands in for
-
-
-@dataclass(frozen=True, kw_only=True)
-class Frame:
-    """The whole output after one step of a process that revises. Each list has an entry for every token."""
-
-    time: float  # t/T
-    noisy: list[str | None]  # what showed in the step's input; None for a mask
-    predicted: list[str | None]  # the model's likeliest tokens, before steering
-    tokens: list[str | None]
-    times: list[float]  # each token's own t/T, for the noise that comes next
-    importance: list[float]
-    predicted_confidence: float | None  # the guide's probability of its target, for `predicted`
-    confidence: float | None  # the same for `tokens`
-
-
-def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
-    """Append the trace of a later piece of the same output."""
-    steps, tokens = trace[-1].step + 1 if trace else 0, len(trace)
-    trace += [replace(commit, step=steps + commit.step, position=tokens + commit.position) for commit in more]
+        whole = (self.seed, self.index, self.sample)
+        return (*whole, self.part) if self.part else whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,16 +43,25 @@ class Result:
     frames: tuple[Frame, ...] | None = None
 
 
-def result_of(
-    request: Request,
-    task: str,
-    text: str | None,
-    finish_reason: str,
-    *,
-    error: str | None = None,
-    trace: tuple[Commit, ...] | None = None,
-    frames: tuple[Frame, ...] | None = None,
-) -> Result:
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """News of one output. Its last event has the `result`."""
+
+    index: int
+    sample: int
+    tokens: tuple[str | None, ...] = ()  # what is being written, with None for a mask
+    commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed
+    text: str = ""  # the start of the result's text, as far as it can no longer change
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    result: Result | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> "Event":
+        return cls(index=result.index, sample=result.sample, text=result.text or "", result=result)
+
+
+def result_of(request: Request, task: str, text: str | None, finish_reason: str, **details: Any) -> Result:
     targets = {fold(each.target): each.target for each in request.steering if each.label}
     return Result(
         index=request.index,
@@ -102,11 +71,37 @@ def result_of(
         input=request.text,
         text=text,
         finish_reason=finish_reason,
-        error=error,
-        trace=trace,
-        frames=frames,
+        **details,
     )
 
 
-def failure(request: Request, task: str, error: object) -> Result:
-    return result_of(request, task, None, "error", error=str(error))
+def failure(request: Request, task: str, error: object) -> Event:
+    return Event.of(result_of(request, task, None, "error", error=str(error)))
+
+
+@dataclass
+class Trace:
+    """Gathers a row's updates: for each position, the last time that its token was written or changed."""
+
+    _commits: dict[int, Commit] = field(default_factory=dict)
+    _frames: list[Frame] = field(default_factory=list)
+
+    def add(self, update: Update) -> None:
+        self._commits.update((commit.position, commit) for commit in update.commits)
+        if update.frame:
+            self._frames.append(update.frame)
+
+    @property
+    def commits(self) -> tuple[Commit, ...]:
+        return tuple(sorted(self._commits.values(), key=lambda commit: (commit.step, commit.position)))
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The fields of a traced `Result`."""
+        return {"trace": self.commits, "frames": tuple(self._frames) or None}
+
+
+def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
+    """Append the trace of a later piece of the same output."""
+    steps, tokens = trace[-1].step + 1 if trace else 0, len(trace)
+    trace += [replace(commit, step=steps + commit.step, position=tokens + commit.position) for commit in more]

@@ -18,14 +18,14 @@ from dlmsteer.attributes.splits import split
 from dlmsteer.backbones.denoiser import KEY, Card, Denoiser
 from dlmsteer.backbones.loading import load_backbone, load_vocabulary
 from dlmsteer.backbones.masked_lm import MaskedLM
+from dlmsteer.backbones.tensors import padded
 from dlmsteer.backbones.vocabulary import Vocabulary
-from dlmsteer.diffusion import simplex, uniform
+from dlmsteer.engine import simplex, uniform
+from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
-from dlmsteer.storage import digest
+from dlmsteer.files.storage import digest
 from dlmsteer.tasks.generation import Generation
-from dlmsteer.tasks.results import make_requests
-from dlmsteer.tasks.running import Runner
-from dlmsteer.tensors import padded
+from dlmsteer.tasks.results import Request
 from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.noising import draw_times, noisy_embeddings, redrawn
 from dlmsteer.training.plans import SCRATCH, DenoiserPlan
@@ -111,7 +111,8 @@ class _Objective(torch.nn.Module):
         for start in range(0, min(len(held_out), _REVIEWED_BATCHES * size), size):
             losses.append(float(self._loss(held_out[start : start + size], plan.timesteps[-1])))
         sampler = Generation(Runner(self._backbone), "default", {"steps": 16, "max_new_tokens": 24})
-        samples = [repr(result.text) for result in sampler.run(make_requests([""], (), 0, 2))]
+        events = sampler.run([Request("", sample=sample) for sample in range(2)])
+        samples = [repr(event.text) for event in events if event.result]
         self.train(training)
         return (f"Validation loss {np.mean(losses):.3f}. " if losses else "") + f"Samples: {', '.join(samples)}"
 

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from dlmsteer.backbones.hardware import pick_device, pick_dtype, trainable_attention
 from dlmsteer.errors import InputError, first_line, require_extra
-from dlmsteer.files import replacing, require_new_folder
+from dlmsteer.files.disk import replacing, require_new_folder
 from dlmsteer.training.muon import Muon
 from dlmsteer.training.plans import Plan
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dlmsteer.backbones.denoiser import TELLING_TIMES
-from dlmsteer.diffusion import simplex
+from dlmsteer.config.presets import TELLING_TIMES
+from dlmsteer.engine import simplex
 
 _TELLING_SHARE = 0.9  # of simplex examples; the rest span all times, so that any schedule can sample
 

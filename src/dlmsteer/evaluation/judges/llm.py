@@ -13,8 +13,8 @@ import openai
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.evaluation.judges.base import Judge, Verdict
 from dlmsteer.evaluation.judges.rubrics import Rubric
-from dlmsteer.files import read_text, replacing
-from dlmsteer.names import fold
+from dlmsteer.files.disk import read_text, replacing
+from dlmsteer.text.names import fold
 
 _RETRIES = 5  # the client backs off between them, and honours Retry-After
 _PARALLEL_REQUESTS = 8

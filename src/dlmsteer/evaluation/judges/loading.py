@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dlmsteer.backbones.classifier import Classifier
-from dlmsteer.caching import cache_folder
 from dlmsteer.errors import InputError, listing, require_extra
 from dlmsteer.evaluation.judges.base import Judge
 from dlmsteer.evaluation.judges.local import ClassifierJudge, EntailmentJudge
 from dlmsteer.evaluation.judges.rubrics import RUBRICS, Rubric
 from dlmsteer.evaluation.molecules import QedJudge
-from dlmsteer.files import read_text
-from dlmsteer.names import fold
+from dlmsteer.files.caching import cache_folder
+from dlmsteer.files.disk import read_text
+from dlmsteer.text.names import fold
 
 
 @dataclass(frozen=True, kw_only=True)

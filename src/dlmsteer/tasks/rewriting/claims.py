@@ -2,7 +2,7 @@
 
 import re
 
-from dlmsteer.words import word_pattern
+from dlmsteer.text.words import word_pattern
 
 NEGATION = word_pattern(
     r"\b\w{1,9} ?n ?['’]t|(?:ca|do|does|did|is|was|are|were|wo|would|could|should|has|have|ai)nt"

@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError
-from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.filling import Fill, Filler, Gap
-from dlmsteer.tasks.results import Commit, extend_trace
+from dlmsteer.tasks.results import Event, Request, extend_trace
 from dlmsteer.tasks.rewriting.claims import NEGATION, carries_claim
 from dlmsteer.tasks.rewriting.goal import Goal
 from dlmsteer.tasks.rewriting.markers import is_marker
@@ -25,12 +25,12 @@ _DELETION = 3.0  # the nats that dropping a word costs a change of tone, since t
 
 
 @dataclass
-class Draft:
+class EditedSentence:
     """A sentence being edited. Each piece is tried at most once, so editing always ends."""
 
     pieces: Sentence
     goal: Goal
-    steering: Sequence[Steering]
+    request: Request
     seed: tuple[int, ...]
     trace: list[Commit] = field(default_factory=list)
     error: InputError | None = None
@@ -76,18 +76,19 @@ class Draft:
         return before + after
 
 
-def edit(drafts: Sequence[Draft], filler: Filler) -> None:
+def edit(drafts: Sequence[EditedSentence], filler: Filler) -> Iterator[Event]:
     """Edit one span of every sentence at a time, so that they share batches."""
     while work := [(draft, span) for draft in drafts if (span := draft.next_span())]:
         gaps = [_gap(draft, span, filler) for draft, span in work]
-        for (draft, span), fills in zip(work, filler.candidates(gaps), strict=True):
+        found = yield from filler.candidates(gaps)
+        for (draft, span), fills in zip(work, found, strict=True):
             if isinstance(fills, InputError):
                 draft.error = fills
             else:
                 _apply_best(draft, span, fills, filler)
 
 
-def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
+def _gap(draft: EditedSentence, span: slice, filler: Filler) -> Gap:
     """A reversal is written freely. A change of tone only picks or drops a word, or else it would invent content."""
     encode, pieces, goal = filler.runner.backbone.vocabulary.encode, draft.pieces, draft.goal
     old, before = flatten(pieces[span]).strip(), flatten(pieces[: span.start]).strip()
@@ -97,11 +98,12 @@ def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
     texts, said = filler.runner.backbone.vocabulary.texts, set(_content(pieces))
     must_go = not goal.flip and goal.must_go(pieces, span)
     may_drop = must_go or is_marker(pieces, span)
+    lengths = [0] if may_drop else []
     return Gap(
+        draft.request,
         before=encode(f" {before}") if before else [],
         after=encode(flatten(pieces[span.stop :])),
-        lengths=sorted({0, 1, 2, len(words)}) if goal.flip else [0] * may_drop,
-        steering=draft.steering,
+        lengths=sorted({0, 1, 2, len(words)}) if goal.flip else lengths,
         seed=(*draft.seed, len(draft.trace), span.start),
         hint=encode(hint),
         accepts=lambda token: goal.lexicon.may_write(token, words) and texts[token].strip().lower() not in said,
@@ -110,7 +112,7 @@ def _gap(draft: Draft, span: slice, filler: Filler) -> Gap:
     )
 
 
-def _apply_best(draft: Draft, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
+def _apply_best(draft: EditedSentence, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
     goal, old = draft.goal, draft.pieces.copy()
     old[span] = [replace(piece, tried=True) for piece in old[span]]
 

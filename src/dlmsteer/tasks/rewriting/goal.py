@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dlmsteer.names import fold
+from dlmsteer.engine.runner import Runner
 from dlmsteer.steering.bans import WordBan
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
@@ -12,8 +12,8 @@ from dlmsteer.steering.guidance import Guidance
 from dlmsteer.tasks.rewriting.claims import NEGATION, carries_claim
 from dlmsteer.tasks.rewriting.lexicon import Lexicon
 from dlmsteer.tasks.rewriting.pieces import Piece, flatten
-from dlmsteer.tasks.running import Runner
-from dlmsteer.words import tidy
+from dlmsteer.text.names import fold
+from dlmsteer.text.words import tidy
 
 # Evidence is in nats for the target.
 AGAINST = -0.8  # a word at or under this may be edited

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dlmsteer.engine.runner import Runner
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, STAND_INS, carries_claim
 from dlmsteer.tasks.rewriting.spreading import spread_evidence
 from dlmsteer.tasks.rewriting.thesaurus import OPPOSITES, SYNONYMS, Entry, Thesaurus
-from dlmsteer.tasks.running import Runner
 
 _USUAL_STRENGTH = 0.5  # a larger λ scales the evidence up, so that more words are edited
 _FAINT = 0.4  # weaker evidence is mostly topic and grammar, and would add up to outvote the real cues

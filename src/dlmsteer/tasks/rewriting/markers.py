@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from dlmsteer.tasks.probing import Probe, ask
+from dlmsteer.engine.probe import Probe
+from dlmsteer.engine.runner import Runner
 from dlmsteer.tasks.rewriting.goal import Goal
 from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, flatten
-from dlmsteer.tasks.running import Runner
 
 _MARKER = re.compile(
     r"(?:please|kindly|just|really|actually|literally|obviously|clearly|seriously|simply|basically|honestly|frankly"
@@ -52,7 +52,7 @@ def best_addition(sentences: Sequence[Sentence], goal: Goal, runner: Runner) -> 
         for (_, pieces, place, _), _ in options
     ]
     best, best_ratio = None, 1.0
-    for number, log_chances in sorted(ask(probes, runner), key=lambda answer: answer[0]):
+    for number, log_chances in sorted(runner.ask(probes), key=lambda answer: answer[0]):
         option, token = options[number]
         if (ratio := math.exp(log_chances[token]) / option.probability) > best_ratio:
             best, best_ratio = option._replace(probability=math.exp(log_chances[token])), ratio

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from dlmsteer.sentences import sentence_ends
 from dlmsteer.tasks.rewriting.claims import NUMBER, carries_claim
-from dlmsteer.words import tidy
+from dlmsteer.text.sentences import sentence_ends
+from dlmsteer.text.words import tidy
 
 _LETTER = r"[\w\u0300-\u036f]"
 _PIECE = re.compile(rf"(\s*+)({_LETTER}+(?: n?['’]t\b|(?:['’-]|\*+){_LETTER}+)*|\S)")

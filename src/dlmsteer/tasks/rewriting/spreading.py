@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from dlmsteer.attributes.cues import evidence, log_odds
-from dlmsteer.attributes.table import ScoreTable
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 
 _KNOWN = 10  # the count from which a token's log-odds have full weight in the fit

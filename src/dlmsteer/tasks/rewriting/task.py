@@ -6,21 +6,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from unicodedata import normalize
 
+from dlmsteer.config.presets import REWRITING
+from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError
-from dlmsteer.names import choose, fold
+from dlmsteer.files.tables import check_text
 from dlmsteer.steering.base import Steering
-from dlmsteer.tables import check_text
-from dlmsteer.tasks.base import Task
+from dlmsteer.tasks.base import Task, refuse_length_settings
 from dlmsteer.tasks.filling import Filler
 from dlmsteer.tasks.generation import Generation
-from dlmsteer.tasks.results import Commit, Request, Result, extend_trace, failure, result_of
+from dlmsteer.tasks.results import Event, Request, Result, extend_trace, failure, result_of
 from dlmsteer.tasks.rewriting.claims import NEGATION
-from dlmsteer.tasks.rewriting.editing import Draft, edit
+from dlmsteer.tasks.rewriting.editing import EditedSentence, edit
 from dlmsteer.tasks.rewriting.goal import Goal
 from dlmsteer.tasks.rewriting.markers import best_addition
 from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, cut, flatten, join
-from dlmsteer.tasks.running import Runner
-from dlmsteer.words import tidy, word_pattern
+from dlmsteer.text.names import choose, fold
+from dlmsteer.text.words import tidy, word_pattern
 
 PARAPHRASE = (
     "Say what the user's message says in other words. Give only that paraphrase: no reply to it, and no additions."
@@ -57,7 +59,7 @@ class Rewriting(Task):
         keep: Sequence[str] = (),
         flip: bool | None = None,
     ) -> None:
-        super().__init__(runner, preset, given, temperature=0.0, floor=1e-6)
+        super().__init__(runner, preset, given, REWRITING)
         if self.backbone.process != "masked":
             raise InputError(f"Rewriting needs a masked model, and this one uses the {self.backbone.process} process.")
         self.mode, self.flip = choose(mode, ("auto", "edit", "paraphrase"), "mode"), flip
@@ -72,7 +74,9 @@ class Rewriting(Task):
                 raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
             self.mode = "paraphrase"
         if self.mode == "edit":
-            self.refuse_length_settings()
+            refuse_length_settings(given)
+        else:
+            self._paraphraser = Generation(runner, preset, given, REWRITING, system=PARAPHRASE)
         if self.mode == "paraphrase" and keep:
             raise InputError("A free paraphrase cannot promise to keep words. Drop --keep, or use the default mode.")
 
@@ -80,7 +84,7 @@ class Rewriting(Task):
         keep = [pattern.pattern for pattern in self._keep]
         return super().identity() | {"mode": self.mode, "keep": keep, "flip": self.flip}
 
-    def run(self, requests: Iterable[Request]) -> Iterator[Result]:
+    def run(self, requests: Iterable[Request]) -> Iterator[Event]:
         for window in self.runner.windows(requests, batches=2):
             documents = []
             for request in window:
@@ -90,8 +94,8 @@ class Rewriting(Task):
                     yield failure(request, self.name, error)
             passages = [passage for _, each in documents for passage in each]
             if self.mode != "edit":
-                self._paraphrase([passage for passage in passages if not passage.settled])
-            self._edit([passage for passage in passages if not passage.settled])
+                yield from self._paraphrase([passage for passage in passages if not passage.settled])
+            yield from self._edit([passage for passage in passages if not passage.settled])
             yield from (self._result(*document) for document in documents)
 
     def _passages(self, request: Request) -> Iterator[_Passage]:
@@ -117,12 +121,13 @@ class Rewriting(Task):
         lower, capital = self.vocabulary.encode_all([f" {word}", f" {word.capitalize()}"])
         return len(lower) == 1 and (len(capital) > 1 or lower <= capital)
 
-    def _paraphrase(self, passages: Sequence[_Passage]) -> None:
-        generation = Generation(self.runner, self._preset, {}, system=PARAPHRASE)
-        generation.settings = self.settings
+    def _paraphrase(self, passages: Sequence[_Passage]) -> Iterator[Event]:
         waiting = {(p.request.index, p.request.sample, p.request.part): p for p in passages}
         requests = [replace(passage.request, text=flatten(passage.pieces).strip()) for passage in passages]
-        for request, result in generation.answer(requests):
+        for request, event in self._paraphraser.answer(requests):
+            yield replace(event, text="", result=None)
+            if (result := event.result) is None:
+                continue
             passage = waiting[request.index, request.sample, request.part]
             if self.mode == "paraphrase" or self._is_faithful(passage, result):
                 passage.sentences = [[Piece(passage.pieces[0].space, result.text or "")]]
@@ -141,14 +146,14 @@ class Rewriting(Task):
         written = [piece for paragraph in paragraphs for sentence in paragraph for piece in sentence]
         return result.finish_reason == "stop" and essentials(written) == essentials(passage.pieces)
 
-    def _edit(self, passages: Sequence[_Passage]) -> None:
+    def _edit(self, passages: Sequence[_Passage]) -> Iterator[Event]:
         drafts = [
-            (passage, number, Draft(sentence, passage.goal, passage.request.steering, (*passage.request.noise, number)))
+            (passage, number, EditedSentence(sentence, passage.goal, passage.request, (*passage.request.noise, number)))
             for passage in passages
             for number, sentence in enumerate(passage.sentences)
             if not passage.goal.is_met(sentence)
         ]
-        edit([draft for _, _, draft in drafts], Filler(self.runner, self.settings))
+        yield from edit([draft for _, _, draft in drafts], Filler(self.runner, self.config))
         for passage, number, draft in drafts:
             passage.sentences[number], passage.error = draft.pieces, passage.error or draft.error
             extend_trace(passage.trace, draft.trace)
@@ -165,7 +170,7 @@ class Rewriting(Task):
             )
             extend_trace(passage.trace, [added])
 
-    def _result(self, request: Request, passages: Sequence[_Passage]) -> Result:
+    def _result(self, request: Request, passages: Sequence[_Passage]) -> Event:
         if error := next((passage.error for passage in passages if passage.error), None):
             return failure(request, self.name, error)
         text = "".join(join(passage.pieces) for passage in passages) + request.text[len(request.text.rstrip()) :]
@@ -177,4 +182,4 @@ class Rewriting(Task):
         for passage in passages:
             extend_trace(trace, passage.trace)
         reason = "stop" if text.strip() else "empty"
-        return result_of(request, self.name, text, reason, trace=tuple(trace) if self.runner.trace else None)
+        return Event.of(result_of(request, self.name, text, reason, trace=tuple(trace) if self.runner.trace else None))

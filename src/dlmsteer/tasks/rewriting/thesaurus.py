@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dlmsteer.tasks.probing import Probe, ask
-from dlmsteer.tasks.running import Runner
+from dlmsteer.engine.probe import Probe
+from dlmsteer.engine.runner import Runner
 
 SYNONYMS = "Synonyms: {},", ", and others."
 OPPOSITES = "The opposite of {} is", "."
@@ -30,7 +30,7 @@ class Thesaurus:
         encode, (before, after) = self.runner.backbone.vocabulary.encode, self.frame
         new = sorted({word.lower() for word in words}.difference(self._entries))
         probes = [Probe(encode(before.format(word[:_LONGEST])), encode(after)) for word in new]
-        for number, log_chances in ask(probes, self.runner):
+        for number, log_chances in self.runner.ask(probes):
             chances, tokens = log_chances.exp().topk(min(_CANDIDATES, len(log_chances)))
             ranked = zip(tokens.tolist(), chances.tolist(), strict=True)
             others = {token: chance for token, chance in ranked if chance > 0 and self._is_other(token, new[number])}

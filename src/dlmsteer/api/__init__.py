@@ -1,0 +1,23 @@
+"""The public functions and classes, which `dlmsteer` exports. docs/python.md is their manual."""
+
+from dlmsteer.api.attributes import fit, fit_activations, load_attribute, logits_processor
+from dlmsteer.api.evaluating import evaluate
+from dlmsteer.api.model import Model, load
+from dlmsteer.steering.attribute import Attribute
+from dlmsteer.steering.base import Control, Steering
+from dlmsteer.tasks.results import Event, Result
+
+__all__ = [
+    "Attribute",
+    "Control",
+    "Event",
+    "Model",
+    "Result",
+    "Steering",
+    "evaluate",
+    "fit",
+    "fit_activations",
+    "load",
+    "load_attribute",
+    "logits_processor",
+]

@@ -1,0 +1,91 @@
+"""Making and opening attributes."""
+
+import os
+from functools import cache
+
+from transformers import LogitsProcessor
+
+from dlmsteer import defaults
+from dlmsteer.api.keywords import Name, Texts, listed
+from dlmsteer.api.model import Model
+from dlmsteer.attributes.corpus import Corpus, read_corpus
+from dlmsteer.attributes.directions import fit_directions
+from dlmsteer.attributes.fitting import fit_table
+from dlmsteer.attributes.scores import Scoring
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.loading import load_vocabulary
+from dlmsteer.backbones.vocabulary import Vocabulary
+from dlmsteer.config.groups import BiasConfig
+from dlmsteer.errors import InputError, check_number
+from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering
+from dlmsteer.steering.autoregressive import BiasProcessor
+from dlmsteer.steering.base import Steering
+from dlmsteer.steering.bias import TokenBias
+
+
+def fit(
+    corpus: Corpus,
+    model: Model | Name = defaults.MODEL,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    bins: str | None = None,
+    background: Corpus | None = None,
+    min_docs: int = 1,
+    exclude: Texts = (),
+    alpha: float = Scoring.alpha,
+    prior: str = Scoring.prior,
+    score: str = Scoring.score,
+) -> Attribute:
+    """Count a corpus into an attribute. Given a model's name, this loads only its tokenizer.
+
+    `corpus` is a table, a folder per class, a mapping from class to texts, pairs of text and label, or, with a
+    `background`, just texts.
+    """
+    vocabulary = _vocabulary(model)
+    table = fit_table(
+        corpus,
+        vocabulary,
+        Scoring(alpha=alpha, prior=prior, score=score),
+        text_column=text_column,
+        label_column=label_column,
+        bins=bins,
+        background=background,
+        min_docs=min_docs,
+        exclude=listed(exclude),
+    )
+    return Attribute(table, lambda: vocabulary)
+
+
+def fit_activations(
+    corpus: Corpus,
+    model: Model,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    bins: str | None = None,
+    max_texts: int = defaults.ACTIVATION_TEXTS,
+    seed: int = 0,
+) -> Attribute:
+    """Fit the activation-steering baseline on up to `max_texts` texts of each class."""
+    examples = read_corpus(corpus, text_column=text_column, label_column=label_column, bins=bins)
+    return Attribute(fit_directions(examples, model._backbone, max_texts=max_texts, seed=seed))
+
+
+def logits_processor(steer: Steering | str, model: Name, *, clip: float = BiasConfig.clip) -> LogitsProcessor:
+    """Return the paper's bias for the `generate` method of `model`, an autoregressive transformers model."""
+    check_number("clip", clip, 0)
+    [steering] = resolve_steering(steer, _vocabulary(model))
+    if not isinstance(steering, TokenBias):
+        raise InputError("Only a score table can become a logits processor. Make one with `fit`.")
+    return BiasProcessor(steering, clip, Backbone.paper_strength)
+
+
+def load_attribute(name: Name, model: Model | Name | None = None) -> Attribute:
+    """Open a saved attribute, or count a built-in one with the tokenizer of `model` or of the default model."""
+    vocabulary = cache(lambda: _vocabulary(model or defaults.MODEL))
+    return Attribute(find_fitted(os.fspath(name), vocabulary), vocabulary if model else None)
+
+
+def _vocabulary(model: Model | Name) -> Vocabulary:
+    return model._vocabulary if isinstance(model, Model) else load_vocabulary(os.fspath(model))

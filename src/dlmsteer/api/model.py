@@ -1,0 +1,197 @@
+"""A model, and the ways of writing with it."""
+
+import os
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import fields
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from dlmsteer import defaults
+from dlmsteer.api.keywords import Keywords, Name, Texts, listed, with_keywords
+from dlmsteer.api.stream import Stream
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.loading import load_backbone, load_vocabulary
+from dlmsteer.config import check_settings
+from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.scheduler import Scheduler
+from dlmsteer.errors import InputError
+from dlmsteer.files.storage import digest
+from dlmsteer.runs.inputs import Input, Inputs, read_inputs
+from dlmsteer.runs.workers import Workers, connected
+from dlmsteer.runs.writing import run_identity, run_to_file
+from dlmsteer.steering.attribute import resolve_steering
+from dlmsteer.steering.bans import word_bans
+from dlmsteer.steering.base import Steering
+from dlmsteer.steering.guidance import Guides
+from dlmsteer.tasks.base import Task
+from dlmsteer.tasks.generation import Generation
+from dlmsteer.tasks.infilling import Infilling
+from dlmsteer.tasks.results import Event, Request, Result
+from dlmsteer.tasks.rewriting.task import Rewriting
+from dlmsteer.text.names import choose
+
+# Each task, with the keywords that are its own.
+_TASKS: Mapping[str, tuple[Callable[..., Task], Sequence[str]]] = {
+    "generate": (Generation, ("system", "chat", "stop")),
+    "rewrite": (Rewriting, ("keep", "mode", "flip")),
+    "infill": (Infilling, ()),
+}
+
+
+class Model:
+    """A model, from `load`. Any number of threads may call it at once, and their work then shares its steps."""
+
+    def __init__(self, name: str, hardware: Mapping[str, Any]) -> None:
+        self._vocabulary, self._hardware = load_vocabulary(name), hardware
+        self._scheduler, self._guides = Scheduler(), Guides()
+        self._loaded: Backbone | None = None
+        self._loading = threading.Lock()
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process, such as a Ray worker, loads the weights for itself."""
+        return Model, (self.name, self._hardware)
+
+    @property
+    def name(self) -> str:
+        return self._vocabulary.name
+
+    @property
+    def can_chat(self) -> bool:
+        """Whether it has a chat template."""
+        return self._vocabulary.has_chat_template
+
+    @with_keywords
+    def generate(
+        self, prompts: Inputs, *, system: str | None = None, chat: bool | None = None, stop: Texts = (), **keywords: Any
+    ) -> list[Result]:
+        """Continue each prompt, or answer it if the model has a chat template.
+
+        A prompt is a string, a list of chat messages or a row. A `Path` stands for the rows of that file.
+        `steer` takes `attribute["class"]`, a string such as "sentiment=positive@0.5", or a list of them.
+        `guide` takes a classifier and its label, as in "my-classifier=positive", or a list of them.
+        Settings, such as `max_new_tokens` and `temperature`, override the preset's.
+        Results come in the order of prompts, then samples. A row that fails has an `error`, and the rest finish.
+        With `output`, they also go to that run file, and a call that was cut off resumes from it.
+        """
+        return _results(self.stream(prompts, task="generate", system=system, chat=chat, stop=stop, **keywords))
+
+    @with_keywords
+    def rewrite(
+        self, texts: Inputs, *, keep: Texts = (), mode: str = "auto", flip: bool | None = None, **keywords: Any
+    ) -> list[Result]:
+        """Move each text toward the target. One that is already there comes back unchanged.
+
+        `keep` protects words or regular expressions. `flip` lets claims be reversed, which by default only an
+        attribute with the classes positive and negative may do.
+        """
+        return _results(self.stream(texts, task="rewrite", keep=keep, mode=mode, flip=flip, **keywords))
+
+    @with_keywords
+    def infill(self, templates: Inputs, **keywords: Any) -> list[Result]:
+        """Fill each `___` with a few tokens, and each `___{8}` with that many. A result's text is the whole."""
+        return _results(self.stream(templates, task="infill", **keywords))
+
+    @with_keywords
+    def stream(self, inputs: Inputs, *, task: str = "generate", **keywords: Any) -> Stream:
+        """Do the work of `generate`, `rewrite` or `infill`, with its keywords, and yield events as they happen.
+
+        Mistakes in the arguments are raised here, before any event.
+        """
+        kind, own_names = _TASKS[choose(task, _TASKS, "task")]
+        own = {name: keywords.pop(name) for name in own_names if name in keywords}
+        own |= {name: listed(own[name]) for name in ("stop", "keep") if name in own}
+        shared = Keywords(**{each.name: keywords.pop(each.name) for each in fields(Keywords) if each.name in keywords})
+        check_settings(shared.preset, keywords)
+        if (
+            shared.output
+            and isinstance(inputs, os.PathLike)
+            and Path(shared.output).resolve() == Path(inputs).resolve()
+        ):
+            raise InputError("The output would replace the input. Choose another --output.")
+        rows = read_inputs(inputs, shared.text_column, shared.template)
+        if kind is not Generation and any(row.history for row in rows):
+            raise InputError(f"Only generate takes a conversation. Give {task} its texts as strings.")
+        requests, columns = self._requests(rows, shared), [row.columns for row in rows]
+        plain_kind = partial(kind, preset=shared.preset, given=keywords, **own)
+        make = partial(self._task, plain_kind, shared.batch_size, shared.trace)
+        local = make() if shared.workers is None else None
+
+        def events() -> Generator[Event, None, None]:
+            with ExitStack() as stack:
+                if local is None:
+                    stack.enter_context(connected(shared.ray_address, shared.workers or 0))
+                worker = local or Workers(make, shared.workers or 0, use_gpus=self._hardware["device"] != "cpu")
+                if shared.output is None:
+                    found = worker.run(requests)
+                else:
+                    found = run_to_file(worker, requests, columns, Path(shared.output), overwrite=shared.overwrite)
+                yield from _counted(found, len(requests), shared.progress) if shared.progress else found
+
+        return Stream(
+            events(),
+            cancel=local.runner.cancel if local else lambda: None,
+            fingerprint=lambda: digest(run_identity(local or make(), requests, columns)),
+        )
+
+    @property
+    def _backbone(self) -> Backbone:
+        with self._loading:
+            self._loaded = self._loaded or load_backbone(self._vocabulary, **self._hardware)
+            return self._loaded
+
+    def _task(self, kind: Callable[[Runner], Task], batch_size: int | None, trace: bool) -> Task:
+        return kind(Runner(self._backbone, self._scheduler, batch_size, trace))
+
+    def _requests(self, rows: Sequence[Input], shared: Keywords) -> list[Request]:
+        """Equal strings become one steering, so that their rows are steered as a batch."""
+        parsed: dict[str, Steering] = {}
+        same = () if callable(shared.steer) else resolve_steering(shared.steer, self._vocabulary)
+        same += self._guides.resolve(shared.guide) + word_bans(listed(shared.ban))
+        requests = []
+        for (index, row), sample in product(enumerate(rows), range(shared.samples)):
+            own = (
+                resolve_steering(shared.steer(index, sample), self._vocabulary, parsed)
+                if callable(shared.steer)
+                else ()
+            )
+            requests.append(Request(row.text, own + same, shared.seed, index, sample, history=row.history))
+        return requests
+
+
+def load(
+    model: Name = defaults.MODEL,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    device_map: str | Mapping[str, Any] | None = None,
+    compile: bool = False,
+    lazy: bool = False,
+) -> Model:
+    """Load a masked LM, LLaDA, Dream or a trained denoiser from the Hub or a folder, on the best hardware.
+
+    With `lazy`, the weights load when they are first needed, so that a call's mistakes show before that wait.
+    """
+    loaded = Model(os.fspath(model), {"device": device, "dtype": dtype, "device_map": device_map, "compile": compile})
+    if not lazy:
+        _ = loaded._backbone
+    return loaded
+
+
+def _results(stream: Stream) -> list[Result]:
+    with stream:
+        return sorted((event.result for event in stream if event.result), key=lambda each: (each.index, each.sample))
+
+
+def _counted(events: Iterator[Event], total: int, progress: Callable[[int, int], object]) -> Iterator[Event]:
+    progress(done := 0, total)
+    for event in events:
+        if event.result:
+            progress(done := done + 1, total)
+        yield event

@@ -1,0 +1,77 @@
+"""How a pass reaches inside a stock model. The hooks are installed once, and read the calling thread's own pass."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from dlmsteer.backbones.packing import Packing
+
+ATTENTION = "dlmsteer_sdpa"
+LayerVisitor = Callable[[int, Tensor], None]  # takes a layer's number and its output, which it may change in place
+
+
+class Pass(NamedTuple):
+    wanted: tuple[Tensor, Tensor]  # the rows and columns of the hidden states that go on to the output head
+    packing: Packing | None
+    visit: LayerVisitor | None
+
+
+_CURRENT: ContextVar[Pass | None] = ContextVar("dlmsteer pass", default=None)
+
+
+@contextmanager
+def passing(current: Pass) -> Iterator[None]:
+    token = _CURRENT.set(current)
+    try:
+        yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def install(module: Any, trunk: torch.nn.Module, layers: torch.nn.ModuleList) -> None:
+    """Outside `passing`, the module behaves as it did. A copy of it keeps its hooks."""
+    if getattr(module, "_dlmsteer_hooks", False):
+        return
+    module._dlmsteer_hooks = True
+    trunk.register_forward_hook(_select)
+    for number, layer in enumerate(layers):
+        layer.register_forward_hook(partial(_visit, number))
+
+
+def _select(_module: Any, _arguments: Any, output: Any) -> None:
+    if current := _CURRENT.get():
+        hidden = output.last_hidden_state
+        output.last_hidden_state = hidden[tuple(each.to(hidden.device) for each in current.wanted)][None]
+
+
+def _visit(number: int, _module: Any, _arguments: Any, output: Any) -> None:
+    if (current := _CURRENT.get()) and current.visit:
+        current.visit(number, output[0] if isinstance(output, tuple) else output)
+
+
+def _attend(
+    module: torch.nn.Module, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    if (current := _CURRENT.get()) and current.packing:
+        query, keys, values = (each[0].transpose(0, 1) for each in (query, keys, values))
+        return current.packing.attend(query, keys, values, options.get("scaling"))[None], None
+    return sdpa_attention_forward(module, query, keys, values, attention_mask, **options | {"is_causal": False})
+
+
+def _mask(**options: Any) -> Tensor | None:
+    """Always build a padded pass's mask. To find out that none is needed would make the host wait for the device."""
+    if (current := _CURRENT.get()) and current.packing:
+        return None
+    return sdpa_mask(**options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+
+AttentionInterface.register(ATTENTION, _attend)
+AttentionMaskInterface.register(ATTENTION, _mask)

@@ -1,0 +1,43 @@
+"""Tensor helpers that torch lacks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def true_indexes(wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's indexes where `wanted` is True, padded on the right, and a mask that is False on padding."""
+    indexes = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, : int(wanted.sum(dim=1).max())]
+    return indexes, wanted.gather(1, indexes)
+
+
+def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+    """Stack rows of integers, padded on the right."""
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], dtype=torch.long)
+
+
+def min_max(values: Tensor, counted: Tensor) -> Tensor:
+    """Scale each row's `counted` values to run from 0 to 1. Equal values, and those not counted, become 0."""
+    low = values.masked_fill(~counted, torch.inf).amin(dim=1, keepdim=True)
+    high = values.masked_fill(~counted, -torch.inf).amax(dim=1, keepdim=True)
+    return torch.where(counted & (high > low), (values - low) / (high - low), 0.0)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a host tensor to a device. On CUDA, the host does not wait for the work already queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def download(*tensors: Tensor) -> list[list[Any]]:
+    """Fetch vectors of any types in one transfer, since on a GPU each transfer waits for all the work before it."""
+    parts = [tensor.contiguous().view(torch.uint8) for tensor in tensors]
+    fetched = torch.cat(parts).cpu().split([len(part) for part in parts])
+    return [part.clone().view(tensor.dtype).tolist() for part, tensor in zip(fetched, tensors, strict=True)]
+
+
+def largest_size(rows: Tensor) -> Tensor:
+    """Return the largest magnitude in each row, as a column, without the copy that `abs` makes."""
+    return rows.amax(dim=-1, keepdim=True).maximum(rows.amin(dim=-1, keepdim=True).neg_())

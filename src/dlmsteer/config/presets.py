@@ -1,0 +1,76 @@
+"""Every preset, as what it changes in the settings' own defaults."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Values = Mapping[str, Any]
+
+NAMES = ("default", "fast", "paper")
+
+# By process: DLM-SWAI §3.3, TTA-Diffusion's sentiment run and D-CBG. These never change.
+PAPER: Mapping[str, Values] = {
+    "masked": {"steps": 128},
+    "simplex": {"max_new_tokens": 64, "top_p": 0.99, "allocation": "adaptive"},
+    "uniform": {"steps": 32, "guide_method": "exact", "guide_strength": 1.0},
+}
+
+# In simplex noise, a token is plain to see before this span of t/T and lost after it, for any vocabulary size.
+TELLING_TIMES = (0.15, 0.6)
+
+_PACED: Values = {
+    "pace": 0.9,
+    "floor": 0.002,
+    "guide_method": "exact",
+    "guide_candidates": 4,
+    "guide_contrast": 0.1,
+    "guide_strength": 1.0,
+}
+
+# By the `family` that a backbone states.
+DEFAULT: Mapping[str, Values] = {
+    # Trained with at most a third of the tokens masked, these models write well only a few at a time, and close the
+    # sentence at the last mask unless more masks follow it.
+    "encoder": {
+        **_PACED,
+        "max_new_tokens": 48,
+        "block_size": 4,
+        "lookahead": 3,
+        "top_k": 40,
+        "temperature": 0.85,
+        "cache": True,
+    },
+    # In one long block, EOS is often the surest prediction and crowds out the answer.
+    "chat encoder": {**_PACED, "block_size": 32, "top_k": 40, "eos_last": True},
+    "two-way decoder": {**_PACED, "block_size": 32, "top_p": 0.95, "eos_last": True},
+    "masked denoiser": {**_PACED, "order": "random", "top_k": 40, "temperature": 0.85},
+    "simplex denoiser": {
+        "steps": 50,
+        "time_start": TELLING_TIMES[1],
+        "time_end": TELLING_TIMES[0],
+        "top_k": 40,
+        "temperature": 0.85,
+        "guide_strength": 400.0,
+        "guide_iterations": 1,
+        "guide_contrast": 0.05,
+        "guide_candidates": 40,
+    },
+    "uniform denoiser": {"steps": 64, "time_power": 2.0, "guide_method": "first-order", "guide_strength": 2.0},
+}
+
+_APPROXIMATE: Values = {"cache": True, "refresh": 8, "threshold": 0.9, "int8": True}
+
+# What `fast` changes in `default`.
+FAST: Mapping[str, Values] = {
+    "encoder": _APPROXIMATE,
+    "chat encoder": _APPROXIMATE,
+    "two-way decoder": {**_APPROXIMATE, "refresh": 64, "lookahead": 8},
+    "masked denoiser": {"threshold": 0.9},
+    "simplex denoiser": {"steps": 16},
+    "uniform denoiser": {"steps": 16},
+}
+
+# A masked model revises only when one of these is given. The others then take these values.
+REVISION: Values = {"revisions": 3, "allocation": "constant", "time_start": 0.4}
+
+# What rewriting changes in any preset but `paper`. A word that is being replaced holds nearly all the probability.
+REWRITING: Values = {"temperature": 0.0, "floor": 1e-6}

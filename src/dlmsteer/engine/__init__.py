@@ -1,0 +1,1 @@
+"""Rows, the processes that step them, and the scheduler that picks which rows share each step."""

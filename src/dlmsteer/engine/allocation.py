@@ -1,0 +1,155 @@
+"""Token timestep allocation (TTA-Diffusion): t_i = f(i, t). A token with a small t_i gets little noise, and stays."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from dlmsteer.backbones.tensors import min_max
+from dlmsteer.config.groups import TimingConfig
+from dlmsteer.engine.noise import derive, uniform
+from dlmsteer.engine.row import Row, view_of
+from dlmsteer.engine.updates import Frame
+from dlmsteer.errors import InputError
+from dlmsteer.steering.combined import Controls
+
+
+class PolicyInput(NamedTuple):
+    """What a policy decides from. Tensors are [rows, length], and count only where `editable`."""
+
+    t: float  # the global timestep, from 0 to T
+    alpha: float
+    editable: Tensor
+    place: Tensor  # i / (N − 1) among the editable positions; 1 for a lone token
+    importance: Tensor  # ĝ from 0 to 1; all 0 where nothing tells the tokens apart
+    chance: Tensor  # uniform in (0, 1), from the row's seed
+
+
+def constant(now: PolicyInput) -> Tensor:
+    return torch.full_like(now.place, now.t)
+
+
+def linear(now: PolicyInput) -> Tensor:
+    """⌊i / (N − 1) · t⌋, so that the left settles first."""
+    return (now.place * now.t + 1e-4).floor()  # the margin keeps a whole number from rounding down
+
+
+def linear_reverse(now: PolicyInput) -> Tensor:
+    return linear(now._replace(place=1 - now.place))
+
+
+def random(now: PolicyInput) -> Tensor:
+    return now.chance * now.t
+
+
+def adaptive(now: PolicyInput) -> Tensor:
+    """α·t + (1 − α)·(1 − ĝ_i)·t, so that important tokens settle first."""
+    return now.t * (1 - (1 - now.alpha) * now.importance)
+
+
+def shuffled(now: PolicyInput) -> Tensor:
+    """The control for `adaptive`: the same timesteps, dealt to the tokens at random."""
+    in_order = (~now.editable).byte().argsort(dim=1, stable=True)
+    at_random = now.chance.masked_fill(~now.editable, 2).argsort(dim=1)
+    return adaptive(now._replace(importance=now.importance.scatter(1, at_random, now.importance.gather(1, in_order))))
+
+
+POLICIES: Mapping[str, Callable[[PolicyInput], Tensor]] = {
+    policy.__name__.replace("_", "-"): policy
+    for policy in (constant, linear, linear_reverse, random, adaptive, shuffled)
+}
+
+
+class Clock(NamedTuple):
+    step: int
+    time: float  # the global t/T at this step
+    next_time: float
+    horizon: int  # T
+    progress: float
+
+
+class Texts(NamedTuple):
+    """One row's whole text at three moments of a step."""
+
+    noisy: Sequence[int | None]
+    predicted: Sequence[int | None]
+    written: Sequence[int | None]
+
+
+def next_times(
+    timing: TimingConfig, clock: Clock, before: Tensor, editable: Tensor, importance: Tensor, chance: Tensor
+) -> Tensor:
+    """Apply the policy with the warm-up, the monotone rule and the clamp to [1, T − 1]. Times are t/T."""
+    horizon, last = max(clock.horizon, 2), editable.sum(dim=1, keepdim=True) - 1
+    place = torch.where(last > 0, (editable.cumsum(dim=1) - 1) / last, 1.0)
+    importance = min_max(importance, editable)
+    now = PolicyInput(clock.next_time * horizon, timing.allocation_alpha, editable, place, importance, chance)
+    policy = timing.allocation if callable(timing.allocation) else POLICIES[timing.allocation]
+    steps = (constant if clock.step < timing.allocation_warmup else policy)(now)
+    if not isinstance(steps, Tensor) or steps.shape != place.shape:
+        raise InputError("An allocation policy must return a tensor of timesteps, shaped like `editable`.")
+    times = steps.float().clamp(1, horizon - 1) / horizon
+    return torch.minimum(times, before) if timing.monotone else times
+
+
+def allocate(
+    rows: Sequence[Row],
+    texts: Sequence[Texts],
+    times: Sequence[Sequence[float]],
+    controls: Controls,
+    clock: Clock,
+    *,
+    just_steered: bool = False,
+) -> list[tuple[list[float], Frame | None]]:
+    """Return each row's next `times`, and its frame if it wants one. The rows are steered and configured alike.
+
+    If the controls have `just_steered` every editable position, they may reuse that work to find the importance.
+    """
+    timing, wants_frames = rows[0].job.config.timing, any(row.wants_frames for row in rows)
+    places = [row.job.editable if just_steered else [] for row in rows]
+    view = view_of(rows, places, [clock.progress] * len(rows), [each.written for each in texts])
+    editable = (view.written & view.readable).cpu()
+    importance = torch.zeros(editable.shape)
+    if wants_frames or timing.allocation != "constant":
+        importance = controls.importance(view).cpu()
+    before = pad_sequence([torch.tensor(own, dtype=torch.float32) for own in times], batch_first=True)
+    chance = uniform(derive(~pad_sequence([row.keys for row in rows], batch_first=True), clock.step))
+    after = next_times(timing, clock, before, editable, importance, chance).tolist()
+    frames: Sequence[Frame | None] = [None] * len(rows)
+    if wants_frames:
+        predicted = view_of(rows, places, [clock.progress] * len(rows), [each.predicted for each in texts])
+        confidences = (rows[0].job.controls.confidence(each) for each in (predicted, view))
+        frames = list(map(partial(_frame, clock.time), rows, texts, after, importance.tolist(), *confidences))
+    return [(own[: row.size], frame) for row, own, frame in zip(rows, after, frames, strict=True)]
+
+
+def _frame(
+    time: float,
+    row: Row,
+    texts: Texts,
+    times: Sequence[float],
+    importance: Sequence[float],
+    predicted_confidence: float | None,
+    confidence: float | None,
+) -> Frame:
+    spellings, mask, editable = row.backbone.vocabulary.texts, row.backbone.mask_id, row.job.editable
+
+    def spelt(text: Sequence[int | None]) -> list[str | None]:
+        tokens = (text[position] for position in editable)
+        return [
+            None if token is None or token == mask or token >= len(spellings) else spellings[token] for token in tokens
+        ]
+
+    return Frame(
+        time=round(time, 4),
+        noisy=spelt(texts.noisy),
+        predicted=spelt(texts.predicted),
+        tokens=spelt(texts.written),
+        times=[round(times[position], 3) for position in editable],
+        importance=[round(importance[position], 3) for position in editable],
+        predicted_confidence=None if predicted_confidence is None else round(predicted_confidence, 4),
+        confidence=None if confidence is None else round(confidence, 4),
+    )

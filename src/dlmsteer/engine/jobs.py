@@ -1,0 +1,57 @@
+"""What one row is to write. Continuing, chatting and filling gaps differ only in the jobs that they build."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from dlmsteer.config import Config
+from dlmsteer.steering.base import TokenContext
+from dlmsteer.steering.combined import Controls
+
+FIXED = -1
+
+
+class Canvas(NamedTuple):
+    """Each list has an entry for every position."""
+
+    tokens: Sequence[int | None]  # None is a mask
+    blocks: Sequence[int]  # the block that writes it, or FIXED
+    appears: Sequence[int]  # the first block that sees it
+
+
+@dataclass(frozen=True)
+class Job:
+    canvas: Canvas
+    config: Config
+    controls: Controls
+    seed: tuple[int, ...]  # all that the row's random draws depend on
+    start: int = 0  # where the text begins, after any instructions
+    allows: Callable[[int, TokenContext], bool] = lambda token, context: True  # the task's own veto
+
+    @cached_property
+    def editable(self) -> list[int]:
+        return [position for position, block in enumerate(self.canvas.blocks) if block != FIXED]
+
+
+def appending(before: Sequence[int], length: int, after: Sequence[int], config: Config) -> Canvas:
+    """Write between `before` and `after`. A block appears when its turn comes, with `lookahead` masks behind it."""
+    blocks, ahead = _blocks(length, config), config.masking.lookahead
+    return Canvas(
+        tokens=[*before, *[None] * (length + ahead), *after],
+        blocks=[FIXED] * len(before) + blocks + [FIXED] * (ahead + len(after)),
+        appears=[0] * (len(before) + ahead) + blocks + [0] * len(after),
+    )
+
+
+def filling(before: Sequence[int | None], length: int, after: Sequence[int | None], config: Config) -> Canvas:
+    """Write `length` tokens into a gap, with all of it and its surroundings in view from the start."""
+    tokens = [*before, *[None] * length, *after]
+    return Canvas(tokens, [FIXED] * len(before) + _blocks(length, config) + [FIXED] * len(after), [0] * len(tokens))
+
+
+def _blocks(length: int, config: Config) -> list[int]:
+    """Blocks widen when there are fewer steps than blocks, since each block takes at least one."""
+    size = max(config.masking.block_size or length, math.ceil(length / (config.sampling.steps or length)))
+    return [offset // size for offset in range(length)]

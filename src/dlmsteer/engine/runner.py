@@ -1,0 +1,109 @@
+"""One call's way into the engine: it binds steering, turns jobs into rows, and runs them."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TypeVar
+
+from torch import Tensor
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.config import Config
+from dlmsteer.engine.jobs import Canvas, Job
+from dlmsteer.engine.masked import MaskedRow
+from dlmsteer.engine.probe import Probe, ProbeRow
+from dlmsteer.engine.revision import RevisingRow
+from dlmsteer.engine.row import Row
+from dlmsteer.engine.scheduler import R, Scheduler
+from dlmsteer.engine.simplex import SimplexRow
+from dlmsteer.engine.uniform import UniformRow
+from dlmsteer.engine.updates import Update
+from dlmsteer.errors import InputError, check_number
+from dlmsteer.steering.base import Steering
+from dlmsteer.steering.combined import Controls, bind_all
+
+T = TypeVar("T")
+
+_ROWS: dict[str, Callable[..., Row]] = {"masked": MaskedRow, "simplex": SimplexRow, "uniform": UniformRow}
+_WINDOW_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Runner:
+    backbone: Backbone
+    scheduler: Scheduler = field(default_factory=Scheduler)
+    batch_size: int | None = None  # None: by a budget of tokens
+    trace: bool = False
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    _bound: dict[object, Controls] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.batch_size is not None:
+            check_number("batch_size", self.batch_size, 1, 4096, whole=True)
+
+    def bind(self, steering: Sequence[Steering], config: Config) -> Controls:
+        """Bind once, however many rows share the steering."""
+        if (key := (*steering, config)) not in self._bound:
+            self._bound[key] = bind_all(steering, self.backbone, config)
+        return self._bound[key]
+
+    def windows(self, items: Iterable[T], batches: int) -> Iterator[list[T]]:
+        """Cut a long input into lists of about so many batches, so that memory stays bounded."""
+        iterator = iter(items)
+        while window := list(islice(iterator, (self.batch_size or _WINDOW_ROWS) * batches)):
+            yield window
+
+    def check_fit(self, canvas: Canvas) -> None:
+        if len(canvas.tokens) > self.backbone.window:
+            raise InputError(
+                f"The prompt and output need {len(canvas.tokens):,} tokens, but the model's window holds "
+                f"{self.backbone.window:,}. Shorten the prompt, or ask for fewer new tokens."
+            )
+
+    def row(self, job: Job) -> Row:
+        kind = RevisingRow if job.config.masking.revisions else _ROWS[self.backbone.process]
+        return kind(self.backbone, job, frames=self.trace)
+
+    def run(
+        self, jobs: Sequence[Job], until: Callable[[int, Update], bool] = lambda number, update: False
+    ) -> Iterator[tuple[int, Update]]:
+        """Yield each step's update with its job's number. A job ends early when `until` says so."""
+        rows = self._run(jobs, self.row, lambda job: len(job.canvas.tokens), until)
+        return ((number, update) for number, _, update in rows)
+
+    def ask(self, probes: Sequence[Probe]) -> Iterator[tuple[int, Tensor]]:
+        """Yield each probe's number with its log-probabilities [vocab], in no fixed order."""
+        rows = self._run(
+            probes,
+            lambda probe: ProbeRow(self.backbone, probe),
+            lambda probe: len(probe.before) + len(probe.after),
+            lambda number, update: False,
+        )
+        return ((number, row.answer) for number, row, _ in rows)
+
+    def cancel(self) -> None:
+        self.scheduler.cancel(self.cancelled)
+
+    def _run(
+        self,
+        items: Sequence[T],
+        make: Callable[[T], R],
+        length: Callable[[T], int],
+        until: Callable[[int, Update], bool],
+    ) -> Iterator[tuple[int, R, Update]]:
+        """Rows are made as they are due, shortest first, and dropped as they end, which frees their cache."""
+        numbers: dict[R, int] = {}
+
+        def rows() -> Iterator[R]:
+            for number in sorted(range(len(items)), key=lambda number: length(items[number])):
+                numbers[row := make(items[number])] = number
+                yield row
+
+        for row, update in self.scheduler.run(
+            rows(),
+            until=lambda row, update: until(numbers[row], update),
+            batch_size=self.batch_size,
+            cancelled=self.cancelled,
+        ):
+            yield numbers.pop(row) if update.done else numbers[row], row, update

@@ -1,0 +1,172 @@
+"""Running a recipe. Every run and every score is kept on disk, so a rerun does only what is missing."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
+from functools import cache, partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import dlmsteer
+from dlmsteer.evaluation.diagnostics import curves
+from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
+from dlmsteer.evaluation.quality import Quality, combine, score_quality
+from dlmsteer.evaluation.samples import read_run
+from dlmsteer.experiments.recipe import Cell, Options, Recipe, build
+from dlmsteer.experiments.setup import TaskSetup
+from dlmsteer.experiments.workspace import Workspace
+from dlmsteer.files.disk import read_text, replacing, to_line
+from dlmsteer.files.storage import digest
+from dlmsteer.text.templates import Template
+
+VERSION = 1
+_VALIDATION_TEXTS = 200  # of each class, at most
+_SHOWN_SOURCES = 2
+
+
+def run_recipe(
+    recipe: Recipe, folder: Path, data: Sequence[Path], device: str | None, log: Callable[[str], None]
+) -> dict[str, Any]:
+    """Return the results that results.json holds."""
+    # Equal choices of metrics are one object, so that their models load once.
+    shared = cache(lambda quality: quality)
+    workspace = Workspace(recipe.training, folder, data, device, log)
+    meters = {name: shared(_quality(task.metrics, workspace)) for name, task in recipe.tasks.items()}
+    tasks = {name: TaskSetup(name, task, recipe, workspace) for name, task in recipe.tasks.items()}
+    cells = list(recipe.cells())
+    for setup in (tasks[name] for name in dict.fromkeys(cell.task for cell in cells)):
+        log(f"{setup.name}: {len(setup.sources)} sources toward {', '.join(setup.targets)}")
+        log(f"{setup.name}: judged as {', '.join(setup.judge.classes)}")  # a bad judge fails now, not hours in
+    runs = []
+    for model in recipe.models:
+        if not (own := [cell for cell in cells if model.name in (recipe.tasks[cell.task].models or [model.name])]):
+            continue
+        loaded = dlmsteer.load(
+            workspace.model(model.name), device=device, dtype=model.dtype, device_map=model.device_map
+        )
+        for number, cell in enumerate(own, 1):
+            point = " at {} = {}".format(*cell.swept) if cell.swept else ""
+            log(f"{model.name}, run {number} of {len(own)}: {cell.task}, {cell.name}{point}")
+            runs.append((model.name, cell, _write(cell, tasks[cell.task], loaded)))
+        del loaded
+    results = []
+    for model_name, cell, path in runs:
+        setup = tasks[cell.task]
+        key = digest(path.name, setup.judge_identity, setup.task.judge_on, setup.task.metrics)
+        scores = _stored(folder / "scores" / f"{key}.json", partial(_score, path, setup, meters[cell.task]))
+        place = {"model": model_name, "task": cell.task, "method": cell.name, "swept": cell.swept}
+        results.append(place | {"run": path.relative_to(folder).as_posix()} | scores)
+    judges = {
+        name: {"name": each.judge_name, "validation": _validations(each, [r for r in results if r["task"] == name])}
+        for name, each in tasks.items()
+        if any(cell.task == name for cell in cells)
+    }
+    return {"version": VERSION, "recipe": asdict(recipe), "judges": judges, "runs": results}
+
+
+def _quality(metrics: Options, workspace: Workspace) -> Quality:
+    quality = build(Quality, {**metrics, "device": workspace.device}, "metrics")
+    return replace(quality, molecules=quality.molecules and str(workspace.locate(quality.molecules)))
+
+
+def _real(setup: TaskSetup) -> Path:
+    """Make a run of the corpus's own texts, as many as each method writes."""
+    examples = setup.balanced(len(setup.sources) * len(setup.targets) * setup.task.samples)
+    rows = [
+        {"task": "continue", "input": "", "output": text, "target": label, "source": text}
+        for text, label, *_ in examples
+    ]
+    with replacing(path := setup.workspace.folder / "runs" / f"{digest(rows)}.jsonl") as partial_file:
+        partial_file.write_bytes(b"".join(map(to_line, rows)))
+    return path
+
+
+def _write(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> Path:
+    """Run every source toward every target. All methods get the same noise, so comparisons are paired."""
+    if cell.method.steer == "real":
+        return _real(setup)
+    task, method, template = setup.task, cell.method, setup.task.template
+    main = {target: setup.steering(method, target, model) for target in setup.targets}
+    guide = method.guide and setup.workspace.model(method.guide)
+    pairs = [(each, target) for each in setup.sources for target in main if not (task.rewrite and target == each.label)]
+    rows = [
+        {"text": template and Template(template).fill({"text": text}), "source": text, "source_label": label}
+        for (text, label, *_), _ in pairs
+    ]
+
+    def steer(index: int, sample: int) -> list[dlmsteer.Steering | str]:
+        also = [method.also[sample % len(method.also)]] if method.also else []
+        target = pairs[index][1]
+        return [main[target], *([f"guide:{guide}={target}"] if guide else []), *also]
+
+    stream = partial(
+        model.stream,
+        rows,
+        **({"task": "rewrite"} if task.rewrite else {"system": task.system}),
+        steer=steer,
+        text_column="text",
+        seed=setup.recipe.seed,
+        samples=task.samples,
+        preset=method.preset,
+        batch_size=setup.recipe.batch_size,
+        trace=method.trace,
+        **method.settings,
+    )
+    path = setup.workspace.folder / "runs" / f"{stream().fingerprint}.jsonl"
+    fresh, start = not any(path.parent.glob(f"{path.name}*")), time.perf_counter()
+    outputs = sum(event.result is not None for event in stream(output=path))
+    if fresh:  # a resumed run's time would be partial
+        _stored(path.with_suffix(".time"), lambda: {"seconds": (time.perf_counter() - start) / outputs})
+    return path
+
+
+def _score(path: Path, setup: TaskSetup, quality: Quality) -> dict[str, Any]:
+    setup.workspace.log(f"{setup.name}: scoring {path.name}")
+    samples, judge = read_run(path, source_column=None if setup.task.rewrite else "source"), setup.judge
+    whole = setup.task.judge_on == "whole"
+    verdicts = judge_samples(samples, judge, forced=False, whole=whole)
+    measures, clock = quality.measure(samples), path.with_suffix(".time")
+    scores = combine(score_quality(samples, measures), score_verdicts(samples, verdicts, judge))
+    scores |= json.loads(read_text(clock)) if clock.exists() else {}
+    forced = None
+    complete = len(setup.targets) == len(judge.classes) and not setup.task.rewrite
+    if complete and setup.task.template and all(len(sample.aims) == 1 for sample in samples):
+        forced = score_verdicts(samples, judge_samples(samples, judge, forced=True, whole=whole), judge)
+    shown = list(zip(samples, verdicts, strict=True))[:: setup.task.samples][: _SHOWN_SOURCES * len(setup.targets)]
+    return {
+        "scores": scores,
+        "forced_choice": forced,
+        "curves": curves([sample.frames for sample in samples], measures),
+        "words": median(len((sample.output or "").split()) for sample in samples),
+        "samples": [
+            {"input": sample.input, "output": sample.output, "target": sample.target, "verdict": verdict.label}
+            for sample, verdict in shown
+        ],
+    }
+
+
+def _validations(setup: TaskSetup, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Score the judge on the test part, whole and cut to the length of the outputs that it judged."""
+    by_class = [[each for each in setup.parts["test"] if each.label == name] for name in setup.classes]
+    size = min(_VALIDATION_TEXTS, *map(len, by_class))
+    whole = [example for examples in by_class for example in examples[:size]]
+    words = max(1, round(median(run["words"] for run in runs)))
+    short = [example._replace(text=" ".join(example.text.split()[:words])) for example in whole]
+    return {
+        name: _stored(
+            setup.workspace.folder / "scores" / f"{digest(setup.judge_identity, examples)}.json",
+            lambda examples=examples: validate(examples, setup.judge),  # type: ignore[misc]
+        )
+        for name, examples in {"whole texts": whole, f"their first {words} words": short}.items()
+        if examples
+    }
+
+
+def _stored(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    if not path.exists():
+        text = json.dumps(compute())
+        with replacing(path) as partial_file:
+            partial_file.write_text(text, encoding="utf-8")
+    return json.loads(read_text(path))

@@ -1,0 +1,125 @@
+"""What a task's runs are made from: its split, sources, steering and judge."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+import dlmsteer
+from dlmsteer import Attribute, Model, Steering
+from dlmsteer.attributes.corpus import Example, read_texts
+from dlmsteer.errors import InputError
+from dlmsteer.evaluation.judges.base import Judge
+from dlmsteer.evaluation.judges.loading import JudgeSpec
+from dlmsteer.experiments.recipe import Method, Recipe, TaskSpec, build
+from dlmsteer.experiments.workspace import Workspace
+from dlmsteer.files.disk import replacing
+from dlmsteer.files.storage import digest
+from dlmsteer.text.names import choose
+from dlmsteer.text.wordings import BUILTIN_WORDINGS
+from dlmsteer.training.plans import ClassifierPlan
+
+
+@dataclass
+class TaskSetup:
+    name: str
+    task: TaskSpec
+    recipe: Recipe
+    workspace: Workspace
+    _tables: dict[Any, Attribute] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> dict[str, list[Example]]:
+        return self.workspace.parts(self.task)
+
+    @cached_property
+    def classes(self) -> list[str]:
+        return sorted({example.label for example in self.parts["table"]}) or list(self.task.targets)
+
+    @cached_property
+    def targets(self) -> list[str]:
+        if not self.classes:
+            raise InputError(f"The task {self.name} has no corpus, so it must list its targets.")
+        return [choose(name, self.classes, "target") for name in self.task.targets] or self.classes
+
+    @cached_property
+    def sources(self) -> list[Example]:
+        if self.task.prompts:
+            texts = read_texts(self.workspace.locate(self.task.prompts), self.task.prompt_column)
+            return [Example(text, "") for text in texts][: self.task.sources]
+        return self.balanced(self.task.sources)
+
+    def balanced(self, count: int | None) -> list[Example]:
+        """Take the classes in turn, and each time from the least used group."""
+        classes = self.targets if self.task.rewrite and len(self.targets) > 1 else self.classes
+        pools = [[each for each in self.parts[self.recipe.part] if each.label == name] for name in classes]
+        most = min(map(len, pools)) * len(pools)
+        if not 0 < (wanted := count or most) <= most:
+            raise InputError(f"The {self.recipe.part} part of {self.task.corpus} has only {most} balanced sources.")
+        chosen: list[Example] = []
+        for pool, _ in zip(cycle(pools), range(wanted)):
+            groups = Counter(each.group for each in chosen if each.group)
+            chosen.append(min(pool, key=lambda each: groups[each.group or ""]) if groups else pool[0])
+            pool.remove(chosen[-1])
+        return chosen
+
+    def steering(self, method: Method, target: str, model: Model) -> Steering | str:
+        """Return what a method steers with toward a target, besides its guide and its `also`."""
+        if method.steer == "prompt":
+            strength = "" if method.strength is None else f"@{method.strength}"
+            return f"prompt:{self._wordings(method, target)}={target}{strength}"
+        if method.steer == "none":
+            main = Steering(target)
+        else:
+            main = (self._table(method, model) if method.steer == "bias" else self._directions(model))[target]
+        return main if method.strength is None else main.at(method.strength)
+
+    def _wordings(self, method: Method, target: str) -> str:
+        """Return the name of the built-in wordings that know the target, or of a file with the method's own."""
+        if not method.wording:
+            return next((name for name, classes in BUILTIN_WORDINGS.items() if target in classes), "")
+        with replacing(path := self.workspace.folder / "wordings" / f"{digest(method.wording)}.json") as partial:
+            partial.write_text(json.dumps(method.wording), encoding="utf-8")
+        return str(path)
+
+    def _table(self, method: Method, model: Model) -> Attribute:
+        if self.task.attribute and not (self.task.corpus and method.rows):
+            return dlmsteer.load_attribute(self.task.attribute, model)
+        if (key := (model.name, method.alpha, method.rows)) not in self._tables:
+            self._tables[key] = dlmsteer.fit(self._pairs[: method.rows], model, alpha=method.alpha)
+        return self._tables[key]
+
+    def _directions(self, model: Model) -> Attribute:
+        size = self.recipe.activation_texts
+        path = self.workspace.folder / "directions" / f"{digest(model.name, self.parts['table'], size)}.safetensors"
+        if not path.exists():
+            self.workspace.log(f"{self.name}: fitting activation directions")
+            dlmsteer.fit_activations(self._pairs, model, max_texts=size).save(path)
+        return dlmsteer.load_attribute(path)
+
+    @property
+    def _pairs(self) -> list[tuple[str, str]]:
+        return [(example.text, example.label) for example in self.parts["table"]]
+
+    @cached_property
+    def judge_identity(self) -> str:
+        rubric = Path(self.task.judge.get("rubric", ""))
+        return digest(self.task.judge, rubric.is_file() and rubric.read_bytes().hex(), self.parts["judge"])
+
+    @cached_property
+    def judge(self) -> Judge:
+        """Load the judge that the task names, or else train one on the corpus's judge part."""
+        if "name" in self.task.judge:
+            return build(JudgeSpec, self.task.judge, "judge").load(self.classes, self.workspace.device)
+        plan = build(ClassifierPlan, {"held_out": 0, **self.task.judge}, "judge")
+        path = self.workspace.folder / "judges" / self.judge_identity
+        self.workspace.trained(f"the judge of {self.name}", path, plan, self.parts["judge"])
+        return JudgeSpec(name=str(path)).load([], self.workspace.device)
+
+    @property
+    def judge_name(self) -> str:
+        base = self.task.judge.get("base", ClassifierPlan.base)
+        return self.task.judge.get("name") or f"{base}, fine-tuned on {len(self.parts['judge']):,} texts"

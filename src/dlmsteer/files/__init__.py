@@ -1,0 +1,1 @@
+"""Reading users' tables, and storing what the package makes."""

@@ -1,0 +1,76 @@
+"""Formats whose rows name their own columns: JSON, JSON Lines, Parquet and plain lines."""
+
+import json
+from collections.abc import Collection, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from dlmsteer.errors import InputError, first_line
+from dlmsteer.files.disk import open_text, read_text
+from dlmsteer.files.tables.cells import Row
+from dlmsteer.text.names import fold
+
+
+def read_lines(path: Path, known: Collection[str]) -> Iterator[Row]:
+    with open_text(path) as file:
+        for line in file:
+            yield {"text": line.strip()}
+
+
+def _parse_json(text: str, path: Path, line: int = 1) -> Any:
+    try:
+        return json.loads(text, parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        where = f"{path}, line {line + error.lineno - 1}, column {error.colno}"
+        found = text[error.pos :].partition("\n")[0][:30]
+        raise InputError(
+            f"{where} is not valid JSON: {error.msg}, but found {repr(found) if found else 'the end'}."
+        ) from None
+
+
+def _as_row(value: Any, where: str) -> Row:
+    if not isinstance(value, dict | str):
+        raise InputError(f'{where} must be an object such as {{"text": "..."}}, not {str(value)[:60]}.')
+    return value if isinstance(value, dict) else {"text": value}
+
+
+def read_json_lines(path: Path, known: Collection[str]) -> Iterator[Row]:
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if number == 1 and line.startswith("["):
+                raise InputError(f"{path} holds a JSON array, not one object a line. Rename it to .json.")
+            if line.strip():
+                yield _as_row(_parse_json(line.rstrip(), path, number), f"{path}, line {number}")
+
+
+def read_json(path: Path, known: Collection[str]) -> Iterator[Row]:
+    """Read a list of rows, a list of values per column, or a list of texts per class."""
+    data = _parse_json(read_text(path), path)
+    if isinstance(data, dict) and all(isinstance(values, list) for values in data.values()):
+        if len(data) == 1 and not all(isinstance(value, str) for value in chain(*data.values())):
+            [data] = data.values()
+        elif not (any(fold(key) in known for key in data) or _has_label_column(data)):
+            data = [{"text": text, "label": label} for label, texts in data.items() for text in texts]
+        elif len({len(values) for values in data.values()}) == 1:
+            data = [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
+    if not isinstance(data, list):
+        raise InputError(f"{path} must hold a list of objects, or an object with a list of texts per class.")
+    for number, value in enumerate(data, 1):
+        yield _as_row(value, f"{path}, item {number}")
+
+
+def _has_label_column(lists: dict[str, list[Any]]) -> bool:
+    """Equally long lists are columns, not classes, if one holds only single words and another holds sentences."""
+    wordy = {any(" " in str(value) for value in values) for values in lists.values()}
+    return len({len(values) for values in lists.values()}) == 1 and len(wordy) == 2
+
+
+def read_parquet(path: Path, known: Collection[str]) -> Iterator[Row]:
+    try:
+        for batch in pl.scan_parquet(path, glob=False).collect_batches(chunk_size=10_000):
+            yield from batch.iter_rows(named=True)
+    except pl.exceptions.PolarsError as error:
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from None

@@ -1,0 +1,1 @@
+"""Runs over many inputs: reading them, run files and their journals, and Ray workers."""

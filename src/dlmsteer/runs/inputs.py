@@ -1,0 +1,67 @@
+"""What users give as inputs: texts, conversations, rows, or a file of rows."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dlmsteer.errors import InputError
+from dlmsteer.files.tables import Row, Table, cell_text, read_table
+from dlmsteer.text.names import choose
+from dlmsteer.text.templates import Template
+
+MAX_ROWS = 1_000_000
+Inputs = str | os.PathLike[str] | Iterable[str | Mapping[str, Any] | Sequence[Mapping[str, Any]]]
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+class Input(NamedTuple):
+    text: str
+    columns: Row  # the row's other columns, which go into the output
+    history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message
+
+
+def read_inputs(given: Inputs, text_column: str | None = None, template: str | None = None) -> list[Input]:
+    if text_column and template:
+        raise InputError("A template names its own columns, so drop --text-column.")
+    pattern = None if template is None else Template(template)
+    if isinstance(given, os.PathLike):
+        table = read_table(Path(given), pattern.fields if pattern else [text_column])
+        return _from_table(table, text_column, pattern)
+    items: list[Any] = [given] if isinstance(given, str) else list(given)
+    if items and all(isinstance(item, Mapping) for item in items):
+        if not (text_column or pattern) and all(map(_is_message, items)):
+            return [_conversation(items)]
+        columns = list(dict.fromkeys(name for row in items for name in row))
+        return _from_table(Table(Path("The list of rows"), columns, map(dict, items)), text_column, pattern)
+    return [_conversation(item) if isinstance(item, list | tuple) else _from_text(item, pattern) for item in items]
+
+
+def _from_text(text: str, template: Template | None) -> Input:
+    return Input(template.fill({"text": text, "prompt": text, "input": text}) if template else text, {})
+
+
+def _from_table(table: Table, text_column: str | None, template: Template | None) -> list[Input]:
+    column = "" if template else table.text_column(text_column)
+    rows = list(islice(table.rows, MAX_ROWS + 1))
+    if len(rows) > MAX_ROWS:
+        raise InputError(f"{table.path} has more than the limit of {MAX_ROWS:,} rows. Split it into several runs.")
+    if template:
+        return [Input(template.fill(dict.fromkeys(table.columns) | row), row) for row in rows]
+    return [Input(cell_text(row.get(column)), {k: v for k, v in row.items() if k != column}) for row in rows]
+
+
+def _is_message(item: object) -> bool:
+    return isinstance(item, Mapping) and item.keys() >= {"role", "content"}
+
+
+def _conversation(messages: Sequence[Any]) -> Input:
+    if not all(map(_is_message, messages)):
+        raise InputError("A conversation is a list of messages, each with a role and a content.")
+    turns = [(_ROLES[choose(str(each["role"]), _ROLES, "role")], each["content"]) for each in messages]
+    spoken = [number for number, (role, _) in enumerate(turns) if role != "system"]
+    if not spoken or turns[spoken[-1]][0] != "user":
+        raise InputError("The last message must be the user's.")
+    return Input(turns.pop(spoken[-1])[1], {}, tuple(turns))

@@ -1,0 +1,1 @@
+"""Words, sentences, names and the small notations that users type."""

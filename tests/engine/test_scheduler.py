@@ -1,0 +1,91 @@
+"""Rows join, leave, fail and fork, and none of it changes another row's text."""
+
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+
+import dlmsteer
+from dlmsteer.engine.scheduler import Scheduler
+from tests.rows import rows_for
+
+
+def text_of(events):
+    [result] = [event.result for event in events if event.result]
+    return result.text
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """passes(model) is a list that gets the number of rows in each of the model's passes."""
+
+    def watch(model):
+        sizes, predict = [], model._backbone.predict
+        monkeypatch.setattr(model._backbone, "predict", lambda queries: sizes.append(len(queries)) or predict(queries))
+        return sizes
+
+    return watch
+
+
+def test_a_row_that_joins_midway_shares_steps_and_keeps_its_text(any_model, mood, passes):
+    first = {"steer": mood["good"], "max_new_tokens": 20, "min_new_tokens": 20, "cache": True, "block_size": 4}
+    second = {"steer": mood["bad"].at(1), "max_new_tokens": 6, "min_new_tokens": 6, "temperature": 2, "top_k": 5}
+    alone = [any_model.generate("The food", **first)[0].text, any_model.generate("I", **second)[0].text]
+    sizes, running = passes(any_model), any_model.stream("The food", **first)
+    list(islice(running, 6))
+    joined = text_of(any_model.stream("I", **second))
+    assert [text_of(running), joined] == alone
+    assert sizes == [1] * 5 + [2] * 6 + [1] * 9
+
+
+def test_four_threads_get_the_texts_of_one(any_model, mood):
+    def write(seed):
+        options = {"steer": mood["good"] if seed % 2 else None, "cache": seed % 3 == 0, "max_new_tokens": 8 + seed}
+        return [each.text for each in any_model.generate(["The food", "I"], seed=seed, **options)]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(write, range(8))) == [write(seed) for seed in range(8)]
+
+
+def test_a_closed_stream_takes_no_more_steps_and_frees_its_cache(model, passes):
+    sizes, cancelled = passes(model), model.stream("I", max_new_tokens=50)
+    list(islice(cancelled, 3))
+    cancelled.close()
+    model.generate("The", max_new_tokens=4)
+    assert (sizes, list(cancelled)) == ([1] * 6, [])
+    assert not model._backbone.cache._pages
+
+
+def test_a_fork_goes_on_from_its_parents_cache_with_noise_of_its_own(any_model):
+    def halfway(**settings):
+        settings |= {"cache": True, "block_size": 8, "max_new_tokens": 8, "min_new_tokens": 8}
+        [row] = rows_for(any_model, ["The food"], **settings)
+        list(Scheduler().run([row], until=lambda row, update: row.written == 3))
+        family = [row, row.fork(0), row.fork(1)]
+        assert family[1].cost < row.size
+        list(Scheduler().run(family))
+        return [tuple(each.draft) for each in family]
+
+    assert len(set(halfway(temperature=0))) == 1
+    assert len(set(halfway(temperature=5))) == 3
+
+
+def test_a_row_whose_vetoes_leave_no_token_fails_alone(model):
+    class Nothing(dlmsteer.Control):
+        def allows(self, token, context):
+            return False
+
+    class Silence(dlmsteer.Steering):
+        def bind(self, backbone, config):
+            return Nothing()
+
+    results = model.generate(["I", "We"], steer=lambda index, sample: None if index else Silence(""), max_new_tokens=3)
+    assert [each.finish_reason for each in results] == ["error", "length"]
+    assert "no token" in results[0].error
+
+
+def test_a_long_file_starts_only_as_many_rows_as_fit_the_budget(model, passes):
+    sizes = passes(model)
+    model.generate(["The food was great " * 20] * 200, max_new_tokens=1)
+    assert sum(sizes) == 200
+    assert 20 < max(sizes) < 60

@@ -1,0 +1,131 @@
+import itertools
+
+import pytest
+import torch
+
+import dlmsteer
+from dlmsteer.backbones.quantising import _Int8Linear, cpu_has_int8
+from dlmsteer.engine import masked
+
+PROMPTS = ["I", "The food was great and the staff were", "What a"]
+
+
+def texts(results):
+    return [result.text for result in results]
+
+
+def steps(result):
+    return 1 + max(commit.step for commit in result.trace)
+
+
+def test_sure_tokens_are_committed_together_but_never_twice(model, vocabulary, predict):
+    wanted = torch.tensor(vocabulary.encode(" the food food was"))
+
+    def sure(logits, rows, columns):
+        logits.zero_()[torch.arange(len(columns)), wanted[columns - 2]] = 20
+
+    predict(model, sure)
+    results = [model.generate("I", max_new_tokens=4, threshold=each, trace=True)[0] for each in (0, 0.9)]
+    assert texts(results) == [" the food food was"] * 2
+    assert [steps(result) for result in results] == [4, 2]
+
+
+def test_a_bias_alone_makes_no_token_sure(model, mood, predict):
+    predict(model, lambda logits, rows, columns: logits.zero_())
+    options = {"preset": "paper", "threshold": 0.9, "max_new_tokens": 4, "temperature": 0, "trace": True}
+    [result] = model.generate("I", steer=mood["good"].at(50), **options)
+    assert min(commit.probability for commit in result.trace) > 0.9
+    assert steps(result) == 4
+
+
+def test_fast_rows_do_not_depend_on_their_batch(any_model):
+    options = {"preset": "fast", "int8": False, "max_new_tokens": 24, "block_size": 4, "refresh": 3, "threshold": 0.2}
+    together, alone = (any_model.generate(PROMPTS, batch_size=size, **options) for size in (8, 1))
+    assert texts(together) == texts(alone)
+
+
+def test_a_refresh_as_long_as_the_text_changes_nothing(any_model):
+    """Blocks are of two, since from a third step on a refresh window skips the block's older tokens."""
+    options = {"cache": True, "max_new_tokens": 16, "block_size": 2, "lookahead": 2}
+    assert texts(any_model.generate(PROMPTS, refresh=99, **options)) == texts(any_model.generate(PROMPTS, **options))
+
+
+def test_work_grows_linearly_with_a_refresh_window(model, monkeypatch):
+    widths, predict = [], model._backbone.predict
+    monkeypatch.setattr(model._backbone, "predict", lambda all_: widths.append(len(all_[0].computed)) or predict(all_))
+    model.generate("I", max_new_tokens=200, refresh=8)
+    assert max(widths) == 8 + 4 + 3 + 1  # recent tokens, the block, the lookahead and [SEP]
+    assert widths[5:8] == [4, 3, 2]  # within a block, its masks and the token just written
+
+
+@pytest.mark.parametrize("kind", ["modernbert", "llada", "dream"])
+@pytest.mark.parametrize("preset", ["default", "fast", "paper"])
+def test_a_step_reads_from_the_device_once(checkpoint, monkeypatch, kind, preset):
+    """The meta device holds no data, so any other read fails, as does mixing it with the host's tensors."""
+    model = dlmsteer.load(checkpoint(kind), device="cpu")
+    steering = dlmsteer.fit({"a": ["The food"], "b": ["What a"]}, model)["a"]
+    model._backbone.module.to("meta")
+    reads = itertools.count()
+
+    def download(*columns):
+        assert all(column.is_meta for column in columns)
+        token, sure = 100 + next(reads), [[False] * len(each) for each in columns[4:]]
+        return [[0], [token], [-1.0], [-1.0], *sure]
+
+    monkeypatch.setattr(masked, "download", download)
+    [result] = model.generate("I", steer=steering, preset=preset, max_new_tokens=6, block_size=3, trace=True)
+    assert next(reads) == steps(result) == 6
+
+
+def test_running_out_of_memory_halves_the_batch_and_loses_no_row(model, predict):
+    expected, sizes = texts(model.generate(PROMPTS * 3, max_new_tokens=3)), []
+
+    def small(logits, rows, columns):
+        sizes.append(len(rows.unique()))
+        if sizes[-1] > 2:
+            raise torch.OutOfMemoryError
+
+    predict(model, small)
+    assert texts(model.generate(PROMPTS * 3, max_new_tokens=3)) == expected
+    assert [size for size in sizes if size > 2] == [9, 4]
+
+
+@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
+def test_int8_is_close_and_leaves_the_model_as_it_was(any_model):
+    backbone = any_model._backbone
+    tokens = torch.tensor([backbone.vocabulary.encode("The food was great")])
+    arguments = tokens, tokens > -1, torch.tensor([0]), torch.tensor([2])
+    before, rough = backbone.logits(*arguments), backbone.int8.logits(*arguments)
+    assert torch.equal(backbone.logits(*arguments), before)
+    assert not torch.equal(rough, before)
+    assert torch.corrcoef(torch.cat([rough, before]))[0, 1] > 0.98
+    assert any_model.generate("I", preset="fast", max_new_tokens=4)[0].error is None
+
+
+@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
+def test_int8_does_not_overflow_on_the_largest_values():
+    linear = torch.nn.Linear(64, 64, bias=False).requires_grad_(False)
+    linear.weight.fill_(1)
+    assert _Int8Linear(linear)(torch.ones(3, 64)).flatten().tolist() == pytest.approx([64] * 192, rel=1e-4)
+
+
+def test_weights_can_be_quantised_as_they_load(checkpoint):
+    model = dlmsteer.load(checkpoint("llada"), device="cpu", dtype="int8")
+    assert "Int8" in model._backbone.precision
+    assert model._backbone.int8 is model._backbone
+    assert model.generate("I", max_new_tokens=4)[0].error is None
+    with pytest.raises(dlmsteer.InputError, match="int4 needs a CUDA device"):
+        dlmsteer.load(checkpoint("llada"), device="cpu", dtype="int4")
+
+
+def test_compiled_blocks_give_the_same_text(checkpoint, model, monkeypatch):
+    compile_, graphs = torch.nn.Module.compile, []
+
+    def backend(graph, inputs):  # the real one needs a C++ compiler
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda self, **options: compile_(self, backend=backend, **options))
+    compiled = dlmsteer.load(checkpoint(), device="cpu", dtype="float32", compile=True)
+    assert texts(compiled.generate(PROMPTS, max_new_tokens=6)) == texts(model.generate(PROMPTS, max_new_tokens=6))
+    assert graphs
