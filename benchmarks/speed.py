@@ -48,7 +48,7 @@ def peak_operations():
     linear = torch.nn.Linear(2048, 2048, bias=False).requires_grad_(False)
     product, matrix = linear, linear.weight
     if cpu_has_int8():
-        product, matrix = _Int8Linear(linear).multiply, matrix.byte()
+        product, matrix = _Int8Linear(linear).multiply, matrix.clone()
     times = []
     for _ in range(10):
         start = time.perf_counter()

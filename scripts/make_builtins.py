@@ -8,10 +8,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from dlmsteer.attributes.corpus import read_corpus
+from dlmsteer.attributes.words import PIECE
 
 DESTINATION = Path(__file__).parents[1] / "src/dlmsteer/attributes/data"
-# A word with its leading space, or a run of symbols or of whitespace: where tokenizers split too.
-PIECE = re.compile(r" ?\w+(?:['’-]\w+)*| ?[^\w\s]+\n*|\s+(?!\S)|\s")
 ATTRIBUTES = {
     "reading-level": (
         "onestopenglish.jsonl",

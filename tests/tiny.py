@@ -26,6 +26,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 SPARE_LOGITS = 5
+CONVERTED = {"mdlm": "a2d-qwen2", "bd3lm": "a2d-qwen3", "sdar": "sdar"}
 
 
 def tokenizer(*, chat=False, texts=GOOD + BAD):
@@ -71,7 +72,7 @@ def randomised(model):
 
 
 def save(kind, folder):
-    tokens = tokenizer(chat=kind in ("llada", "dream", "chatbert"))
+    tokens = tokenizer(chat=kind in ("llada", "dream", "chatbert", "chat", *CONVERTED))
     tokens.save_pretrained(folder)
     if kind in ("modernbert", "chatbert"):
         config = transformers.ModernBertConfig(**shape(tokens), local_attention=8, cls_token_id=0, sep_token_id=2)
@@ -84,7 +85,12 @@ def save(kind, folder):
             tokens.save_pretrained(folder)
         config = transformers.RobertaConfig(**shape(tokens), id2label={0: "negative", 1: "neutral", 2: "positive"})
         randomised(transformers.RobertaForSequenceClassification(config)).save_pretrained(folder)
-    elif kind == "causal":
+    elif kind in CONVERTED:
+        size = shape(tokens) | {"num_key_value_heads": 2, "head_dim": 8, "tie_word_embeddings": False}
+        stock = transformers.AutoConfig.for_model("qwen2" if kind == "mdlm" else "qwen3", **size)
+        randomised(transformers.AutoModelForCausalLM.from_config(stock)).save_pretrained(folder)
+        (folder / "config.json").write_text(json.dumps(size | {"model_type": CONVERTED[kind], "rope_theta": 1e6}))
+    elif kind in ("causal", "chat"):
         randomised(transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape(tokens)))).save_pretrained(folder)
     elif kind == "dream":
         config = transformers.Qwen2Config(**shape(tokens), num_key_value_heads=2)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from safetensors.numpy import save_file
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.attributes.analysis import describe
+from dlmsteer.attributes.carrying import carried
 from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.scores import Scoring, score_tokens
 from tests import tiny
@@ -48,17 +50,43 @@ def test_truncated_file(mood, tmp_path, kept):
         dlmsteer.load_attribute(path)
 
 
-@pytest.mark.parametrize(("change", "cause"), [({"version": 2}, "Upgrade"), ({"classes": ["a"]}, "damaged")])
+@pytest.mark.parametrize(("change", "cause"), [({"version": 3}, "Upgrade"), ({"classes": ["a"]}, "damaged")])
 def test_unreadable_headers(tmp_path, change, cause):
     with pytest.raises(InputError, match=cause):
         dlmsteer.load_attribute(stored(tmp_path / "a", VERSION_1 | change))
 
 
-def test_a_table_for_another_tokenizer_is_refused(model, checkpoint, tmp_path):
-    tiny.tokenizer(texts=["other words"]).save_pretrained(other := tmp_path / "other")
-    foreign = dlmsteer.fit({"good": tiny.GOOD, "bad": tiny.BAD}, other)
-    with pytest.raises(InputError, match=f"{other}.*{checkpoint()}.*dlmsteer fit CORPUS --model {checkpoint()}"):
-        model.generate("Hi", steer=foreign["good"])
+@pytest.fixture
+def other(tmp_path):
+    """The folder of a tokenizer that shares " great" and " awful" with the tiny models', under other ids."""
+    tiny.tokenizer(texts=["other words, great and awful"]).save_pretrained(tmp_path / "other")
+    return tmp_path / "other"
+
+
+def test_a_saved_table_steers_another_tokenizer_as_one_fitted_for_it(model, mood, other, tmp_path, recwarn):
+    dlmsteer.fit({"good": tiny.GOOD * 20, "bad": tiny.BAD * 20}, other).save(path := tmp_path / "a.safetensors")
+    foreign = dlmsteer.load_attribute(path)
+    carried, native, plain = (model.generate("I", steer=each)[0].text for each in (foreign["good"], mood["good"], None))
+    assert carried == native != plain
+    assert not recwarn
+    with pytest.raises(InputError, match=f"{other}.*{model.name}.*dlmsteer fit CORPUS --model {model.name}"):
+        model.generate("I", steer=foreign["good"], preset="paper")
+
+
+def test_stored_words_respect_min_docs_and_exclude(model, tmp_path):
+    corpus = {"good": [*tiny.GOOD * 2, "ask Zelda"], "bad": tiny.BAD * 2}
+    dlmsteer.fit(corpus, model, min_docs=2, exclude="rude", background=["plain words"]).save(tmp_path / "a")
+    content = (tmp_path / "a").read_bytes().lower()
+    assert [word in content for word in (b"lovely", b"plain", b"zelda", b"rude")] == [True, True, False, False]
+
+
+def test_a_table_without_words_is_carried_by_its_tokens_text(vocabulary, other):
+    table = replace(dlmsteer.fit({"good": tiny.GOOD, "bad": tiny.BAD}, other)._fitted, words=None)
+    with pytest.warns(dlmsteer.SteeringWarning, match="Fit it again"):
+        moved = carried(table, vocabulary)
+    assert moved.counts[:, vocabulary.encode(" great awful")].tolist() == [[3, 0], [0, 3]]
+    with pytest.raises(InputError, match="Refit it"):
+        carried(replace(table, tokenizer="./gone"), vocabulary)
 
 
 def test_description(vocabulary):

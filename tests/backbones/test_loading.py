@@ -12,6 +12,7 @@ from dlmsteer import InputError
 from dlmsteer.backbones import hardware
 from dlmsteer.backbones.dream import Dream
 from dlmsteer.backbones.llada import KEY_MAPPING, LLaDA
+from dlmsteer.backbones.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -69,7 +70,6 @@ def test_refusals_name_the_cause(checkpoint, tmp_path):
     for name, options, cause in [
         (tmp_path / "missing", {}, "no such folder"),
         ("not a/valid/name", {}, "Cannot load the model"),
-        (checkpoint("causal"), {}, "'llama' model. Choose a masked"),
         (without("roberta", "tokenizer*"), {}, "tokenizer .* is empty"),
         (headless, {}, "lacks the weights lm_head"),
         (checkpoint(), {"device": "abacus"}, "Cannot use the device"),
@@ -77,3 +77,32 @@ def test_refusals_name_the_cause(checkpoint, tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             dlmsteer.load(name, **options)
+
+
+@pytest.mark.parametrize(
+    ("folder", "config"),
+    [
+        ("moe", {"model_type": "llada", "architectures": ["LLaDAMoEModel"]}),
+        ("two", {"model_type": "llada2_moe", "auto_map": {"AutoConfig": "configuration.Config"}}),
+        ("gemma", {"model_type": "diffusion_gemma"}),
+        ("fast", {"architectures": ["Fast_dLLM_QwenForCausalLM"]}),
+        ("masking", {"mask_token_id": 3}),
+        ("diffullama", {}),
+    ],
+)
+def test_other_diffusion_checkpoints_are_named_and_refused(checkpoint, tmp_path, folder, config):
+    path = shutil.copytree(checkpoint("causal"), tmp_path / folder) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    with pytest.raises(InputError, match=rf"{folder} \(\w+\) is not supported"):
+        dlmsteer.load(path.parent, lazy=True)
+
+
+def test_dream_starts_with_its_tokenizers_token_and_diffucoder_ends_at_its_padding(shared):
+    folder = shared / "checkpoints/dream"
+    tokenizer = Dream.load_tokenizer(folder)
+    tokenizer.add_special_tokens({"pad_token": "<|dlm_pad|>"})
+    with torch.device("meta"):
+        module = transformers.Qwen2ForCausalLM(Dream.stock_config(json.loads((folder / "config.json").read_text())))
+    backbone = Dream(module, Vocabulary(tokenizer, "dream"))
+    assert backbone.frame(chat=False) == ([151665], [])
+    assert backbone.stop_ids == {151643, 151645, 151667}

@@ -56,7 +56,7 @@ def test_the_paper_preset_never_changes(model):
     paper = resolve("paper", {}, model._backbone, {"top_k": 5})
     assert paper.changed() == {"steps": 128}
     assert astuple(paper.sampling) == (1, 0, 1, 128, False)
-    assert astuple(paper.bias) == (0, 0, 8)
+    assert astuple(paper.bias) == (0, 0, False, 8)
     masking = paper.masking
     assert (masking.block_size, masking.lookahead, masking.order) == (None, 0, "confidence")
     assert not (masking.cache or masking.eos_last or masking.threshold)

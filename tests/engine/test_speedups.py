@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dlmsteer
-from dlmsteer.backbones.quantising import _Int8Linear, cpu_has_int8
+from dlmsteer.backbones.quantising import _fbgemm, _Int8Linear, _onednn, cpu_has_int8
 from dlmsteer.engine import masked
 
 PROMPTS = ["I", "The food was great and the staff were", "What a"]
@@ -107,6 +107,13 @@ def test_int8_does_not_overflow_on_the_largest_values():
     linear = torch.nn.Linear(64, 64, bias=False).requires_grad_(False)
     linear.weight.fill_(1)
     assert _Int8Linear(linear)(torch.ones(3, 64)).flatten().tolist() == pytest.approx([64] * 192, rel=1e-4)
+
+
+@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
+@pytest.mark.parametrize("kernel", [_onednn, _fbgemm])
+def test_each_of_torchs_private_kernels_multiplies_exactly(kernel):
+    weights, inputs = torch.randint(-64, 65, (8, 32)), torch.randint(-127, 128, (2, 3, 32))
+    assert torch.equal(kernel(weights.char(), torch.full((8,), 0.5))(inputs.float()), inputs @ weights.T / 2)
 
 
 def test_weights_can_be_quantised_as_they_load(checkpoint):

@@ -20,7 +20,7 @@ def test_a_prefix_steers_a_masked_lm_and_stays_out_of_the_result(model, write):
 
 def test_an_instruction_joins_the_system_message():
     prompt = prompt_steering("politeness", "POLITE").reword(Prompt("Go away", "Paraphrase.", chat=True))
-    assert prompt == ("Go away", "Paraphrase. Write politely, with clear courtesy.", True)
+    assert prompt[:3] == ("Go away", "Paraphrase. Write politely, with clear courtesy.", True)
     assert "formal" in prompt_steering("", "formal").reword(Prompt("Hi", None, chat=True)).system
 
 

@@ -50,6 +50,15 @@ def test_three_words_are_not_repeated_unless_from_the_prompt(model, mood, vocabu
     assert control.allows(last, TokenContext(before, [], written=len(before)))
 
 
+def test_stops_line_breaks_and_punctuation_are_no_words(load_tiny, mood):
+    backbone = load_tiny("llada")._backbone
+    control, encode = mood["good"].bind(backbone, Config.of(pace=1)), backbone.vocabulary.encode
+    for token in (*backbone.stop_ids, *encode("\n.")):
+        assert control.allows(token, TokenContext([token] * 9, [token] * 9, written=9))
+    *before, last = encode(" great, great, great, great")
+    assert not control.allows(last, TokenContext(before, [], written=len(before)))
+
+
 def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, vocabulary):
     backbone, (the, great) = model._backbone, vocabulary.encode(" the great")
     steering = bind_all([mood["good"].at(9), -mood["bad"].at(9)], backbone, Config.of(floor=0.01))

@@ -73,7 +73,7 @@ def fit_activations(
 
 
 def logits_processor(steer: Steering | str, model: Name, *, clip: float = BiasConfig.clip) -> LogitsProcessor:
-    """Return the paper's bias for the `generate` method of `model`, an autoregressive transformers model."""
+    """Return the paper's bias for the `generate` method of `model`: a causal LM or DiffusionGemma, in transformers."""
     check_number("clip", clip, 0)
     [steering] = resolve_steering(steer, _vocabulary(model))
     if not isinstance(steering, TokenBias):

@@ -32,7 +32,7 @@ from dlmsteer.tasks.generation import Generation
 from dlmsteer.tasks.infilling import Infilling
 from dlmsteer.tasks.results import Event, Request, Result
 from dlmsteer.tasks.rewriting.task import Rewriting
-from dlmsteer.text.names import choose
+from dlmsteer.text.names import choose, fold
 
 # Each task, with the keywords that are its own.
 _TASKS: Mapping[str, tuple[Callable[..., Task], Sequence[str]]] = {
@@ -46,7 +46,7 @@ class Model:
     """A model, from `load`. Any number of threads may call it at once, and their work then shares its steps."""
 
     def __init__(self, name: str, hardware: Mapping[str, Any]) -> None:
-        self._vocabulary, self._hardware = load_vocabulary(name), hardware
+        self._vocabulary, self._hardware = load_vocabulary(name, to_write=True), hardware
         self._scheduler, self._guides = Scheduler(), Guides()
         self._loaded: Backbone | None = None
         self._loading = threading.Lock()
@@ -151,16 +151,15 @@ class Model:
 
     def _requests(self, rows: Sequence[Input], shared: Keywords) -> list[Request]:
         """Equal strings become one steering, so that their rows are steered as a batch."""
-        parsed: dict[str, Steering] = {}
-        same = () if callable(shared.steer) else resolve_steering(shared.steer, self._vocabulary)
+        known: dict[Steering | str, Steering] = {}
+        resolve = partial(
+            resolve_steering, vocabulary=self._vocabulary, known=known, exact=fold(shared.preset) == "paper"
+        )
+        same = () if callable(shared.steer) else resolve(shared.steer)
         same += self._guides.resolve(shared.guide) + word_bans(listed(shared.ban))
         requests = []
         for (index, row), sample in product(enumerate(rows), range(shared.samples)):
-            own = (
-                resolve_steering(shared.steer(index, sample), self._vocabulary, parsed)
-                if callable(shared.steer)
-                else ()
-            )
+            own = resolve(shared.steer(index, sample)) if callable(shared.steer) else ()
             requests.append(Request(row.text, own + same, shared.seed, index, sample, history=row.history))
         return requests
 
@@ -174,7 +173,7 @@ def load(
     compile: bool = False,
     lazy: bool = False,
 ) -> Model:
-    """Load a masked LM, LLaDA, Dream or a trained denoiser from the Hub or a folder, on the best hardware.
+    """Load a diffusion model, a masked or causal LM, or a trained denoiser from the Hub or a folder.
 
     With `lazy`, the weights load when they are first needed, so that a call's mistakes show before that wait.
     """

@@ -6,15 +6,14 @@ from functools import lru_cache
 from importlib.resources import files
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dlmsteer.attributes.corpus import Example
-from dlmsteer.attributes.counting import Counts, count_tokens
+from dlmsteer.attributes.counting import Counts
 from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.scores import Scoring
+from dlmsteer.attributes.words import WordCounts
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.defaults import BUILTINS
-from dlmsteer.files.caching import cached
 
 _GENERAL_ENGLISH = {  # news, discussion and web text
     "reading-level": ("elementary", "intermediate", "advanced"),
@@ -43,12 +42,10 @@ def general_english(label: str) -> Iterator[Example]:
 
 @lru_cache(maxsize=len(BUILTINS))
 def builtin_table(name: str, vocabulary: Vocabulary) -> ScoreTable:
-    words = _read(name)
-    classes = tuple(json.loads(words)["classes"])
-
-    def count() -> NDArray[np.int64]:
-        counted = count_tokens(builtin_examples(name), vocabulary)
-        return counted.tokens[[counted.classes.index(label) for label in classes]]
-
-    counts = Counts(classes=classes, tokens=cached([words, vocabulary.identity], count), texts=(None,) * len(classes))
+    data = json.loads(_read(name))
+    classes, words = (
+        tuple(data["classes"]),
+        WordCounts(list(data["words"]), np.array([*data["words"].values()]).T.copy()),
+    )
+    counts = Counts(classes, words.tokens(vocabulary), (None,) * len(classes), words)
     return ScoreTable.from_counts(counts, vocabulary, Scoring(), {})

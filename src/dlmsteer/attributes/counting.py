@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlmsteer.attributes.corpus import Classes, Example
+from dlmsteer.attributes.words import WordCounter, WordCounts
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.text.words import word_pattern
 
@@ -20,18 +21,20 @@ class Counts:
     classes: tuple[str, ...]
     tokens: NDArray[np.int64]  # [classes, vocab]
     texts: tuple[int | None, ...]  # per class, where known
+    words: WordCounts
 
     def __add__(self, other: "Counts") -> "Counts":
         """Append another corpus's classes."""
-        return Counts(self.classes + other.classes, np.vstack([self.tokens, other.tokens]), self.texts + other.texts)
+        tokens = np.vstack([self.tokens, other.tokens])
+        return Counts(self.classes + other.classes, tokens, self.texts + other.texts, self.words + other.words)
 
 
 def count_tokens(
     examples: Iterable[Example], vocabulary: Vocabulary, *, min_docs: int = 1, exclude: Sequence[str] = ()
 ) -> Counts:
-    """Count whole texts without special tokens. A token found in fewer than `min_docs` texts counts as unseen."""
+    """Count whole texts without special tokens. A token or word in fewer than `min_docs` texts counts as unseen."""
     patterns = [re.compile(f" ?{word_pattern(each).pattern}", re.IGNORECASE) for each in exclude]  # with its space
-    classes = Classes()
+    classes, words = Classes(), WordCounter()
     tokens = np.zeros((0, vocabulary.size), np.int64)
     texts = np.zeros(0, np.int64)
     documents = np.zeros(vocabulary.size, np.int64)
@@ -41,6 +44,7 @@ def count_tokens(
         contents = [example.text for example in batch]
         for pattern in patterns:
             contents = [pattern.sub("", content) for content in contents]
+        words.add(contents, labels.tolist(), weights.tolist())
         encoded = vocabulary.encode_all(contents)
         ids = np.fromiter(chain.from_iterable(encoded), np.int64)
         owners = np.repeat(np.arange(len(batch)), [len(row) for row in encoded])
@@ -54,7 +58,7 @@ def count_tokens(
     if min_docs > 1:
         tokens[:, documents < min_docs] = 0
     tokens[:, vocabulary.tokenizer.all_special_ids] = 0
-    return Counts(tuple(classes.names), tokens, tuple(texts.tolist()))
+    return Counts(tuple(classes.names), tokens, tuple(texts.tolist()), words.result(min_docs))
 
 
 def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:

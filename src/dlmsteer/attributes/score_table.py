@@ -1,5 +1,6 @@
 """A score table: its classes, counts and provenance, and its file format."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -12,11 +13,12 @@ from numpy.typing import NDArray
 
 from dlmsteer.attributes.counting import Counts
 from dlmsteer.attributes.scores import Scoring, score_tokens
+from dlmsteer.attributes.words import WordCounts
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError
 from dlmsteer.files.storage import Stored, damaged
 
-FORMAT, VERSION = "token scores", 1
+FORMAT, VERSION = "token scores", 2
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +30,7 @@ class ScoreTable:
     fingerprint: str
     counts: NDArray[np.int64] | None = None  # [classes, vocab]
     imported: NDArray[np.float32] | None = None  # [classes, vocab]
+    words: WordCounts | None = None  # version 1 and imported scores have none
     texts: tuple[int | None, ...]  # per class, where known
     scoring: Scoring = field(default_factory=Scoring)
     source: Mapping[str, Any] = field(default_factory=dict)  # the corpus and the options it was read with
@@ -44,6 +47,7 @@ class ScoreTable:
             tokenizer=vocabulary.name,
             fingerprint=vocabulary.fingerprint,
             counts=counts.tokens,
+            words=counts.words,
             texts=counts.texts,
             scoring=scoring,
             source=source,
@@ -80,19 +84,24 @@ class ScoreTable:
             "source": self.source,
         }
         arrays = {"scores": self.scores} if self.counts is None else {"counts": self.counts}
-        Stored(FORMAT, VERSION, header, arrays).save(path)
+        Stored(FORMAT, VERSION, header, {**arrays, **(self.words.arrays if self.words else {})}).save(path)
 
     @classmethod
     def from_stored(cls, stored: Stored, path: Path) -> "ScoreTable":
         stored.require(path, FORMAT, VERSION)
-        header = stored.header
+        header, words = stored.header, None
         try:
+            if "words" in stored.arrays:
+                words = WordCounts(json.loads(stored.arrays["words"].tobytes()), stored.arrays["word_counts"])
+                if words.counts.shape != (len(header["classes"]), len(words.words)):
+                    raise ValueError("its word counts are not one row per class")
             table = cls(
                 classes=tuple(header["classes"]),
                 tokenizer=header["tokenizer"],
                 fingerprint=header["vocabulary_sha256"],
                 counts=stored.arrays.get("counts"),
                 imported=None if "counts" in stored.arrays else stored.arrays["scores"],
+                words=words,
                 texts=tuple(header["texts"]),
                 scoring=Scoring(**header["scoring"]),
                 source=header["source"],

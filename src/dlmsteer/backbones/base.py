@@ -6,20 +6,23 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+import transformers
 from torch import Tensor
 
 from dlmsteer.backbones import hooks
 from dlmsteer.backbones.batching import by_length
 from dlmsteer.backbones.cache import CachePool
 from dlmsteer.backbones.packing import Packing, Pattern, Query
+from dlmsteer.backbones.prefixes import Prefixes
 from dlmsteer.backbones.quantising import int8_twin
 from dlmsteer.backbones.tensors import padded, upload
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.config.groups import LengthConfig
 
 _PADDED_TOKENS = 4096
-_CPU_STEP_TOKENS = 384  # from here on, a CPU's matrix products get no faster
-_CPU_STEP_WEIGHTS = 5e10  # tokens times weights, which a CPU gets through in about a second
+_UNSTATED_WINDOW = 8192  # for models with no position embeddings
+_CPU_STEP_TOKENS = 512  # from here on, a CPU's matrix products get little faster
+_CPU_STEP_WEIGHTS = 1.5e11  # tokens times weights, which a CPU gets through in a second or two
 
 
 class Backbone(ABC):
@@ -27,26 +30,30 @@ class Backbone(ABC):
 
     process = "masked"
     shift: ClassVar[int] = 0  # position i is predicted by the output at i - shift
+    block: int | None = None  # attention is causal between blocks of this size, from position 0; None: it is two-way
     paper_strength: ClassVar[float] = 0.5  # λ
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
         self.module = module.eval().requires_grad_(False)
         self.vocabulary = vocabulary
-        self.mask_id: int = getattr(module.config, "mask_token_id", None) or vocabulary.tokenizer.mask_token_id
+        self.shape = module.config.get_text_config()
+        self.shape.use_cache = False  # we keep our own
         self.first_position = 0
-        self.cache = CachePool()
-        # Caching and packing both need the model to let us compute its attention.
-        self.can_cache = bool(
-            module.is_backend_compatible() and module.config._attn_implementation in ("sdpa", hooks.ATTENTION)
-        )
+        self.cache, self.prefixes = CachePool(), Prefixes(self.block or 1)
+        self.can_cache = self._can_pack()
         if self.can_cache:
             module.set_attn_implementation(hooks.ATTENTION)
         hooks.install(module, module.base_model, self.layers)
 
+    def _can_pack(self) -> bool:
+        """Caching and packing both need the model to let us compute its attention."""
+        implementation = self.module.config._attn_implementation
+        return bool(self.module.is_backend_compatible() and implementation in ("sdpa", hooks.ATTENTION))
+
     @classmethod
-    @abstractmethod
     def load_tokenizer(cls, name: str) -> Any:
         """Load the family's tokenizer, without the weights."""
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
     @classmethod
     @abstractmethod
@@ -67,6 +74,10 @@ class Backbone(ABC):
     @abstractmethod
     def stop_ids(self) -> frozenset[int]:
         """The tokens that end an output."""
+
+    @cached_property
+    def mask_id(self) -> int:
+        return getattr(self.shape, "mask_token_id", None) or self.vocabulary.tokenizer.mask_token_id
 
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
         """Return the tokens that the model needs before and after a text."""
@@ -92,12 +103,12 @@ class Backbone(ABC):
     @property
     def width(self) -> int:
         """The number of logits, which may exceed the number of tokens."""
-        return self.module.config.vocab_size
+        return self.shape.vocab_size
 
     @property
     def window(self) -> int:
         """The most tokens that one pass can take."""
-        return self.module.config.max_position_embeddings - self.first_position
+        return getattr(self.shape, "max_position_embeddings", _UNSTATED_WINDOW) - self.first_position
 
     @cached_property
     def step_tokens(self) -> int:
@@ -115,23 +126,23 @@ class Backbone(ABC):
     def layers(self) -> torch.nn.ModuleList:
         """The transformer blocks, whose outputs are the residual stream. It is empty if they share their weights."""
         for module in self.module.base_model.modules():
-            if isinstance(module, torch.nn.ModuleList) and len(module) == self.module.config.num_hidden_layers:
+            if isinstance(module, torch.nn.ModuleList) and len(module) == self.shape.num_hidden_layers:
                 return module
         return torch.nn.ModuleList()
 
     @cached_property
     def patterns(self) -> list[Pattern]:
         """Each layer's attention."""
-        config = self.module.config
+        config = self.shape
         kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
-        return [Pattern(config.sliding_window if kind == "sliding_attention" else None) for kind in kinds]
+        return [Pattern(config.sliding_window if kind == "sliding_attention" else None, self.block) for kind in kinds]
 
     @cached_property
     def allowed_ids(self) -> list[int]:
         """The tokens that may be sampled: no control token but a stop, and no id that has no token."""
         vocabulary = self.vocabulary
         ordinary = {token for token in vocabulary.ids.values() if self.can_write(vocabulary.texts[token])}
-        allowed = (ordinary - vocabulary.added | self.stop_ids) - {self.mask_id}
+        allowed = (ordinary - vocabulary.added - {self.mask_id}) | self.stop_ids
         return sorted(token for token in allowed if token < self.width)
 
     @cached_property
@@ -187,9 +198,13 @@ class Backbone(ABC):
             rows, columns = torch.zeros_like(rows), packed_place[rows, columns]
             inputs, attention, positions = (each[computed][None] for each in (inputs, attention, positions))
         arguments = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
-        with hooks.passing(hooks.Pass((rows, columns), packing, visit)):
-            output = self.module(**arguments, attention_mask=attention.long(), position_ids=positions)
-        return output.logits[0].to(inputs.device, torch.float32)
+        arguments |= {"attention_mask": attention.long(), "position_ids": positions}
+        if (self.block or 1) > 1 and not packing:  # the stock model knows no blocks
+            allowed = Pattern(block=self.block).allows(positions[:, :, None], positions[:, None])
+            arguments["attention_mask"] = (allowed & attention[:, None])[:, None]
+        with hooks.passing(hooks.Pass((rows, columns), packing, visit)) as current:
+            logits = self.module(**arguments).logits
+        return (logits[0] if current.selected else logits[rows, columns]).to(inputs.device, torch.float32)
 
 
 def shifting(shifts: Sequence[Mapping[int, Tensor]], packing: Packing | None = None) -> hooks.LayerVisitor | None:

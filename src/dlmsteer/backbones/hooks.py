@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,20 +19,22 @@ ATTENTION = "dlmsteer_sdpa"
 LayerVisitor = Callable[[int, Tensor], None]  # takes a layer's number and its output, which it may change in place
 
 
-class Pass(NamedTuple):
+@dataclass
+class Pass:
     wanted: tuple[Tensor, Tensor]  # the rows and columns of the hidden states that go on to the output head
     packing: Packing | None
     visit: LayerVisitor | None
+    selected: bool = False  # stays False for a model that bypasses its own trunk module, as OPT does
 
 
 _CURRENT: ContextVar[Pass | None] = ContextVar("dlmsteer pass", default=None)
 
 
 @contextmanager
-def passing(current: Pass) -> Iterator[None]:
+def passing(current: Pass) -> Iterator[Pass]:
     token = _CURRENT.set(current)
     try:
-        yield
+        yield current
     finally:
         _CURRENT.reset(token)
 
@@ -48,7 +51,7 @@ def install(module: Any, trunk: torch.nn.Module, layers: torch.nn.ModuleList) ->
 
 def _select(_module: Any, _arguments: Any, output: Any) -> None:
     if current := _CURRENT.get():
-        hidden = output.last_hidden_state
+        hidden, current.selected = output.last_hidden_state, True
         output.last_hidden_state = hidden[tuple(each.to(hidden.device) for each in current.wanted)][None]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from dlmsteer.backbones.decoder import TwoWayDecoder
+from dlmsteer.backbones.decoder import DiffusionDecoder
 from dlmsteer.errors import InputError, listing
 
 _BLOCK_WEIGHTS = {
@@ -40,13 +40,13 @@ _LLAMA_VALUES = {
 }
 
 
-class LLaDA(TwoWayDecoder):
+class LLaDA(DiffusionDecoder):
     paper_strength = 0.7
-    end_of_turn = "<|eot_id|>"
+    key_mapping = KEY_MAPPING
     tokenizer_class = "PreTrainedTokenizerFast"
 
-    @staticmethod
-    def stock_config(config: Mapping[str, Any]) -> Any:
+    @classmethod
+    def stock_config(cls, config: Mapping[str, Any]) -> Any:
         if odd := [key for key, value in _LLAMA_VALUES.items() if config.get(key, value) != value]:
             raise InputError(f"This LLaDA variant is not supported: it differs from LLaDA-8B in {listing(odd)}.")
         return transformers.LlamaConfig(
@@ -63,11 +63,8 @@ class LLaDA(TwoWayDecoder):
             eos_token_id=config["eos_token_id"],
             mask_token_id=config["mask_token_id"],
             is_causal=False,
-            use_cache=False,
         )
 
-    @classmethod
-    def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
-        return transformers.LlamaForCausalLM.from_pretrained(
-            name, config=cls.stock_config(config), key_mapping=KEY_MAPPING, **options
-        )
+    @property
+    def family(self) -> str:
+        return "two-way decoder"

@@ -9,17 +9,12 @@ import transformers
 from safetensors import SafetensorError
 
 from dlmsteer.backbones.base import Backbone
-from dlmsteer.backbones.denoiser import KEY, Denoiser
-from dlmsteer.backbones.dream import Dream
+from dlmsteer.backbones.families import family_of, require_family
 from dlmsteer.backbones.hardware import pick_device, pick_dtype
-from dlmsteer.backbones.llada import LLaDA
-from dlmsteer.backbones.masked_lm import MaskedLM
 from dlmsteer.backbones.quantising import QUANTISED, compile_feed_forward, storage_scheme
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.text.names import choose, fold
-
-_FAMILIES: dict[str, type[Backbone]] = {"llada": LLaDA, "dream": Dream}
 
 
 @contextmanager
@@ -38,14 +33,15 @@ def fetching(name: str) -> Iterator[None]:
         ) from error
 
 
-def _identify(name: str) -> tuple[type[Backbone], dict[str, Any]]:
-    config, _ = transformers.PreTrainedConfig.get_config_dict(name)
-    return _FAMILIES.get(str(config.get("model_type")).lower(), Denoiser if KEY in config else MaskedLM), config
+def _config(name: str) -> dict[str, Any]:
+    return transformers.PreTrainedConfig.get_config_dict(name)[0]
 
 
-def load_vocabulary(name: str) -> Vocabulary:
+def load_vocabulary(name: str, *, to_write: bool = False) -> Vocabulary:
+    """Any model's tokenizer can count a corpus. `to_write` refuses a model that we cannot run."""
     with fetching(name):
-        return Vocabulary(_identify(name)[0].load_tokenizer(name), name)
+        family = (require_family if to_write else family_of)(name, _config(name))
+        return Vocabulary((family or Backbone).load_tokenizer(name), name)
 
 
 def load_backbone(
@@ -71,11 +67,11 @@ def load_backbone(
         quantising = transformers.TorchAoConfig(storage_scheme(fold(str(dtype)), target))
         options |= {"quantization_config": quantising, "device_map": device_map or target}
     with fetching(name):
-        family, config = _identify(name)
+        family = require_family(name, config := _config(name))
         module, report = family.load_module(name, config, output_loading_info=True, **options)
     if report["missing_keys"]:
         raise InputError(
-            f"{name} cannot predict masked tokens: it lacks the weights {listing(sorted(report['missing_keys']), 3)}. "
+            f"{name} cannot predict tokens: it lacks the weights {listing(sorted(report['missing_keys']), 3)}. "
             "Choose a checkpoint that has its language-model head."
         )
     backbone = family(module if options["device_map"] is not None else module.to(target), vocabulary)

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
@@ -24,14 +23,7 @@ class MaskedLM(Backbone):
             self.first_position = padding + 1  # RoBERTa and its relatives count from after the padding id
 
     @classmethod
-    def load_tokenizer(cls, name: str) -> Any:
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-
-    @classmethod
     def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
-        kind = config.get("model_type")
-        if kind not in MODEL_FOR_MASKED_LM_MAPPING_NAMES or config.get("is_encoder_decoder"):
-            raise InputError(f"{name} is a {kind!r} model. Choose a masked language model, LLaDA or Dream.")
         return transformers.AutoModelForMaskedLM.from_pretrained(name, trust_remote_code=False, **options)
 
     @property
@@ -43,10 +35,7 @@ class MaskedLM(Backbone):
         if not self.vocabulary.has_chat_template:
             return frozenset()
         tokenizer = self.vocabulary.tokenizer
-        turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\0"}]
-        ending = tokenizer.apply_chat_template(turn, tokenize=False).rpartition("\0")[2]
-        end_of_turn = [t for t in tokenizer.encode(ending, add_special_tokens=False) if t in self.vocabulary.added]
-        return frozenset({*end_of_turn[:1], tokenizer.eos_token_id, tokenizer.sep_token_id} - {None})
+        return frozenset({self.vocabulary.end_of_turn.token, tokenizer.eos_token_id, tokenizer.sep_token_id} - {None})
 
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
         return ([], []) if chat else self.vocabulary.frame

@@ -32,10 +32,12 @@ class Pattern(NamedTuple):
     """Which columns a layer lets a column attend to."""
 
     reach: int | None = None  # the furthest; None: any
+    block: int | None = None  # it sees its own block of this size, and earlier ones; None: all
 
     def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
         distance = (queries - keys).abs()
-        return torch.ones_like(distance, dtype=torch.bool) if self.reach is None else distance <= self.reach
+        near = torch.ones_like(distance, dtype=torch.bool) if self.reach is None else distance <= self.reach
+        return near if self.block is None else near & (keys // self.block <= queries // self.block)
 
 
 class Packing:
@@ -79,17 +81,24 @@ class _Block:
             lengths[lane] = len(query.tokens)
         grid, real = padded(sources, 0), padded(sources, -1) >= 0  # [lanes, width]
         column_grid = padded(columns, min(each[0] for each in columns if each))
-        self._grid = upload(grid, device)
         real_lanes, ranks = real.nonzero(as_tuple=True)
+        self._shape = grid.shape
+        self._grid: Tensor | slice = upload(grid.flatten(), device)
         self._real = [upload(each, device) for each in (grid[real], real_lanes, ranks, column_grid[real])]
+        start = int(grid[0, 0])
+        if real.all() and torch.equal(grid.flatten(), torch.arange(start, start + grid.numel())):
+            self._grid = slice(start, start + grid.numel())  # the tokens lie as the batch needs them, so none is copied
 
-        self._masks: dict[Pattern, tuple[slice, Tensor]] = {}
+        self._masks: dict[Pattern, tuple[slice, Tensor | None]] = {}
         keys = torch.arange(max(lengths))
         for pattern in patterns:  # a local layer reads only the keys that some query can reach
             allowed = pattern.allows(column_grid[:, :, None], keys) & (keys < torch.tensor(lengths)[:, None, None])
             used = allowed.any(dim=(0, 1)).nonzero()[:, 0]
             span = slice(int(used[0]), int(used[-1]) + 1)
-            self._masks[pattern] = span, upload(allowed[:, None, :, span], device)
+            self._masks[pattern] = (
+                span,
+                None if allowed[:, :, span].all() else upload(allowed[:, None, :, span], device),
+            )
 
     def attend(
         self,
@@ -101,17 +110,27 @@ class _Block:
         scale: float | None,
         output: Tensor,
     ) -> None:
-        grid, (span, mask) = self._grid.to(queries.device), self._masks[pattern]
+        (size, width), (span, mask) = self._shape, self._masks[pattern]
         sources, lanes, ranks, columns = (each.to(queries.device) for each in self._real)
         if self._page:
             all_keys, all_values = (each[self._slots] for each in self._page.layer(layer, keys, values))
-            all_keys[lanes, :, columns], all_values[lanes, :, columns] = keys[sources], values[sources]
+            own = self._grid if isinstance(self._grid, slice) else sources
+            all_keys[lanes, :, columns], all_values[lanes, :, columns] = keys[own], values[own]
         else:
-            all_keys, all_values = keys[grid].transpose(1, 2), values[grid].transpose(1, 2)
+            all_keys, all_values = self._batched(keys), self._batched(values)
         # Heads that share their keys are stacked as more queries of one head, so that no key is copied.
-        size, width = grid.shape
         sharing = queries.shape[1] // keys.shape[1]
-        stacked = queries[grid].transpose(1, 2).reshape(size, keys.shape[1], sharing * width, -1)
-        mask = (mask if sharing == 1 else mask.repeat(1, 1, sharing, 1)).to(queries.device)
+        stacked = self._batched(queries).reshape(size, keys.shape[1], sharing * width, -1)
+        if mask is not None:
+            mask = (mask if 1 in (sharing, width) else mask.repeat(1, 1, sharing, 1)).to(queries.device)
         result = scaled_dot_product_attention(stacked, all_keys[:, :, span], all_values[:, :, span], mask, scale=scale)
-        output[sources] = result.reshape(size, queries.shape[1], width, -1)[lanes, :, ranks]
+        result = result.reshape(size, queries.shape[1], width, -1).transpose(1, 2)  # [lanes, width, heads, head size]
+        if isinstance(self._grid, slice):
+            output[self._grid].view_as(result).copy_(result)
+        else:
+            output[sources] = result[lanes, ranks]
+
+    def _batched(self, packed: Tensor) -> Tensor:
+        """From [tokens, heads, head size] to [lanes, heads, width, head size]."""
+        grid = self._grid if isinstance(self._grid, slice) else self._grid.to(packed.device)
+        return packed[grid].unflatten(0, self._shape).transpose(1, 2)

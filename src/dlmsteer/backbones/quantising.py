@@ -1,6 +1,11 @@
 """Making a model's linear layers smaller or faster."""
 
 import copy
+import math
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -11,6 +16,7 @@ from dlmsteer.backbones.tensors import largest_size
 from dlmsteer.errors import InputError, require_extra
 
 QUANTISED = ("int8", "int4")
+_ROTATION = 64  # features that are rotated together
 
 
 def storage_scheme(dtype: str, device: torch.device) -> Any:
@@ -37,40 +43,86 @@ def int8_twin(module: Any) -> Any:
     if module.device.type != "cpu" or not cpu_has_int8() or getattr(module, "is_quantized", False):
         return module
     twin = copy.deepcopy(module, {id(each): each for each in chain(module.parameters(), module.buffers())})
-    blocks = {part for each in twin.modules() if isinstance(each, torch.nn.ModuleList) for part in each.modules()}
-    for name, part in list(twin.named_modules()):
-        if isinstance(part, torch.nn.Linear) and (part in blocks or part is twin.get_output_embeddings()):
-            twin.set_submodule(name, _Int8Linear(part))
+    _replace_linears(twin)
     return twin
 
 
+def shrink_to_int8(module: Any) -> None:
+    """Make the module its own int8 twin, computing the rest in float32. Its larger weights are freed."""
+    _replace_linears(module)
+    module.float()
+
+
+def _replace_linears(module: Any) -> None:
+    blocks = {part for each in module.modules() if isinstance(each, torch.nn.ModuleList) for part in each.modules()}
+    blocks.add(module.get_output_embeddings())
+    linears = {
+        name: part for name, part in module.named_modules() if isinstance(part, torch.nn.Linear) and part in blocks
+    }
+    # Packing takes one core. torch warns that it will drop the tensor type that `_fbgemm` needs.
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
+        for name, twin in zip(linears, pool.map(_Int8Linear, linears.values()), strict=True):
+            module.set_submodule(name, twin)
+
+
 class _Int8Linear(torch.nn.Module):
-    """A scale for each token and each output, on oneDNN's kernel.
+    """A scale for each token and each output, so that no row of a batch affects another.
 
     torchao's own CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
     """
 
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
-        weight = linear.weight.float()
+        has_vnni, weight = torch.cpu._is_vnni_supported(), _rotated(linear.weight)
         # Without VNNI, pairs of products are added in 16 bits, which only 7-bit weights cannot overflow.
-        self.bias, self._scales = linear.bias, _scales(weight, 127 if torch.cpu._is_vnni_supported() else 64)[:, 0]
-        whole = (weight / self._scales[:, None]).round_()
-        self._packed = torch.ops.onednn.qlinear_prepack(whole.char(), None)
-        # This undoes the inputs' offset. Given that as a zero point, oneDNN would add up the weights on every call.
-        self._correction = -128 * whole.sum(dim=1) * self._scales
-        self._zeros = torch.zeros(len(weight), dtype=torch.long)
+        scales = _scales(weight, 127 if has_vnni else 64)
+        kernel = _onednn if has_vnni or not hasattr(torch, "_make_per_channel_quantized_tensor") else _fbgemm
+        self.bias, self.multiply = linear.bias, kernel(weight.div_(scales).round_().char(), scales[:, 0])
 
     def forward(self, inputs: Tensor) -> Tensor:
-        scales = _scales(inputs, 127)
-        unsigned = (inputs / scales).add_(128.5).int().byte()  # rounds down, and is faster than one cast
-        product = self.multiply(unsigned, inputs.dtype)
-        product *= scales.to(product.dtype)
+        rotated = _rotated(inputs)
+        scales = _scales(rotated, 127)
+        product = self.multiply(rotated.div_(scales)).mul_(scales).to(inputs.dtype)
         return product if self.bias is None else product.add_(self.bias)
 
-    def multiply(self, unsigned: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        weights = self._packed, self._scales, self._zeros, self._correction
-        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 0, *weights, 1.0, 0, dtype, "none", [], "")
+
+# A kernel packs weights [outputs, inputs] and their scales. Its product takes float32 values from -127 to 127.
+Product = Callable[[Tensor], Tensor]
+
+
+def _onednn(weights: Tensor, scales: Tensor) -> Product:
+    packed, zeros = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
+    # This undoes the inputs' offset. Given that as a zero point, oneDNN would add up the weights on every call.
+    correction = -128 * weights.sum(dim=1) * scales
+
+    def product(inputs: Tensor) -> Tensor:
+        unsigned = inputs.add_(128.5).int().byte()  # rounds down, and is faster than one cast
+        return torch.ops.onednn.qlinear_pointwise(
+            unsigned, 1.0, 0, packed, scales, zeros, correction, 1.0, 0, torch.float32, "none", [], ""
+        )
+
+    return product
+
+
+def _fbgemm(weights: Tensor, scales: Tensor) -> Product:
+    """With AVX2 alone, this is several times as fast as oneDNN for a few rows."""
+    zeros = torch.zeros(len(weights), dtype=torch.long)
+    packed = torch.ops.quantized.linear_prepack(
+        torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
+    )
+    return lambda inputs: torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32(inputs, 1.0, 128, packed)
+
+
+def _rotated(rows: Tensor) -> Tensor:
+    """Spread outliers over their neighbours, as QuaRot does. With both sides rotated alike, products are unchanged."""
+    size = math.gcd(rows.shape[-1], _ROTATION)
+    return (rows.float().reshape(-1, size) @ _hadamard(size)).view(rows.shape)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    """Sylvester's orthogonal matrix, for a power of two."""
+    return torch.ones(1, 1) if size == 1 else torch.kron(torch.tensor([[1, 1], [1, -1]]) / 2**0.5, _hadamard(size // 2))
 
 
 def _scales(rows: Tensor, largest: int) -> Tensor:

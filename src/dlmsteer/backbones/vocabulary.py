@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jinja2 import TemplateError
@@ -16,6 +16,13 @@ from dlmsteer.errors import InputError
 from dlmsteer.files.caching import cached
 
 _SLOT = re.compile("\0([0-9]+)\0")
+
+
+class EndOfTurn(NamedTuple):
+    """How a chat template ends an answer: with a control token, or else with plain text."""
+
+    token: int | None = None
+    text: str = ""
 
 
 class Vocabulary:
@@ -98,18 +105,31 @@ class Vocabulary:
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 
+    @cached_property
+    def end_of_turn(self) -> EndOfTurn:
+        if not self.has_chat_template:
+            return EndOfTurn()
+        turn = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\0"}]
+        ending = self.tokenizer.apply_chat_template(turn, tokenize=False).rpartition("\0")[2].strip()
+        [first, *_] = self.tokenizer.encode(ending, add_special_tokens=False) or [None]
+        return EndOfTurn(token=first) if first in self.added else EndOfTurn(text=ending.partition("\n")[0])
+
     def encode_chat(self, user: str, system: str | None, history: Sequence[tuple[str, str]] = ()) -> list[int]:
-        """Encode a conversation up to the start of the answer. The template and the texts are encoded apart."""
+        """Encode a conversation up to the start of the answer, in which the model is not to think aloud."""
         turns = [*([] if system is None else [("system", system)]), *history, ("user", user)]
         messages = [{"role": role, "content": f"\0{number}\0"} for number, (role, _) in enumerate(turns)]
         try:
-            frame = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            frame = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
+            )
         except TemplateError as error:
             raise InputError(f"The chat template of {self.name} refuses these messages: {error}") from None
-        ids: list[int] = []
+        text, apart = "", list[int]()
         for number, part in enumerate(_SLOT.split(frame)):
-            if number % 2:
-                ids += self.encode(turns[int(part)][1].strip())
-            else:
-                ids += self.tokenizer.encode(part, add_special_tokens=False)
-        return ids
+            content = turns[int(part)][1].strip() if number % 2 else part
+            apart += self.encode(content) if number % 2 else self.tokenizer.encode(part, add_special_tokens=False)
+            text += content
+        # The model was trained on conversations encoded whole. That will not do if a message spells a control token.
+        whole = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        controls = [[token for token in ids if token in self.added] for ids in (whole, apart)]
+        return whole if controls[0] == controls[1] else apart

@@ -81,7 +81,9 @@ class CorpusOptions:
 
 @dataclass
 class ModelOptions:
-    model: Annotated[str, Option(help="A masked LM, LLaDA, Dream, or a folder from train.")] = defaults.MODEL
+    model: Annotated[
+        str, Option(help="A diffusion model such as LLaDA or Dream, a masked or causal LM, or a folder from train.")
+    ] = defaults.MODEL
     device: Annotated[str | None, Option(help=_DEVICE, rich_help_panel=_HARDWARE)] = None
     dtype: Annotated[
         str | None,

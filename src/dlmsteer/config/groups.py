@@ -50,6 +50,7 @@ class BiasConfig(Group):
         processes=_MASKED,
     )
     floor: float = setting(0.0, "Boost no token less likely than this share of the best. 0 is off.", between=_SHARE)
+    instruct: bool = setting(False, "Also name the class in a chat model's system message.", processes=_MASKED)
     clip: float = setting(8.0, "τ, the largest token score that counts.", between=(0, 1000))
 
 
@@ -60,6 +61,7 @@ class MaskingConfig(Group):
     # None: the whole output.
     block_size: int | None = setting(None, "Tokens denoised together.", between=(1, 10**6), processes=_MASKED)
     lookahead: int = setting(0, "Extra masks shown after the block.", between=(0, MAX_NEW_TOKENS), processes=_MASKED)
+    whole_canvas: bool = setting(False, "Show all of the masks from the first step.", processes=_MASKED)
     order: str = setting(
         "confidence", "What to unmask first.", choices=("confidence", "margin", "entropy", "random"), processes=_MASKED
     )
@@ -132,4 +134,4 @@ class ActivationConfig(Group):
 
 
 # These have no meaning where each gap has its own length.
-LENGTH_SETTINGS = (*(each.name for each in fields(LengthConfig)), "lookahead")
+LENGTH_SETTINGS = (*(each.name for each in fields(LengthConfig)), "lookahead", "whole_canvas")

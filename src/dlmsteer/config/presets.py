@@ -39,9 +39,14 @@ DEFAULT: Mapping[str, Values] = {
         "temperature": 0.85,
         "cache": True,
     },
-    # In one long block, EOS is often the surest prediction and crowds out the answer.
-    "chat encoder": {**_PACED, "block_size": 32, "top_k": 40, "eos_last": True},
-    "two-way decoder": {**_PACED, "block_size": 32, "top_p": 0.95, "eos_last": True},
+    # An instruct model fits its answer to the masks that it sees, so it must see them all (LLaDA, Appendix B.4).
+    # The temperatures are those of each family's authors.
+    "chat encoder": {**_PACED, "block_size": 32, "whole_canvas": True, "temperature": 0.0},
+    "two-way decoder": {**_PACED, "block_size": 32, "whole_canvas": True, "temperature": 0.0},
+    "dream": {**_PACED, "block_size": 32, "whole_canvas": True, "temperature": 0.2, "top_p": 0.95},
+    "block decoder": {**_PACED, "temperature": 0.6, "top_k": 20, "top_p": 0.95},
+    # A causal model settles its tone before any cue is plausible, and a bias alone then wedges cues into it.
+    "causal": {**_PACED, "instruct": True, "pace": 0.5, "floor": 0.001, "temperature": 0.85, "top_k": 40},
     "masked denoiser": {**_PACED, "order": "random", "top_k": 40, "temperature": 0.85},
     "simplex denoiser": {
         "steps": 50,
@@ -63,7 +68,10 @@ _APPROXIMATE: Values = {"cache": True, "refresh": 8, "threshold": 0.9, "int8": T
 FAST: Mapping[str, Values] = {
     "encoder": _APPROXIMATE,
     "chat encoder": _APPROXIMATE,
-    "two-way decoder": {**_APPROXIMATE, "refresh": 64, "lookahead": 8},
+    "two-way decoder": {**_APPROXIMATE, "refresh": 64},
+    "dream": {**_APPROXIMATE, "refresh": 64},
+    "block decoder": {"threshold": 0.9, "int8": True},
+    "causal": {"int8": True},
     "masked denoiser": {"threshold": 0.9},
     "simplex denoiser": {"steps": 16},
     "uniform denoiser": {"steps": 16},

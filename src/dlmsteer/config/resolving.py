@@ -56,6 +56,7 @@ class Traits(Protocol):
 
     process: str
     can_cache: bool
+    block: int | None
 
     @property
     def family(self) -> str: ...
@@ -76,6 +77,11 @@ def resolve(preset: str, given: Values, model: Traits, task_defaults: Values | N
     for name in chosen:
         if model.process not in SETTINGS[name].rules.processes:
             raise InputError(f"This model uses the {model.process} process, which has no use for {name}. Drop it.")
+    if model.block:
+        _refuse_two_way_settings(chosen, model.block)
+        values["cache"] = model.can_cache  # it is exact
+    if "lookahead" in chosen:  # which asks for blocks that grow
+        values.pop("whole_canvas", None)
     if model.process == "masked":
         if chosen.keys() & presets.REVISION:
             values |= presets.REVISION
@@ -87,6 +93,17 @@ def resolve(preset: str, given: Values, model: Traits, task_defaults: Values | N
     if config.masking.cache and not model.can_cache:
         raise InputError("This model does not support the cache. Use --no-cache.")
     return config
+
+
+def _refuse_two_way_settings(chosen: Values, block: int) -> None:
+    unusable = {"block_size", "lookahead", "whole_canvas", "refresh", *presets.REVISION}
+    if block == 1:
+        unusable |= {"steps", "order", "threshold", "eos_last"}
+    if found := chosen.keys() & unusable:
+        unit = "one token" if block == 1 else f"a block of {block} tokens"
+        raise InputError(
+            f"This model writes {unit} at a time and never looks ahead, so it has no use for {min(found)}. Drop it."
+        )
 
 
 def _preset(preset: str, model: Traits, task_defaults: Values) -> dict[str, Any]:

@@ -37,11 +37,24 @@ class Job:
 
 def appending(before: Sequence[int], length: int, after: Sequence[int], config: Config) -> Canvas:
     """Write between `before` and `after`. A block appears when its turn comes, with `lookahead` masks behind it."""
+    if config.masking.whole_canvas:
+        return filling(before, length, after, config)
     blocks, ahead = _blocks(length, config), config.masking.lookahead
     return Canvas(
         tokens=[*before, *[None] * (length + ahead), *after],
         blocks=[FIXED] * len(before) + blocks + [FIXED] * (ahead + len(after)),
         appears=[0] * (len(before) + ahead) + blocks + [0] * len(after),
+    )
+
+
+def on_grid(before: Sequence[int], length: int, size: int) -> Canvas:
+    """Write in blocks of a `size` that count from position 0. Masks that are never written fill up the last."""
+    positions = range(len(before), math.ceil((len(before) + length) / size) * size)
+    blocks = [position // size - len(before) // size for position in positions]
+    return Canvas(
+        tokens=[*before, *[None] * len(blocks)],
+        blocks=[FIXED] * len(before) + blocks[:length] + [FIXED] * (len(blocks) - length),
+        appears=[0] * len(before) + blocks,
     )
 
 

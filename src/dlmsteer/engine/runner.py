@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.config import Config
+from dlmsteer.engine.causal import BlockCausalRow
 from dlmsteer.engine.jobs import Canvas, Job
 from dlmsteer.engine.masked import MaskedRow
 from dlmsteer.engine.probe import Probe, ProbeRow
@@ -62,6 +63,8 @@ class Runner:
             )
 
     def row(self, job: Job) -> Row:
+        if self.backbone.block:
+            return BlockCausalRow(self.backbone, job)
         kind = RevisingRow if job.config.masking.revisions else _ROWS[self.backbone.process]
         return kind(self.backbone, job, frames=self.trace)
 

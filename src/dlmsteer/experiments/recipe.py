@@ -36,7 +36,11 @@ class Method:
     settings: Options = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "steer", choose(self.steer, ("none", "prompt", "activation", "bias", "real"), "steer"))
+        object.__setattr__(
+            self,
+            "steer",
+            choose(self.steer, ("none", "prompt", "activation", "bias", "real"), "steer"),
+        )
         check_settings(self.preset, self.settings)
 
     def changed(self, options: Options) -> "Method":
@@ -79,6 +83,7 @@ class TaskSpec(Source):
     rewrite: bool = False  # rewrite each source toward the other classes, instead of generating from it
     models: Sequence[str] = ()  # which of the recipe's models run it; empty: all
     attribute: str | None = None  # a ready attribute, in place of a table fitted on the corpus
+    table_texts: int | None = None  # count the table from so many texts, if need be from beyond its own part
     prompts: str | None = None  # a file of sources, in place of the corpus's
     prompt_column: str | None = None
     sources: int | None = None
@@ -98,6 +103,8 @@ class TaskSpec(Source):
             raise InputError("A task needs a corpus, or else an attribute, prompts and a judge's name.")
         if self.sources is not None:
             check_number("sources", self.sources, 1, whole=True)
+        if self.table_texts is not None:
+            check_number("table_texts", self.table_texts, 2, whole=True)
         check_number("samples", self.samples, 1, 10_000, whole=True)
         choose(self.judge_on, ("whole", "output"), "judge_on")
 

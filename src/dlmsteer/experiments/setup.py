@@ -74,7 +74,7 @@ class TaskSetup:
         if method.steer == "none":
             main = Steering(target)
         else:
-            main = (self._table(method, model) if method.steer == "bias" else self._directions(model))[target]
+            main = (self._directions(model) if method.steer == "activation" else self._table(method, model))[target]
         return main if method.strength is None else main.at(method.strength)
 
     def _wordings(self, method: Method, target: str) -> str:
@@ -94,7 +94,11 @@ class TaskSetup:
 
     def _directions(self, model: Model) -> Attribute:
         size = self.recipe.activation_texts
-        path = self.workspace.folder / "directions" / f"{digest(model.name, self.parts['table'], size)}.safetensors"
+        path = (
+            self.workspace.folder
+            / "directions"
+            / f"{digest(model.name, self.parts['table'], size, *filter(None, [self.task.table_texts]))}.safetensors"
+        )
         if not path.exists():
             self.workspace.log(f"{self.name}: fitting activation directions")
             dlmsteer.fit_activations(self._pairs, model, max_texts=size).save(path)
@@ -102,7 +106,13 @@ class TaskSetup:
 
     @property
     def _pairs(self) -> list[tuple[str, str]]:
-        return [(example.text, example.label) for example in self.parts["table"]]
+        """A judge that is trained here never shares a text with the table."""
+        if self.task.table_texts is None:
+            return [(example.text, example.label) for example in self.parts["table"]]
+        names = ["table", "tune", "test", *(["judge"] if "name" in self.task.judge else [])]
+        return [(example.text, example.label) for name in names for example in self.parts[name]][
+            : self.task.table_texts
+        ]
 
     @cached_property
     def judge_identity(self) -> str:

@@ -41,7 +41,7 @@ class Stored:
     def require(self, path: Path, format: str, version: int) -> None:
         if self.format != format:
             raise InputError(f"{path} holds {self.format}, but {format} are needed here.")
-        if self.version != version:
+        if self.version not in range(1, version + 1):
             raise InputError(
                 f"{path} has format version {self.version}, and this dlmsteer reads up to {version}. Upgrade dlmsteer."
             )

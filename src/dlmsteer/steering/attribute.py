@@ -8,6 +8,7 @@ from typing import Any
 from dlmsteer.attributes import directions
 from dlmsteer.attributes.analysis import describe
 from dlmsteer.attributes.builtin import builtin_table
+from dlmsteer.attributes.carrying import carried
 from dlmsteer.attributes.directions import Directions
 from dlmsteer.attributes.importing import import_scores, score_files
 from dlmsteer.attributes.score_table import ScoreTable
@@ -48,7 +49,7 @@ class Attribute:
         if not isinstance(self._fitted, ScoreTable):
             raise InputError("This attribute holds activation directions, which have no token scores to inspect.")
         vocabulary = self._vocabulary() if self._vocabulary else load_vocabulary(self._fitted.tokenizer)
-        return describe(self._fitted, vocabulary, top)
+        return describe(carried(self._fitted, vocabulary), vocabulary, top)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Attribute, (self._fitted,)
@@ -74,18 +75,19 @@ def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> ScoreTable |
 
 
 def resolve_steering(
-    steer: Steer, vocabulary: Vocabulary, parsed: dict[str, Steering] | None = None
+    steer: Steer, vocabulary: Vocabulary, known: dict[Steering | str, Steering] | None = None, *, exact: bool = False
 ) -> tuple[Steering, ...]:
-    """`parsed` keeps what each string has meant."""
-    parsed = {} if parsed is None else parsed
+    """`known` keeps what each item has meant. `exact` refuses a table that was counted under another tokenizer."""
+    known = {} if known is None else known
     if isinstance(steer, Attribute):
         raise InputError(f"Pick one of the attribute's classes, as in attribute[{steer.classes[0]!r}].")
     items = [steer] if isinstance(steer, Steering | str) else list(steer or [])
-    parsed |= {item: _parse(item, vocabulary) for item in items if isinstance(item, str) and item not in parsed}
-    resolved = tuple(parsed[item] if isinstance(item, str) else item for item in items)
-    for steering in resolved:
-        steering.check(vocabulary)
-    return resolved
+    for item in items:
+        if item not in known:
+            steering = _parse(item, vocabulary) if isinstance(item, str) else item
+            known[item] = steering if exact else steering.carried_to(vocabulary)
+            known[item].check(vocabulary)
+    return tuple(known[item] for item in items)
 
 
 def _parse(text: str, vocabulary: Vocabulary) -> Steering:

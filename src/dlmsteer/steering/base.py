@@ -17,6 +17,11 @@ class Prompt(NamedTuple):
     text: str
     system: str | None
     chat: bool
+    instruct: bool = False  # whether a table is to name its class too
+
+    def instructed(self, instruction: str) -> "Prompt":
+        system = self.system or ""
+        return self if instruction in system else self._replace(system=f"{system} {instruction}".strip())
 
 
 class View(NamedTuple):
@@ -111,6 +116,10 @@ class Steering:
 
     def check(self, vocabulary: Vocabulary) -> None:
         """Refuse a model that this steering was not made for."""
+
+    def carried_to(self, vocabulary: Vocabulary) -> Self:
+        """Return the same steering for a model that may have another tokenizer."""
+        return self
 
     def reword(self, prompt: Prompt) -> Prompt:
         """Return the prompt that the model is to read."""

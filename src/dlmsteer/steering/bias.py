@@ -1,18 +1,21 @@
 """DLM-SWAI: add a class's token scores to the logits at every step."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from dlmsteer.attributes.carrying import carried
 from dlmsteer.attributes.cues import cues
 from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.config import Config
-from dlmsteer.steering.base import Control, Steering, View
+from dlmsteer.steering.base import Control, Prompt, Steering, View
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
+from dlmsteer.text.wordings import wording_for
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,6 +35,15 @@ class TokenBias(Steering):
 
     def check(self, vocabulary: Vocabulary) -> None:
         self.table.check_vocabulary(vocabulary)
+
+    def carried_to(self, vocabulary: Vocabulary) -> Self:
+        table = carried(self.table, vocabulary)
+        return self if table is self.table else replace(self, table=table)
+
+    def reword(self, prompt: Prompt) -> Prompt:
+        if not (prompt.chat and prompt.instruct) or self.away or self.strength == 0:
+            return prompt
+        return prompt.instructed(wording_for(self.label, self.table.classes).instruction)
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
         if not config.bias.pace:

@@ -37,12 +37,21 @@ class PacedBias(Control):
 
     def allows(self, token: int, context: TokenContext) -> bool:
         """Refuse to repeat three words in a row. Once a cue starts a loop, the model keeps it going with no boost."""
+        if not self._is_wordy(token):
+            return True
         before = context.before[len(context.before) - min(context.written, _MEMORY) :]
-        text = [*before, token, *context.after[:_MEMORY]]
+        before, after = ([each for each in side if self._is_wordy(each)] for side in (before, context.after[:_MEMORY]))
+        text = [*before, token, *after]
         triples = list(zip(text, text[1:], text[2:], strict=False))
         own = triples[max(0, len(before) - 2) : len(before) + 1]
         return not any(triples.count(triple) > 1 and all(map(self._starts_word, triple)) for triple in own)
 
+    def _is_wordy(self, token: int | None) -> bool:
+        """Stops, line breaks and punctuation are passed over. A mask may yet become a word."""
+        if token is None:
+            return True
+        return token not in self.backbone.vocabulary.added and any(map(str.isalnum, self.backbone.token_texts[token]))
+
     def _starts_word(self, token: int | None) -> bool:
         """The inner pieces of a word do not count, so that a long name may come back."""
-        return token is not None and not self.backbone.vocabulary.texts[token][:1].isalnum()
+        return token is not None and self.backbone.token_texts[token].startswith(" ")

@@ -10,7 +10,7 @@ from dlmsteer.errors import InputError, listing
 from dlmsteer.files.disk import read_text
 from dlmsteer.steering.base import Prompt, Steering
 from dlmsteer.text.names import choose, fold
-from dlmsteer.text.wordings import BUILTIN_WORDINGS, Wording
+from dlmsteer.text.wordings import BUILTIN_WORDINGS, Wording, wording_for
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,14 +26,14 @@ class PromptSteering(Steering):
 
     def reword(self, prompt: Prompt) -> Prompt:
         if prompt.chat:
-            return prompt._replace(system=f"{prompt.system or ''} {self.wording.instruction}".strip())
+            return prompt.instructed(self.wording.instruction)
         return prompt._replace(text=f"{self.wording.prefix} {prompt.text}")
 
 
 def prompt_steering(source: str | Mapping[str, str], label: str) -> PromptSteering:
     """`source` is a built-in attribute, a mapping from class to wording or a JSON file of one, or empty."""
     if not source:
-        wordings = {label: Wording(f"Write in this style: {label}.", f"The style of this text is {label}:")}
+        wordings = {label: wording_for(label)}
     elif isinstance(source, str) and fold(source) in BUILTIN_WORDINGS:
         wordings = BUILTIN_WORDINGS[fold(source)]
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dlmsteer.config.presets import Values
-from dlmsteer.engine.jobs import Job, appending
+from dlmsteer.engine.jobs import Job, appending, on_grid
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.updates import Draft, Update
 from dlmsteer.errors import InputError
@@ -54,6 +54,7 @@ class Generation(Task):
             raise InputError("Each stop must be a string that is not empty.")
         self.system, self.chat = system, self.vocabulary.has_chat_template and chat is not False
         self._stops = stop
+        self._end_of_turn = self.vocabulary.end_of_turn.text if self.chat else ""
         self.name = "chat" if self.chat else "continue"
 
     def identity(self) -> dict[str, Any]:
@@ -93,7 +94,7 @@ class Generation(Task):
         instructions = [check_text(content) for role, content in request.history if role == "system"]
         turns = [(role, check_text(content)) for role, content in request.history if role != "system"]
         system = "\n\n".join(filter(None, [self.system, *instructions])) if instructions else self.system
-        prompt = Prompt(tidy(check_text(request.text)), system, self.chat)
+        prompt = Prompt(tidy(check_text(request.text)), system, self.chat, self.config.bias.instruct)
         for steering in request.steering:
             prompt = steering.reword(prompt)
         if prompt.chat:
@@ -102,7 +103,12 @@ class Generation(Task):
             tokens = self.vocabulary.encode(prompt.text.rstrip(" "))
         before, after = self.backbone.frame(chat=prompt.chat)
         length = self.backbone.output_length(len(tokens), self.config.length, request.noise)
-        canvas = appending(before + tokens, length, after, self.config)
+        if self.backbone.shift and not (before or tokens):  # the first token is predicted from the one before it
+            before = [self.backbone.mask_id]
+        if self.backbone.block:
+            canvas = on_grid(before + tokens, length, self.backbone.block)
+        else:
+            canvas = appending(before + tokens, length, after, self.config)
         self.runner.check_fit(canvas)
         return Job(canvas, self.config, controls, request.noise, start=len(before + tokens) if prompt.chat else 0)
 
@@ -123,6 +129,8 @@ class Generation(Task):
         stop = next((number for number, token in enumerate(tokens) if token in self.backbone.stop_ids), None)
         tokens = tokens[:stop]
         text = self.vocabulary.decode(tokens, after=until_mask(job.canvas.tokens))
+        if self._end_of_turn and self._end_of_turn in text:
+            text, stop = text.partition(self._end_of_turn)[0], len(tokens)
         if self.chat:
             text = text.strip()
         elif not request.text or tidy(request.text).endswith(" "):
@@ -134,7 +142,8 @@ class Generation(Task):
 
     def _certain(self, text: str) -> str:
         """Hold back what later tokens may complete or cut off: a character, a stop string or a sentence's end."""
-        text = text.rstrip("\ufffd")
-        begun = [size for stop in self._stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
+        text, stops = text.rstrip("\ufffd"), [*self._stops, self._end_of_turn]
+        begun = [size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
         text = text[: len(text) - max(begun, default=0)]
+        text = text.rstrip() if self.chat else text
         return re.sub(r"\W+\Z", "", text) if self.config.length.stop_at_sentence else text

@@ -40,6 +40,11 @@ class Infilling(Task):
 
     def __init__(self, runner: Runner, preset: str, given: Values) -> None:
         super().__init__(runner, preset, given)
+        if self.backbone.block:
+            raise InputError(
+                f"{self.vocabulary.name} reads from left to right, so it cannot see the text after a gap. "
+                "Infill with a masked language model, LLaDA or Dream."
+            )
         refuse_length_settings(given)
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:

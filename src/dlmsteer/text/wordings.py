@@ -1,6 +1,9 @@
 """How to ask a model for each built-in class in words."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from dlmsteer.text.names import fold
 
 
 class Wording(NamedTuple):
@@ -39,3 +42,12 @@ BUILTIN_WORDINGS = {
         "negative": Wording("Write with a negative sentiment.", "A scathing one-star review:"),
     },
 }
+
+
+def wording_for(label: str, classes: Iterable[str] = ()) -> Wording:
+    """Use a built-in attribute's wording if the `classes` are all among its own."""
+    names = {*map(fold, classes)}
+    for wordings in BUILTIN_WORDINGS.values():
+        if fold(label) in names and names <= wordings.keys():
+            return wordings[fold(label)]
+    return Wording(f"Write in this style: {label}.", f"The style of this text is {label}:")

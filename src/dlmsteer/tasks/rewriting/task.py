@@ -65,6 +65,10 @@ class Rewriting(Task):
         self.mode, self.flip = choose(mode, ("auto", "edit", "paraphrase"), "mode"), flip
         self._keep = [word_pattern(normalize(form, each)) for each in keep for form in ("NFC", "NFD")]
         self._goals: dict[tuple[Steering, ...], Goal] = {}
+        if self.backbone.block:
+            if self.mode == "edit":
+                raise InputError(f"{self.vocabulary.name} reads from left to right, so it cannot edit in place.")
+            self.mode = "paraphrase"
         if not self.vocabulary.has_chat_template:
             if self.mode == "paraphrase":
                 raise InputError(f"{self.vocabulary.name} has no chat template, so it cannot paraphrase. Drop --mode.")
