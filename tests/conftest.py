@@ -25,6 +25,15 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_helpers():
+    """Rewriting loads a real drafter or verifier only where a test names one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dlmsteer.defaults.DRAFTER", "none")
+        patch.setattr("dlmsteer.defaults.VERIFIER", "none")
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     if not (folder := os.environ.get("DLMSTEER_TEST_DATA")):

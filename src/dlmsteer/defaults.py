@@ -5,3 +5,12 @@ ACTIVATION_TEXTS = 100  # per class
 CLASSIFIER_BASE = "sentence-transformers/all-MiniLM-L12-v2"
 PERPLEXITY_MODEL = "openai-community/gpt2"
 BUILTINS = ("reading-level", "politeness", "toxicity", "sentiment")
+DRAFTER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+VERIFIER = "cross-encoder/nli-deberta-v3-base"
+
+REWRITE_STATUSES = {
+    "already": "The text is on target, and is unchanged.",
+    "reached": "The rewrite passed every check.",
+    "closer": "The rewrite is nearer the target, but falls short of it.",
+    "kept": "No rewrite passed the checks, so the text is unchanged.",
+}

@@ -20,7 +20,7 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import Scheduler
 from dlmsteer.errors import InputError
 from dlmsteer.files.storage import digest
-from dlmsteer.runs.inputs import Input, Inputs, read_inputs
+from dlmsteer.runs.inputs import Input, Inputs, Pairs, read_inputs, read_pairs
 from dlmsteer.runs.workers import Workers, connected
 from dlmsteer.runs.writing import run_identity, run_to_file
 from dlmsteer.steering.attribute import resolve_steering
@@ -31,13 +31,14 @@ from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.generation import Generation
 from dlmsteer.tasks.infilling import Infilling
 from dlmsteer.tasks.results import Event, Request, Result
-from dlmsteer.tasks.rewriting.task import Rewriting
+from dlmsteer.tasks.rewriting.helpers import Helpers
+from dlmsteer.tasks.rewriting.task import rewriting
 from dlmsteer.text.names import choose, fold
 
 # Each task, with the keywords that are its own.
 _TASKS: Mapping[str, tuple[Callable[..., Task], Sequence[str]]] = {
     "generate": (Generation, ("system", "chat", "stop")),
-    "rewrite": (Rewriting, ("keep", "mode", "flip")),
+    "rewrite": (rewriting, ("keep", "mode", "flip", "drafter", "verifier", "describe", "examples")),
     "infill": (Infilling, ()),
 }
 
@@ -48,6 +49,7 @@ class Model:
     def __init__(self, name: str, hardware: Mapping[str, Any]) -> None:
         self._vocabulary, self._hardware = load_vocabulary(name, to_write=True), hardware
         self._scheduler, self._guides = Scheduler(), Guides()
+        self._helpers = Helpers(hardware["device"])
         self._loaded: Backbone | None = None
         self._loading = threading.Lock()
 
@@ -84,14 +86,26 @@ class Model:
 
     @with_keywords
     def rewrite(
-        self, texts: Inputs, *, keep: Texts = (), mode: str = "auto", flip: bool | None = None, **keywords: Any
+        self,
+        texts: Inputs,
+        *,
+        keep: Texts = (),
+        mode: str = "auto",
+        flip: bool | None = None,
+        drafter: str | None = None,
+        verifier: str | None = None,
+        describe: str | None = None,
+        examples: Pairs = (),
+        **keywords: Any,
     ) -> list[Result]:
-        """Move each text toward the target. One that is already there comes back unchanged.
+        """Move each text toward the target. A result's `rewrite_status` says how far it got.
 
-        `keep` protects words or regular expressions. `flip` lets claims be reversed, which by default only an
-        attribute with the classes positive and negative may do.
+        `keep` protects words or regular expressions. `flip` lets claims be reversed, which by default only the classes
+        positive and negative do. `drafter` is the chat model that paraphrases and `verifier` the entailment model that
+        checks, or "none". `describe` tells the drafter the style in words, and `examples` by pairs of before and after.
         """
-        return _results(self.stream(texts, task="rewrite", keep=keep, mode=mode, flip=flip, **keywords))
+        own = {"drafter": drafter, "verifier": verifier, "describe": describe, "examples": examples}
+        return _results(self.stream(texts, task="rewrite", keep=keep, mode=mode, flip=flip, **own, **keywords))
 
     @with_keywords
     def infill(self, templates: Inputs, **keywords: Any) -> list[Result]:
@@ -107,6 +121,8 @@ class Model:
         kind, own_names = _TASKS[choose(task, _TASKS, "task")]
         own = {name: keywords.pop(name) for name in own_names if name in keywords}
         own |= {name: listed(own[name]) for name in ("stop", "keep") if name in own}
+        if "examples" in own:
+            own["examples"] = read_pairs(own["examples"])
         shared = Keywords(**{each.name: keywords.pop(each.name) for each in fields(Keywords) if each.name in keywords})
         check_settings(shared.preset, keywords)
         if (
@@ -120,7 +136,7 @@ class Model:
             raise InputError(f"Only generate takes a conversation. Give {task} its texts as strings.")
         requests, columns = self._requests(rows, shared), [row.columns for row in rows]
         plain_kind = partial(kind, preset=shared.preset, given=keywords, **own)
-        make = partial(self._task, plain_kind, shared.batch_size, shared.trace)
+        make = partial(self._task, plain_kind, kind is rewriting, shared.batch_size, shared.trace)
         local = make() if shared.workers is None else None
 
         def events() -> Generator[Event, None, None]:
@@ -146,8 +162,9 @@ class Model:
             self._loaded = self._loaded or load_backbone(self._vocabulary, **self._hardware)
             return self._loaded
 
-    def _task(self, kind: Callable[[Runner], Task], batch_size: int | None, trace: bool) -> Task:
-        return kind(Runner(self._backbone, self._scheduler, batch_size, trace))
+    def _task(self, kind: Callable[..., Task], with_helpers: bool, batch_size: int | None, trace: bool) -> Task:
+        runner = Runner(self._backbone, self._scheduler, batch_size, trace)
+        return kind(runner, helpers=self._helpers) if with_helpers else kind(runner)
 
     def _requests(self, rows: Sequence[Input], shared: Keywords) -> list[Request]:
         """Equal strings become one steering, so that their rows are steered as a batch."""

@@ -48,4 +48,4 @@ def builtin_table(name: str, vocabulary: Vocabulary) -> ScoreTable:
         WordCounts(list(data["words"]), np.array([*data["words"].values()]).T.copy()),
     )
     counts = Counts(classes, words.tokens(vocabulary), (None,) * len(classes), words)
-    return ScoreTable.from_counts(counts, vocabulary, Scoring(), {})
+    return ScoreTable.from_counts(counts, vocabulary, Scoring(), {"builtin": name})

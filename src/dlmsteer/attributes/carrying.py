@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ def carried(table: ScoreTable, vocabulary: Vocabulary) -> ScoreTable:
     sources = np.array(
         [-1 if token in vocabulary.added else ids.get(text, -1) for token, text in enumerate(vocabulary.texts)]
     )
-    values = (table.scores if table.counts is None else table.counts)[:, sources] * (sources >= 0)
+    values: Any = (table.scores if table.counts is None else table.counts)[:, sources] * (sources >= 0)
     if not values.any(axis=1).all():
         table.check_vocabulary(vocabulary)
     warn(

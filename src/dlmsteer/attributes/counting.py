@@ -1,11 +1,11 @@
 """Counting each class's tokens in a stream of weighted texts."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+import regex
 from numpy.typing import NDArray
 
 from dlmsteer.attributes.corpus import Classes, Example
@@ -33,7 +33,9 @@ def count_tokens(
     examples: Iterable[Example], vocabulary: Vocabulary, *, min_docs: int = 1, exclude: Sequence[str] = ()
 ) -> Counts:
     """Count whole texts without special tokens. A token or word in fewer than `min_docs` texts counts as unseen."""
-    patterns = [re.compile(f" ?{word_pattern(each).pattern}", re.IGNORECASE) for each in exclude]  # with its space
+    patterns = [
+        regex.compile(f" ?{word_pattern(each).pattern}", regex.IGNORECASE) for each in exclude
+    ]  # with its space
     classes, words = Classes(), WordCounter()
     tokens = np.zeros((0, vocabulary.size), np.int64)
     texts = np.zeros(0, np.int64)

@@ -207,6 +207,13 @@ class Backbone(ABC):
         return (logits[0] if current.selected else logits[rows, columns]).to(inputs.device, torch.float32)
 
 
+def known_ids(*entries: int | list[int] | None) -> frozenset[int]:
+    """Gather token ids as configs give them: one, several or none."""
+    return frozenset(
+        token for each in entries if each is not None for token in ([each] if isinstance(each, int) else each)
+    )
+
+
 def shifting(shifts: Sequence[Mapping[int, Tensor]], packing: Packing | None = None) -> hooks.LayerVisitor | None:
     """Return what adds each row's `shifts` [hidden] to its residual stream, or None if no row has any."""
 

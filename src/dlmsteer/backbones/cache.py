@@ -3,6 +3,7 @@
 A row holds one slot of a page. Attention reads a page's slots as one tensor, with no copy, whichever rows hold them.
 """
 
+import math
 import threading
 import weakref
 
@@ -14,15 +15,16 @@ _SMALLEST_SLOT = 64
 
 
 def size_class(length: int) -> int:
-    """Round up to a power of two, so that rows of similar length lie together."""
-    return max(_SMALLEST_SLOT, 1 << (length - 1).bit_length())
+    """Round up to 64, 96, 128, 192, 256, 384 and so on, so that rows of similar length lie together."""
+    step = 1 << max(0, (length - 1).bit_length() - 2)
+    return max(_SMALLEST_SLOT, math.ceil(length / step) * step)
 
 
 class Page:
     """Slots of one `capacity`. Its tensors are made in its first pass, when their shapes are known."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.size = capacity, max(1, _PAGE_TOKENS // capacity)
+    def __init__(self, capacity: int, size: int | None = None) -> None:
+        self.capacity, self.size = capacity, size or max(1, _PAGE_TOKENS // capacity)
         self.free = set(range(self.size))
         self._layers: list[tuple[Tensor, Tensor]] = []  # keys and values, each [slots, heads, capacity, head size]
         self._lock = threading.Lock()

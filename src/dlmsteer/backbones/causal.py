@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.base import Backbone, known_ids
 from dlmsteer.backbones.packing import Pattern
 
 # Attention is all that mixes these architectures' tokens, so their rows can be packed and cached. The tests hold each
@@ -37,9 +37,8 @@ class CausalLM(Backbone):
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        listed = self.module.generation_config.eos_token_id
-        ids = {*(listed if isinstance(listed, list) else [listed]), self.vocabulary.tokenizer.eos_token_id}
-        return frozenset({*ids, self.vocabulary.end_of_turn.token} - {None})
+        listed, vocabulary = self.module.generation_config.eos_token_id, self.vocabulary
+        return known_ids(listed, vocabulary.tokenizer.eos_token_id, vocabulary.end_of_turn.token)
 
     @cached_property
     def patterns(self) -> list[Pattern]:

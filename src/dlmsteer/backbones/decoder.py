@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.base import Backbone, known_ids
 
 _NOT_STOCK = ("model_type", "auto_map", "architectures", "attn_implementation")
 _ENDINGS = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>", "<|dlm_pad|>")  # the last is DiffuCoder's padding
@@ -47,5 +47,4 @@ class DiffusionDecoder(Backbone):
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        eos, ids = self.module.config.eos_token_id, self.vocabulary.ids
-        return frozenset({*(eos if isinstance(eos, list) else [eos]), *map(ids.get, _ENDINGS)} - {None})
+        return known_ids(self.module.config.eos_token_id, *map(self.vocabulary.ids.get, _ENDINGS))

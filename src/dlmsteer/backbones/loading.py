@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.families import family_of, require_family
 from dlmsteer.backbones.hardware import pick_device, pick_dtype
-from dlmsteer.backbones.quantising import QUANTISED, compile_feed_forward, storage_scheme
+from dlmsteer.backbones.quantising import QUANTISED, compile_feed_forward, cpu_has_int8, shrink_to_int8, storage_scheme
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.text.names import choose, fold
@@ -77,4 +77,13 @@ def load_backbone(
     backbone = family(module if options["device_map"] is not None else module.to(target), vocabulary)
     if compile:
         compile_feed_forward(backbone.layers)
+    return backbone
+
+
+def load_compact(vocabulary: Vocabulary, device: str | None) -> Backbone:
+    """Load a helper. On a CPU that can, it is kept only in int8, which takes a quarter of the memory and less time."""
+    if pick_device(device).type != "cpu" or not cpu_has_int8():
+        return load_backbone(vocabulary, device=device)
+    backbone = load_backbone(vocabulary, device=device, dtype="bfloat16")
+    shrink_to_int8(backbone.module)
     return backbone

@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.base import Backbone, known_ids
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError
 
@@ -35,7 +35,7 @@ class MaskedLM(Backbone):
         if not self.vocabulary.has_chat_template:
             return frozenset()
         tokenizer = self.vocabulary.tokenizer
-        return frozenset({self.vocabulary.end_of_turn.token, tokenizer.eos_token_id, tokenizer.sep_token_id} - {None})
+        return known_ids(self.vocabulary.end_of_turn.token, tokenizer.eos_token_id, tokenizer.sep_token_id)
 
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
         return ([], []) if chat else self.vocabulary.frame

@@ -7,14 +7,15 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dlmsteer.backbones.cache import Slot
+from dlmsteer.backbones.cache import Page, Slot
 
 _KEPT = 3
+_NEW_SHARE = 0.4
 
 
 class Prefix(NamedTuple):
     tokens: Sequence[int | None]
-    slot: Slot  # which its row goes on using, but only for later columns
+    slot: Slot
 
 
 class Prefixes:
@@ -29,10 +30,17 @@ class Prefixes:
         return max((each for each in found if each.tokens), key=lambda each: len(each.tokens), default=None)
 
     def keep(self, prefix: Prefix) -> None:
-        """A new prompt takes the place of those that it mostly repeats."""
+        """Keep a prompt unless most of it is kept already. It is copied, or it would hold on to a whole page."""
+        shared = self.longest(prefix.tokens)
+        if (
+            len(prefix.tokens) - (len(shared.tokens) if shared else 0) < len(prefix.tokens) * _NEW_SHARE
+            or not prefix.tokens
+        ):
+            return
+        copy = Prefix(prefix.tokens, Slot(Page(len(prefix.tokens), size=1)))
+        copy.slot.copy_from(prefix.slot, len(prefix.tokens))
         with self._lock:
-            others = [each for each in self._kept if 2 * self._shared(each.tokens, prefix.tokens) <= len(each.tokens)]
-            self._kept = [*others, prefix][-_KEPT:]
+            self._kept = [*self._kept, copy][-_KEPT:]
 
     def _shared(self, first: Sequence[int | None], second: Sequence[int | None]) -> int:
         pairs = enumerate(zip(first, second, strict=False))

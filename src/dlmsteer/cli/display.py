@@ -45,10 +45,13 @@ def word_diff(before: str, after: str) -> Text:
 
 
 def explanation(result: "Result") -> Table | Text:
-    """List the tokens that the bias made at least twice as likely, or else the edits and what each gained."""
+    """List a rewrite's candidates, or else the tokens that the bias made at least twice as likely."""
+    if result.attempts is not None:
+        attempts = [[each.origin, each.text, each.verdict] for each in result.attempts]
+        return (
+            _table("Candidates", ["From", "Text", "Verdict"], attempts) if attempts else Text("Nothing was proposed.")
+        )
     trace = result.trace or ()
-    if edits := [[e.replaced.strip(), e.token.strip(), f"{e.boost:+.1f}"] for e in trace if e.replaced is not None]:
-        return _table("Edits", ["Replaced", "With", "Evidence gained (nats)"], edits)
     favoured = sorted((commit for commit in trace if commit.boost > math.log(2)), key=lambda commit: -commit.boost)
     rows = [
         [

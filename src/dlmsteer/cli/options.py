@@ -27,7 +27,17 @@ Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 BatchSize = Annotated[
     int | None, Option(help="Texts computed at once. Default: by their length.", rich_help_panel=_HARDWARE)
 ]
-Preset = Annotated[str, Option(help="default, fast (approximate), or paper (as published).")]
+Preset = Annotated[
+    str, Option(help="default, fast (approximate), best (rewrite tries harder), or paper (as published).")
+]
+Drafter = Annotated[
+    str | None,
+    Option(help=f"The chat model that paraphrases, or none. Default: --model if it chats, else {defaults.DRAFTER}."),
+]
+Verifier = Annotated[
+    str | None,
+    Option(help=f"The entailment model that checks a rewrite's claims, or none. Default: {defaults.VERIFIER}."),
+]
 TextColumn = Annotated[str | None, Option(help=_TEXT_COLUMN)]
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
 Bins = Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")]
@@ -124,7 +134,9 @@ class RunOptions:
     samples: Annotated[int, Option(help="Outputs for each input.")] = 1
     seed: Seed = 0
     show: Annotated[bool, Option("--show", help="Watch the text unmask.")] = False
-    explain: Annotated[bool, Option("--explain", help="List the tokens that the bias favoured.")] = False
+    explain: Annotated[
+        bool, Option("--explain", help="List the tokens that the bias favoured, or a rewrite's candidates.")
+    ] = False
     input: Annotated[
         Path | None, Option(help="A .txt with one text a line, or any table that fit reads.", rich_help_panel=_FILES)
     ] = None

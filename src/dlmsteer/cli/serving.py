@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from dlmsteer.cli.display import tell
-from dlmsteer.cli.options import BatchSize, ModelOptions, Preset, SettingOptions, grouped
+from dlmsteer.cli.options import BatchSize, Drafter, ModelOptions, Preset, SettingOptions, Verifier, grouped
 from dlmsteer.config import check_settings
 from dlmsteer.errors import InputError, require_extra, warn
 
@@ -28,6 +28,8 @@ def serve(
     playground: Annotated[bool, Option(help="Serve the playground at /.")] = True,
     preset: Preset = "default",
     batch_size: BatchSize = None,
+    drafter: Drafter = None,
+    verifier: Verifier = None,
     model: ModelOptions,
     settings: SettingOptions,
 ) -> None:
@@ -52,7 +54,8 @@ def serve(
     with listener:
         loaded = model.load()
         catalogue = Catalogue.load(attribute or [], loaded, allow_toxic=allow_toxic)
-        service = Service(loaded, catalogue, {"preset": preset, "batch_size": batch_size, **asdict(settings)})
+        keywords = {"preset": preset, "batch_size": batch_size, **asdict(settings)}
+        service = Service(loaded, catalogue, keywords, {"drafter": drafter, "verifier": verifier})
         app = create_app(service, api_key=api_key, local_only=host in LOOPBACK, playground=playground)
         if host not in LOOPBACK and not api_key:
             warn("Anyone who can reach this address can use the model. Set --api-key.")

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -12,8 +13,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from dlmsteer.cli.display import err, explanation, plain, progress_bar, tell, unmasking, word_diff
-from dlmsteer.cli.options import ModelOptions, RunOptions, SettingOptions, grouped, patterns, phrases
+from dlmsteer.cli.options import Drafter, ModelOptions, RunOptions, SettingOptions, Verifier, grouped, patterns, phrases
 from dlmsteer.config import check_settings
+from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError, warn
 
 if TYPE_CHECKING:
@@ -43,13 +45,22 @@ def rewrite(
     keep: Annotated[
         list[str] | None, Option(help="Repeatable. Protect a word, a regular expression, or each line of a .txt.")
     ] = None,
-    mode: Annotated[str, Option(help="edit in place, paraphrase (chat models), or auto.")] = "auto",
+    mode: Annotated[
+        str, Option(help="auto drafts and edits. edit loads no drafter. paraphrase checks nothing, on a chat model.")
+    ] = "auto",
+    describe: Annotated[str | None, Option(help="The style that you want, in words.")] = None,
+    examples: Annotated[
+        Path | None, Option(help="A table of up to 8 rewrites, with the columns before and after.")
+    ] = None,
+    drafter: Drafter = None,
+    verifier: Verifier = None,
     flip: Annotated[bool | None, Option(help="Let claims be reversed. Default: only for positive/negative.")] = None,
     model: ModelOptions,
     settings: SettingOptions,
 ) -> None:
     """Change the style of a text that you already have."""
-    _run("rewrite", text, run, model, settings, mode=mode, keep=patterns(keep), flip=flip)
+    own = {"mode": mode, "keep": patterns(keep), "flip": flip, "describe": describe, "examples": examples or ()}
+    _run("rewrite", text, run, model, settings, drafter=drafter, verifier=verifier, **own)
 
 
 @grouped
@@ -80,12 +91,13 @@ def _check(text: str | None, run: RunOptions) -> None:
 def _run(task: str, text: str | None, run: RunOptions, model: ModelOptions, settings: Any, **keywords: Any) -> None:
     check_settings(run.preset, asdict(settings))
     _check(text, run)
+    is_document = text == "-" and task == "rewrite"  # which comes back byte for byte, where it does not change
     if text == "-":
-        text = sys.stdin.buffer.read().decode("utf-8-sig", errors="surrogateescape")
+        text = sys.stdin.buffer.read().decode("utf-8" if is_document else "utf-8-sig", errors="surrogateescape")
     keywords |= {name: value for name, value in vars(run).items() if name not in ("input", "show", "explain")}
     keywords |= {"ban": [word for item in run.ban or [] for word in phrases(item)], "trace": run.trace or run.explain}
     as_records = run.input or run.output or run.trace
-    results, count = [], 0
+    results, statuses = [], Counter[str | None]()
     with TemporaryDirectory() as folder:
         output = run.output or Path(folder) / "run.jsonl"
         with ExitStack() as stack:
@@ -96,26 +108,34 @@ def _run(task: str, text: str | None, run: RunOptions, model: ModelOptions, sett
             for event in stack.enter_context(stream):
                 if show and any(token is not None for token in event.tokens):
                     show(event.tokens)
-                count += event.result is not None
+                if event.result:
+                    statuses[event.result.rewrite_status] += 1
                 if event.result and not as_records:
                     results.append(event.result)
         if run.output:
-            tell(f"Wrote {count:,} rows to {output}.")
+            tell(f"Wrote {statuses.total():,} rows to {output}.")
         elif as_records:
             with output.open("rb") as records:
                 shutil.copyfileobj(records, sys.stdout.buffer)
-    _print(sorted(results, key=lambda result: result.sample))
+    if as_records and any(statuses):
+        tell(", ".join(f"{statuses[status]:,} {status}" for status in REWRITE_STATUSES) + ".")
+    _print(sorted(results, key=lambda result: result.sample), is_document)
 
 
-def _print(results: "Iterable[Result]") -> None:
+def _print(results: "Iterable[Result]", is_document: bool) -> None:
     for result in results:
         if result.text is None:
             raise InputError(result.error)
         if result.finish_reason == "empty":
             warn("The output is empty. Try --eos-last, or a lower strength.")
         text = result.input + result.text if result.task == "continue" else result.text
-        if result.task == "rewrite":
-            err.print(word_diff(result.input, text) if text != result.input else "Nothing to change.", soft_wrap=True)
-        print(plain(text).plain if sys.stdout.isatty() else text, end="" if text.endswith("\n") else "\n", flush=True)
+        if result.task == "rewrite" and text != result.input:
+            err.print(word_diff(result.input, text), soft_wrap=True)
+        if result.task == "rewrite" and result.finish_reason == "length":
+            warn("A paraphrase was cut off. Raise --max-new-tokens.")
+        if status := result.rewrite_status:
+            tell(f"{status}: {REWRITE_STATUSES[status]}", "green" if status in ("already", "reached") else "yellow")
+        is_exact = text.endswith("\n") or (is_document and not sys.stdout.isatty())
+        print(plain(text).plain if sys.stdout.isatty() else text, end="" if is_exact else "\n", flush=True)
         if result.trace is not None:
             err.print(explanation(result))

@@ -5,7 +5,7 @@ from typing import Any
 
 Values = Mapping[str, Any]
 
-NAMES = ("default", "fast", "paper")
+NAMES = ("default", "fast", "best", "paper")
 
 # By process: DLM-SWAI §3.3, TTA-Diffusion's sentiment run and D-CBG. These never change.
 PAPER: Mapping[str, Values] = {
@@ -82,3 +82,7 @@ REVISION: Values = {"revisions": 3, "allocation": "constant", "time_start": 0.4}
 
 # What rewriting changes in any preset but `paper`. A word that is being replaced holds nearly all the probability.
 REWRITING: Values = {"temperature": 0.0, "floor": 1e-6}
+PARAPHRASING: Values = {"temperature": 0.0}
+
+# How many drafts a passage gets in each round. It goes on to the next only if none has reached the target.
+REWRITE_ROUNDS = {"default": (1, 2), "fast": (1,), "best": (1, 4, 4), "paper": (1, 2)}

@@ -18,6 +18,8 @@ from dlmsteer.evaluation.statistics import estimate, mean, ratio
 from dlmsteer.scoring.entailment import MutualEntailment
 from dlmsteer.scoring.fluency import Perplexity
 from dlmsteer.scoring.similarity import BertScore, Similarity
+from dlmsteer.text.grade import grade_level
+from dlmsteer.text.words import words_kept
 
 Measures = dict[str, float | None]
 Comparison = Callable[[Sequence[str], Sequence[str]], list[float]]
@@ -72,9 +74,9 @@ def _lexical(sample: Sample) -> Measures:
     if sample.output is None:
         return {}
     measures: Measures = {f"dist_{n}": lexical.distinct([sample.output], n) for n in (1, 2)}
-    measures.update(degenerate=lexical.is_degenerate(sample.output), grade=lexical.grade_level(sample.output))
+    measures.update(degenerate=lexical.is_degenerate(sample.output), grade=grade_level(sample.output))
     if sample.task == "rewrite":
-        measures["kept"] = lexical.words_kept(sample.original, sample.output)
+        measures["kept"] = words_kept(sample.original, sample.output)
         measures["changed"] = sample.output != sample.input
     return measures
 

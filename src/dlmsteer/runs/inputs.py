@@ -6,13 +6,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlmsteer.errors import InputError
+from dlmsteer.errors import InputError, listing
 from dlmsteer.files.tables import Row, Table, cell_text, read_table
 from dlmsteer.text.names import choose
 from dlmsteer.text.templates import Template
 
 MAX_ROWS = 1_000_000
 Inputs = str | os.PathLike[str] | Iterable[str | Mapping[str, Any] | Sequence[Mapping[str, Any]]]
+Pairs = str | os.PathLike[str] | Iterable[Sequence[str]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -37,6 +38,19 @@ def read_inputs(given: Inputs, text_column: str | None = None, template: str | N
         columns = list(dict.fromkeys(name for row in items for name in row))
         return _from_table(Table(Path("The list of rows"), columns, map(dict, items)), text_column, pattern)
     return [_conversation(item) if isinstance(item, list | tuple) else _from_text(item, pattern) for item in items]
+
+
+def read_pairs(given: Pairs) -> list[tuple[str, str]]:
+    """Take pairs of texts, or a table with the columns before and after."""
+    if isinstance(given, str | os.PathLike):
+        table = read_table(Path(given), ["before", "after"])
+        if not ((before := table.find(["before"])) and (after := table.find(["after"]))):
+            raise InputError(f"{given} needs the columns before and after. It has: {listing(table.columns)}.")
+        given = [(cell_text(row.get(before)), cell_text(row.get(after))) for row in table.rows]
+    pairs = [() if isinstance(pair, str) else tuple(pair) for pair in given]
+    if not all(len(pair) == 2 and all(isinstance(text, str) and text.strip() for text in pair) for pair in pairs):
+        raise InputError("Each example needs two texts: one before rewriting, and one after.")
+    return [(pair[0].strip(), pair[-1].strip()) for pair in pairs if pair]
 
 
 def _from_text(text: str, template: Template | None) -> Input:

@@ -104,6 +104,8 @@ def _resumable(path: Path, wanted: Row, output: Path) -> bool:
     if reasons.total() == reasons["error"]:
         return False
     before, now = stored["settings"], wanted["settings"]
+    if "rewriting" not in before:  # it was started before rewriting had helpers, and goes on with them
+        now.pop("rewriting", None)
     if changed := [
         f"{key} ({before.get(key)} → {now.get(key)})" for key in before | now if before.get(key) != now.get(key)
     ]:

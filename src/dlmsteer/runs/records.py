@@ -7,7 +7,7 @@ from typing import Any
 
 from dlmsteer.engine.updates import Commit, Frame
 from dlmsteer.files.tables import Row
-from dlmsteer.tasks.results import Result
+from dlmsteer.tasks.results import Attempt, Result
 
 VERSION = 1
 
@@ -25,6 +25,10 @@ def to_record(result: Result, columns: Row) -> Row:
         "finish_reason": result.finish_reason,
         "error": result.error,
     }
+    if result.rewrite_status:
+        record["rewrite_status"] = result.rewrite_status
+    if result.attempts is not None:
+        record["attempts"] = [asdict(attempt) for attempt in result.attempts]
     if result.trace is not None:
         record["trace"] = [asdict(commit) for commit in result.trace]
     if result.frames:
@@ -40,8 +44,8 @@ def to_record(result: Result, columns: Row) -> Row:
 def from_record(record: Row) -> Result:
     """An input column may be called `trace` or `frames`, so those count only if they have the right shape."""
     same = {name: record[name] for name in ("index", "sample", "task", "target", "input", "finish_reason", "error")}
-    details: dict[str, Any] = {}
-    for name, kind in (("trace", Commit), ("frames", Frame)):
+    details: dict[str, Any] = {"rewrite_status": record.get("rewrite_status") if record["task"] == "rewrite" else None}
+    for name, kind in (("trace", Commit), ("frames", Frame), ("attempts", Attempt)):
         with suppress(KeyError, TypeError):
             details[name] = tuple(kind(**each) for each in record[name]) if isinstance(record[name], list) else None
     return Result(text=record["output"], **same, **details)

@@ -71,8 +71,13 @@ def create_app(
     async def rewrite(body: Rewrite, request: Request) -> Response:
         async def answer() -> dict[str, Any]:
             steering, keep = service.catalogue.steering(body.steer or []), [literal(body.keep)] if body.keep else []
-            text = (await service.rewrite(body.text, steer=steering, seed=seed_of(body), keep=keep)).text
-            return {"object": "rewrite", "model": service.name, "text": text, "changed": text != body.text}
+            result = await service.rewrite(body.text, steer=steering, seed=seed_of(body), keep=keep)
+            outcome = {
+                "text": result.text,
+                "changed": result.text != body.text,
+                "rewrite_status": result.rewrite_status,
+            }
+            return {"object": "rewrite", "model": service.name, **outcome}
 
         return await _while_connected(answer(), request)
 

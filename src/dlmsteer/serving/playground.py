@@ -12,6 +12,7 @@ import gradio as gr
 from fastapi import FastAPI
 
 from dlmsteer import Attribute, Event, InputError, Steering, fit, load_attribute
+from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.serving.catalogue import Catalogue, check_fits
 from dlmsteer.serving.gate import MAX_UPLOAD_BYTES
 from dlmsteer.serving.service import BusyError, Service
@@ -81,10 +82,15 @@ class _Handlers:
 
     async def rewrite(
         self, upload: Attribute | None, name: str, label: str, strength: float, text: str
-    ) -> tuple[Spans, str]:
+    ) -> tuple[Spans, str, str]:
         with _told():
             result = await self.service.rewrite(text, steer=self._steering(upload, name, label, strength))
-        return list(word_changes(text, result.text or "")), result.text or ""
+        status = (
+            f"{result.rewrite_status}: {REWRITE_STATUSES[result.rewrite_status]}"
+            if result.rewrite_status
+            else "unchecked"
+        )
+        return list(word_changes(text, result.text or "")), result.text or "", status
 
     def top_cues(self, upload: Attribute | None, name: str, label: str) -> Spans:
         with _told():
@@ -149,7 +155,11 @@ def mount(app: FastAPI, service: Service) -> None:
                 with gr.Tab("Rewrite"):
                     text = gr.Textbox("The soup at Luigi's was terrible.", label="Your text", lines=4)
                     change = gr.Button("Rewrite it", variant="primary")
-                    rewritten = [_spans("Changes", "changes"), gr.Textbox(label="Result", interactive=False)]
+                    rewritten = [
+                        _spans("Changes", "changes"),
+                        gr.Textbox(label="Result", interactive=False),
+                        gr.Textbox(label="Status", interactive=False),
+                    ]
                 with gr.Tab("Cues") as browsing:
                     top = _spans("The class's top tokens and their scores", "cues")
         chosen, quiet = [upload, name, label], {"api_visibility": "private", "show_progress": "minimal"}

@@ -30,6 +30,7 @@ class Service:
     model: Model
     catalogue: Catalogue
     keywords: dict[str, Any] = field(default_factory=dict)  # the operator's, for every request
+    helpers: dict[str, str | None] = field(default_factory=dict)  # the drafter and verifier of rewrites
     _orders: list["Order"] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
@@ -62,7 +63,7 @@ class Service:
             raise InputError(f"This server rewrites at most {MAX_REWRITE_CHARACTERS:,} characters at once.")
         self._check_room(1)
         shared = {name: value for name, value in self.keywords.items() if name not in LENGTH_SETTINGS}
-        order = self._start(Order([self.model.stream(text, task="rewrite", **shared | keywords)], 1))
+        order = self._start(Order([self.model.stream(text, task="rewrite", **shared | self.helpers | keywords)], 1))
         [result] = [event.result async for _, event in order.follow() if event.result]
         return result
 

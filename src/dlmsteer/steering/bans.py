@@ -1,15 +1,16 @@
 """Words that must never appear, however they are split into tokens."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+
+import regex
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.config import Config
 from dlmsteer.errors import InputError
 from dlmsteer.steering.base import Control, Steering, TokenContext, until_mask
-from dlmsteer.text.words import literal, word_pattern
+from dlmsteer.text.words import literal, tidy, word_pattern
 
 MAX_BANS, _MAX_CHARACTERS = 10_000, 100
 
@@ -19,7 +20,7 @@ class WordBan(Steering):
     words: tuple[str, ...]
 
     @cached_property
-    def pattern(self) -> re.Pattern[str]:
+    def pattern(self) -> regex.Pattern[str]:
         return word_pattern(literal(self.words))
 
     def identity(self) -> object:
@@ -40,13 +41,13 @@ def word_bans(words: Iterable[str]) -> tuple[Steering, ...]:
 class _Veto(Control):
     """Refuses a token that completes a banned word. A mask counts as a word's end, so none slips in later."""
 
-    pattern: re.Pattern[str]
+    pattern: regex.Pattern[str]
     backbone: Backbone
     reach: int  # tokens to read on each side
 
     def allows(self, token: int, context: TokenContext) -> bool:
         def matches(tokens: list[int]) -> int:
-            return len(self.pattern.findall(self.backbone.vocabulary.decode(tokens)))
+            return len(self.pattern.findall(tidy(self.backbone.vocabulary.decode(tokens))))
 
         left, right = until_mask(context.before[::-1][: self.reach])[::-1], until_mask(context.after[: self.reach])
         return token in self.backbone.stop_ids or matches([*left, token, *right]) <= matches(left) + matches(right)

@@ -2,12 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
-
-from torch import Tensor
 
 from dlmsteer.config import Config
 from dlmsteer.engine.jobs import Canvas, Job, filling
@@ -21,7 +19,6 @@ from dlmsteer.tasks.base import draft_event
 from dlmsteer.tasks.results import Event, Request, Trace
 
 _FIT_CONTEXT = 8  # tokens read on each side when measuring a fit, which is a local matter and most of the cost
-_OFFERS_KEPT = 2
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,6 @@ class Gap:
     seed: tuple[int, ...]
     hint: Sequence[int] = ()  # read before the text while writing, but not while measuring the fit
     accepts: Callable[[int], bool] = lambda token: True
-    offers: Sequence[int] = ()  # words of one token, of which the likeliest become candidates too
     present: Sequence[int] | None = None  # what stands in the gap now, to be measured as the first candidate
 
 
@@ -67,7 +63,6 @@ class Filler:
                 errors[number] = error
         fitting = {number: gap for number, gap in enumerate(gaps) if number not in errors}
         found = yield from self._write(fitting, errors)
-        self._add_offers(fitting, found)
         for number, fills in self._measured(fitting, found).items():
             if any(math.isnan(fill.fit) for fill in fills):
                 errors.setdefault(number, InputError(NAN_ERROR))
@@ -95,20 +90,6 @@ class Filler:
                 errors[owner] = InputError(last[number].error)
             found[owner].append(Fill(until_mask(last[number].draft), traces[number].commits))
         return found
-
-    def _add_offers(self, gaps: dict[int, Gap], found: dict[int, list[Fill]]) -> None:
-        offering = [(owner, gap) for owner, gap in gaps.items() if gap.offers]
-        for number, log_chances in self.runner.ask([Probe([*gap.hint, *gap.before], gap.after) for _, gap in offering]):
-            owner, gap = offering[number]
-            found[owner] += self._offered(gap, log_chances)
-
-    def _offered(self, gap: Gap, log_chances: Tensor) -> Iterator[Fill]:
-        """The hint makes the model copy what is present, so that is set aside."""
-        log_chances[list(gap.present or ())[:1]] = -math.inf
-        chances = log_chances.softmax(dim=0)
-        for token in sorted(gap.offers, key=lambda token: -chances[token])[:_OFFERS_KEPT]:
-            text, chance = self.runner.backbone.token_texts[token], float(chances[token])
-            yield Fill([token], [Commit(step=0, position=0, token=text, probability=chance, boost=0.0)])
 
     def _measured(self, gaps: dict[int, Gap], found: dict[int, list[Fill]]) -> dict[int, list[Fill]]:
         """A fill's own probability cannot choose its length, since the model was told that. Its neighbours can."""

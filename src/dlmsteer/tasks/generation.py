@@ -102,7 +102,7 @@ class Generation(Task):
         else:  # a word's token carries the space before it, so a final space would be a token of its own
             tokens = self.vocabulary.encode(prompt.text.rstrip(" "))
         before, after = self.backbone.frame(chat=prompt.chat)
-        length = self.backbone.output_length(len(tokens), self.config.length, request.noise)
+        length = request.length or self.backbone.output_length(len(tokens), self.config.length, request.noise)
         if self.backbone.shift and not (before or tokens):  # the first token is predicted from the one before it
             before = [self.backbone.mask_id]
         if self.backbone.block:

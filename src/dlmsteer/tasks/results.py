@@ -19,12 +19,26 @@ class Request:
     index: int = 0
     sample: int = 0
     part: int = 0  # of a document that is written passage by passage
+    draft: int = 0  # of a passage that is written several times
+    length: int | None = None  # the most tokens to write, in place of the setting
     history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message of a conversation
 
     @property
     def noise(self) -> tuple[int, ...]:
         whole = (self.seed, self.index, self.sample)
+        if self.draft:
+            return (*whole, self.part, self.draft)
         return (*whole, self.part) if self.part else whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One candidate for one passage of a rewrite."""
+
+    source: str
+    text: str
+    origin: str  # edit, draft, edited draft or deletion
+    verdict: str  # "chosen", or why it lost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +55,8 @@ class Result:
     error: str | None = None
     trace: tuple[Commit, ...] | None = None
     frames: tuple[Frame, ...] | None = None
+    rewrite_status: str | None = None  # already, reached, closer or kept; None where nothing was checked
+    attempts: tuple[Attempt, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

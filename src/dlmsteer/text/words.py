@@ -3,14 +3,22 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
-from difflib import SequenceMatcher
+from itertools import groupby
 
-from dlmsteer.errors import InputError
+import regex
+from rapidfuzz.distance import LCSseq, Levenshtein
+
+from dlmsteer.errors import InputError, first_line
+
+WORD = re.compile(r"\w+(?:['’-]\w+)*")
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts with no spaces
+_LETTER = rf"(?!{UNSPACED})[\p{{L}}\p{{M}}\xad]"
+_EDGE = rf"(?!(?<={_LETTER}){_LETTER})"
 
 
 def tidy(text: str) -> str:
-    """Undo what copying and file systems do to text: decomposed accents and no-break spaces."""
-    return unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    """Undo what copying and file systems do to text: decomposed accents, no-break spaces and soft hyphens."""
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\xad", "")
 
 
 def literal(phrases: Iterable[str]) -> str:
@@ -19,14 +27,13 @@ def literal(phrases: Iterable[str]) -> str:
     return "|".join(re.sub("['’]", "['’]", r"\s+".join(map(re.escape, tidy(each).split()))) for each in ordered)
 
 
-def word_pattern(expression: str) -> re.Pattern[str]:
-    """Compile an expression to match in any letter case, and never to cut a run of letters."""
-    edge = r"(?!(?<=[^\W\d_])[^\W\d_])"
+def word_pattern(expression: str) -> regex.Pattern[str]:
+    """Compile an expression to match in any letter case, and never to cut a word, in scripts that have spaces."""
     try:
-        pattern = re.compile(f"{edge}(?:{expression}){edge}", re.IGNORECASE)
-    except re.error as error:
+        pattern = regex.compile(f"{_EDGE}(?:{expression}){_EDGE}", regex.IGNORECASE)
+    except regex.error as error:
         raise InputError(
-            f"Cannot read {expression!r} as a regular expression: {error.msg}. Put \\ before a literal symbol."
+            f"Cannot read {expression!r} as a regular expression: {first_line(error).split(' at position')[0]}. Put \\ before a literal symbol."
         ) from None
     if pattern.fullmatch(""):
         raise InputError(f"The pattern {expression!r} matches empty text, and so everywhere. Write + in place of *.")
@@ -38,10 +45,18 @@ def word_changes(before: str, after: str) -> Iterator[tuple[str, str | None]]:
     lines = [text.splitlines(keepends=True) for text in (before, after)]
     for pair in zip(*lines, strict=True) if len(lines[0]) == len(lines[1]) else [(before, after)]:
         old, new = (re.findall(r"\s*+(?:[\w'’]+|\S)|\s+", line) for line in pair)
-        for change, i, j, k, m in SequenceMatcher(None, old, new).get_opcodes():
-            gone, come = "".join(old[i:j]), "".join(new[k:m])
-            if change == "equal":
+        for same, run in groupby(Levenshtein.opcodes(old, new), key=lambda step: step.tag == "equal"):
+            steps = list(run)
+            gone = "".join(old[steps[0].src_start : steps[-1].src_end])
+            come = "".join(new[steps[0].dest_start : steps[-1].dest_end])
+            if same:
                 yield gone, None
                 continue
             yield " " * (gone or come).startswith(" "), None
             yield from ((text.strip(), kind) for text, kind in ((gone, "removed"), (come, "added")) if text)
+
+
+def words_kept(source: str, output: str) -> float | None:
+    """The longest common subsequence of words, over the length of the longer text."""
+    first, second = WORD.findall(source.lower()), WORD.findall(output.lower())
+    return LCSseq.normalized_similarity(first, second) if first or second else None

@@ -1,156 +1,161 @@
-"""Editing sentences in place: mask the words that speak against the target, and keep the best refill."""
+"""Proposing by editing in place: mask the words that speak against the target, and keep the best refill."""
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 
 from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError
 from dlmsteer.tasks.filling import Fill, Filler, Gap
 from dlmsteer.tasks.results import Event, Request, extend_trace
-from dlmsteer.tasks.rewriting.claims import NEGATION, carries_claim
-from dlmsteer.tasks.rewriting.goal import Goal
-from dlmsteer.tasks.rewriting.markers import is_marker
-from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, flatten
+from dlmsteer.tasks.rewriting.briefs import Kind
+from dlmsteer.tasks.rewriting.candidates import Candidate
+from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, is_grammar
+from dlmsteer.tasks.rewriting.goal import BANNED, Goal
+from dlmsteer.tasks.rewriting.pieces import Piece, pieces_of, shown
 
-_ENOUGH = 3.5  # the evidence, in nats, at which a sentence is left alone
-_STRONG = -1.5  # a word at or under this is edited even in a sentence that has enough
+_ENOUGH = 3.5  # the evidence, in nats, from which more is worth nothing to a flip
+_AGAINST = -0.8  # until a flip has made its point, it may edit a word at or under this
 _WORTH = 3.2  # the nats of fluency that one of evidence is worth
-_EDIT = 2.0  # the nats that a reversing edit costs, for each token that it writes
-_CUE = 2.0  # the evidence from which one word makes a reversal's point
-_FORCED = 0.25  # the share of the steering's boost to a reversing edit that counts against it
-_DELETION = 3.0  # the nats that dropping a word costs a change of tone, since the text then says less
+_PER_TOKEN = 2.0  # the nats that each new token costs
+_FORCED = 0.25  # the share of the steering's boost to a fill that counts against it
+_MISFIT = 3.0  # the nats by which an edit may make the words beside it less likely
 
 
 @dataclass
-class EditedSentence:
-    """A sentence being edited. Each piece is tried at most once, so editing always ends."""
+class Editing:
+    """A passage being edited. Each piece is tried at most once, so editing always ends."""
 
-    pieces: Sentence
+    pieces: list[Piece]
     goal: Goal
     request: Request
-    seed: tuple[int, ...]
     trace: list[Commit] = field(default_factory=list)
+    fault: str | None = None
     error: InputError | None = None
 
     def next_span(self) -> slice | None:
-        """Return the worst word, with the neighbours that speak strongly against the target."""
-        weights = self.goal.weigh(self.pieces)
-        if self.error or (sum(weights) + self.goal.margin(self.pieces) >= _ENOUGH and min(weights) > _STRONG):
+        """Return the worst word, with any neighbours that are glaring too."""
+        if self.error or self.goal.is_met(self.pieces):
             return None
-        blames = self.goal.blame(self.pieces)
-        open_ = self.goal.editable(self.pieces, blames)
-        if self.goal.flip and self.trace and max(weights) >= _CUE:  # the point is made, so topics may stay
-            open_ = [
-                is_open and self.goal.is_judgement(piece, blame)
-                for is_open, piece, blame in zip(open_, self.pieces, blames, strict=True)
-            ]
+        flip, blames = self.goal.kind is Kind.FLIP, self.goal.blame(self.pieces)
+        if not self.trace and min(blames) > self.goal.glaring:  # weaker words alone are no opinion to reverse
+            return None
+        open_ = [
+            not (piece.protected or piece.tried)
+            and blame <= (_AGAINST if flip else self.goal.glaring)
+            and (flip or not NEGATION.fullmatch(piece.shown))
+            for piece, blame in zip(self.pieces, blames, strict=True)
+        ]
         if not any(open_):
             return None
         start = stop = min((i for i in range(len(open_)) if open_[i]), key=blames.__getitem__)
-        joins = [is_open and blame <= _STRONG for is_open, blame in zip(open_, blames, strict=True)]
-        while start > 0 and joins[start - 1] and "\n" not in self.pieces[start].space:
+        joins = [is_open and blame <= self.goal.glaring for is_open, blame in zip(open_, blames, strict=True)]
+        while start > 0 and joins[start - 1]:
             start -= 1
-        while stop + 1 < len(joins) and joins[stop + 1] and "\n" not in self.pieces[stop + 1].space:
+        while stop + 1 < len(joins) and joins[stop + 1]:
             stop += 1
         return slice(start, stop + 1)
 
-    def replaced(self, span: slice, text: str) -> Sentence:
+    def replaced(self, span: slice, text: str) -> list[Piece]:
         """Put `text` in the span's place, in its letter case and with its layout."""
         before, [first, *_], after = self.pieces[: span.start], self.pieces[span], self.pieces[span.stop :]
         if text:
-            shouted = first.text.isupper() and len(first.text) > 1
+            shouted = first.shown.isupper() and len(first.shown) > 1
             text = text.upper() if shouted else re.sub(r"\bi\b", "I", text.lower())
-            text = text[0].upper() + text[1:] if first.text[0].isupper() else text
-            words = [Piece(" " if i else first.space, word, tried=True) for i, word in enumerate(text.split())]
-            return before + words + after
-        if len(after) > 1 and after[0].text == "," and (not before or before[-1].text == ","):
+            new = [replace(piece, tried=True) for piece in pieces_of(_cased_as(first, text))]
+            if before and before[-1].shown.lower() in ("a", "an") and not before[-1].protected:
+                article = _cased_as(before[-1], "an" if text[0].lower() in "aeiou" else "a")
+                before[-1] = Piece.of(before[-1].space, article)
+            return [*before, replace(new[0], space=first.space), *new[1:], *after]
+        if len(after) > 1 and after[0].shown in ",!" and (not before or before[-1].shown == ","):
             after = after[1:]
         if after and (not before or not first.space or "\n" in first.space):  # the next word now opens something
-            capital = first.text[0].isupper() and not after[0].protected
-            word = after[0].text[0].upper() + after[0].text[1:] if capital else after[0].text
-            space = max(first.space, after[0].space, key=lambda each: each.count("\n"))
-            after[0] = replace(after[0], space=space, text=word)
+            word = after[0] if after[0].protected else Piece.of("", _cased_as(first, after[0].text))
+            after[0] = replace(word, space=first.space)
         return before + after
 
 
-def edit(drafts: Sequence[EditedSentence], filler: Filler) -> Iterator[Event]:
-    """Edit one span of every sentence at a time, so that they share batches."""
-    while work := [(draft, span) for draft in drafts if (span := draft.next_span())]:
-        gaps = [_gap(draft, span, filler) for draft, span in work]
-        found = yield from filler.candidates(gaps)
-        for (draft, span), fills in zip(work, found, strict=True):
+def _cased_as(model: Piece, text: str) -> str:
+    return text[0].upper() + text[1:] if model.shown[0].isupper() else text
+
+
+def edit(editings: Sequence[Editing], filler: Filler) -> Generator[Event, None, list[Candidate | None]]:
+    """Edit one span of every passage at a time, so that they share batches. None: no word was changed."""
+    while work := [(each, span) for each in editings if (span := each.next_span())]:
+        found = yield from filler.candidates([_gap(each, span, filler) for each, span in work])
+        for (each, span), fills in zip(work, found, strict=True):
             if isinstance(fills, InputError):
-                draft.error = fills
+                each.error = fills
             else:
-                _apply_best(draft, span, fills, filler)
+                _apply_best(each, span, fills, filler)
+    return [Candidate(each.pieces, "edit", each.trace, each.fault) if each.trace else None for each in editings]
 
 
-def _gap(draft: EditedSentence, span: slice, filler: Filler) -> Gap:
-    """A reversal is written freely. A change of tone only picks or drops a word, or else it would invent content."""
-    encode, pieces, goal = filler.runner.backbone.vocabulary.encode, draft.pieces, draft.goal
-    old, before = flatten(pieces[span]).strip(), flatten(pieces[: span.start]).strip()
-    words = [piece.text for piece in pieces[span]]
-    # Having read the original, the model offers words that play the same part in the sentence.
-    hint = f"{flatten(pieces).strip()} {'The opposite is true:' if goal.flip else 'In other words:'}"
-    texts, said = filler.runner.backbone.vocabulary.texts, set(_content(pieces))
-    must_go = not goal.flip and goal.must_go(pieces, span)
-    may_drop = must_go or is_marker(pieces, span)
-    lengths = [0] if may_drop else []
+def without_banned(source: Sequence[Piece], goal: Goal, request: Request) -> Candidate | None:
+    """A ban's last resort is to drop its words. What is left may read badly, so it never counts as reached."""
+    editing = Editing(list(source), goal, request)
+    while banned := [
+        number
+        for number, (piece, weight) in enumerate(zip(editing.pieces, goal.weigh(editing.pieces), strict=True))
+        if weight == BANNED and not piece.protected
+    ]:
+        editing.pieces = editing.replaced(slice(banned[0], banned[0] + 1), "")
+    return Candidate(editing.pieces, "deletion") if len(editing.pieces) < len(source) else None
+
+
+def _gap(editing: Editing, span: slice, filler: Filler) -> Gap:
+    backbone, pieces, flip = filler.runner.backbone, editing.pieces, editing.goal.kind is Kind.FLIP
+    encode, before, after = backbone.vocabulary.encode, shown(pieces[: span.start]), shown(pieces[span.stop :])
+    said = {piece.shown.lower() for piece in pieces if not is_grammar(piece.shown)}
+    stems = {piece.shown[:3].lower() for piece in pieces[span]}
+
+    def accepts(token: int) -> bool:
+        """A fill is of whole words that are new and not against the target. Only a flip may negate."""
+        word = backbone.token_texts[token].strip().lower()
+        is_new = word not in said and word[:3] not in stems and not NUMBER.fullmatch(word)
+        is_whole = bool(re.fullmatch(r" [^\W\d_]{2,}| [aAI]", backbone.token_texts[token]))
+        against = editing.goal.lexicon.tokens[token] <= (_AGAINST if flip else editing.goal.glaring / 2)
+        return is_whole and is_new and not against and (flip or not NEGATION.fullmatch(word))
+
     return Gap(
-        draft.request,
+        editing.request,
         before=encode(f" {before}") if before else [],
-        after=encode(flatten(pieces[span.stop :])),
-        lengths=sorted({0, 1, 2, len(words)}) if goal.flip else lengths,
-        seed=(*draft.seed, len(draft.trace), span.start),
-        hint=encode(hint),
-        accepts=lambda token: goal.lexicon.may_write(token, words) and texts[token].strip().lower() not in said,
-        offers=[] if goal.flip else goal.lexicon.substitutes(words, vague=must_go),
-        present=encode(f" {old}"),
+        after=encode(" " * after[:1].isalnum() + after),
+        lengths=sorted({0, 1, 2, len(pieces[span])}) if flip else [0, 1],
+        seed=(*editing.request.noise, len(editing.trace), span.start),
+        # Having read the original, the model offers words that play the same part in the sentence.
+        hint=encode(f"{shown(pieces)} {'The opposite is true:' if flip else 'In other words:'}"),
+        accepts=accepts,
+        present=encode(f" {shown(pieces[span])}"),
     )
 
 
-def _apply_best(draft: EditedSentence, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
-    goal, old = draft.goal, draft.pieces.copy()
+def _apply_best(editing: Editing, span: slice, fills: Sequence[Fill], filler: Filler) -> None:
+    goal, old = editing.goal, editing.pieces.copy()
     old[span] = [replace(piece, tried=True) for piece in old[span]]
+    must_go = min(goal.blame(old)[span]) <= (BANNED / 2 if goal.kind is Kind.FLIP else goal.glaring)
 
-    def merit(fill: Fill, pieces: Sentence) -> float:
-        negations = len(NEGATION.findall(flatten(pieces))) - len(NEGATION.findall(flatten(old)))
-        # A reversal may add a bare "not", but "not rude" would undo its own cue.
-        allowed = negations == 0 or (goal.flip and (negations < 0 or len(fill.tokens) == 1))
-        if not (allowed and any(piece.text[0].isalnum() for piece in pieces)) or _stutters(pieces) > _stutters(old):
+    def merit(fill: Fill, pieces: Sequence[Piece]) -> float:
+        if not any(piece.is_word for piece in pieces) or (must_go and pieces is old):
             return -math.inf
-        weights = [*goal.weigh(pieces), goal.margin(pieces)]
-        score = fill.fit + fill.steered + _WORTH * sum(min(weight, 0) for weight in weights)
-        if not goal.flip:  # rewarding cues would put words in the writer's mouth
-            return score - _DELETION * (not (fill.tokens or is_marker(old, span)))
-        if pieces is not old:
-            score -= _EDIT * max(1, len(fill.tokens)) + _FORCED * max(0, fill.steered - fill.unsteered)
-        return score + _WORTH * min(sum(max(weight, 0) for weight in weights), _ENOUGH)
+        cost = 0 if pieces is old else _PER_TOKEN * len(fill.tokens) + _FORCED * max(0, fill.steered - fill.unsteered)
+        return fill.fit + fill.steered - cost + _WORTH * min(goal.nearness(pieces), _ENOUGH)
 
     decode = filler.runner.backbone.vocabulary.decode
-    options = [(fills[0], old), *((fill, draft.replaced(span, decode(fill.tokens).strip())) for fill in fills[1:])]
-    best, draft.pieces = max(options, key=lambda option: merit(*option))
-    if best is not fills[0]:
-        edited = Commit(
-            step=0,
-            position=0,
-            token=decode(best.tokens),
-            probability=math.exp(best.steered),
-            boost=sum(goal.weigh(draft.pieces)) + goal.margin(draft.pieces) - sum(goal.weigh(old)) - goal.margin(old),
-            replaced=flatten(old[span]),
-        )
-        extend_trace(draft.trace, [edited])
-
-
-def _content(pieces: Sentence) -> list[str]:
-    return [piece.text.lower() for piece in pieces if piece.text.isalpha() and not carries_claim(piece.text)]
-
-
-def _stutters(pieces: Sentence) -> int:
-    """Count the words that follow themselves, and those with content that come twice."""
-    words = [piece.text.lower() for piece in pieces]
-    content = _content(pieces)
-    return sum(a == b for a, b in pairwise(words)) + len(content) - len(set(content))
+    options = [(fills[0], old), *((fill, editing.replaced(span, decode(fill.tokens).strip())) for fill in fills[1:])]
+    best, editing.pieces = max(options, key=lambda option: merit(*option))
+    if best is fills[0]:
+        return
+    if best.fit < fills[0].fit - _MISFIT:
+        editing.fault = "does not read well"
+    gain = goal.nearness(editing.pieces) - goal.nearness(old)
+    edited = Commit(
+        step=0,
+        position=0,
+        token=decode(best.tokens),
+        probability=math.exp(best.steered),
+        boost=gain,
+        replaced=shown(old[span]),
+    )
+    extend_trace(editing.trace, [edited])

@@ -1,92 +1,130 @@
-"""What a rewrite aims at: how far a sentence is from the target, and which of its words may change."""
+"""What a rewrite aims at, and how near a passage is to it."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
+from dlmsteer.attributes.builtin import general_english
 from dlmsteer.engine.runner import Runner
 from dlmsteer.steering.bans import WordBan
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guidance
-from dlmsteer.tasks.rewriting.claims import NEGATION, carries_claim
-from dlmsteer.tasks.rewriting.lexicon import Lexicon
-from dlmsteer.tasks.rewriting.pieces import Piece, flatten
+from dlmsteer.tasks.rewriting.briefs import KEEP_FACTS, KNOWN, Brief, Kind, Pairs, brief_for
+from dlmsteer.tasks.rewriting.lexicon import Insults, Lexicon
+from dlmsteer.tasks.rewriting.pieces import Piece, shown
+from dlmsteer.text.grade import grade_level
 from dlmsteer.text.names import fold
-from dlmsteer.text.words import tidy
 
 # Evidence is in nats for the target.
-AGAINST = -0.8  # a word at or under this may be edited
-GLARING = -2.0  # a word at or under this puts a text off target, whatever else it says
-_PLAIN = -3.0  # a word at or under this is a judgement, whatever its opposites
-_SURE = -4.5  # a word at or under this must go, whatever its synonyms
-_BANNED = -1000.0
+BANNED = -1000.0
+_GLARING = {Kind.FLIP: -2.0, Kind.CLEAN: -3.3}  # one word at or under this puts a text off target
+_GLARING_OTHERWISE = -4.0
+TELLING = -1.0  # a word at or under this still speaks for the other side of a flip
+_CLEAR_TONE = 2.5  # a curt message may have no cue at all, so a tone needs evidence in its favour
+_APOLOGY = 1.0  # "sorry" is found in toxic and negative texts, and is no insult, as its own evidence shows
+_EASY_GRADE, _HARD_GRADE = 6.0, 12.0  # about those of OneStopEnglish's elementary and advanced articles
+_ENGLISH = 0.55  # the least share of known words
 
 
 class Goal:
-    def __init__(self, steering: Sequence[Steering], runner: Runner, flip: bool | None) -> None:
-        """`flip` says whether claims may be reversed. None allows it for an attribute of positive and negative."""
-        biases = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
-        self.bans = [each.pattern for each in steering if isinstance(each, WordBan)]
+    def __init__(
+        self, steering: Sequence[Steering], runner: Runner, flip: bool | None, describe: str | None, examples: Pairs
+    ) -> None:
+        """`flip` says whether claims may be reversed. None allows it for the classes positive and negative."""
+        self.steering = steering
+        self.biases = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
         self._guides = [each for each in steering if isinstance(each, Guidance) and each.strength != 0]
-        self.has_target = bool(biases or self._guides)
-        classes = [*(bias.table.classes for bias in biases), *(guide.classifier.labels for guide in self._guides)]
-        polar = any({"positive", "negative"} <= {*map(fold, names)} for names in classes)
-        self.flip = polar if flip is None else flip
-        self.lexicon = Lexicon(biases, runner, flip=self.flip)
+        self.bans = [each.pattern for each in steering if isinstance(each, WordBan)]
+        aims: list[TokenBias | Guidance] = [*self.biases, *self._guides]
+        briefs = [_brief(each, runner, flip) for each in aims]
+        self.has_target = bool(briefs)
+        briefs = briefs or [Brief(Kind.CLEAN, f"Reword the text. {KEEP_FACTS}", KNOWN["non-toxic"].pairs)]
+        kinds = {brief.kind for brief in briefs}
+        self.kind = Kind.FLIP if flip or Kind.FLIP in kinds else kinds.pop() if len(kinds) == 1 else Kind.TONE
+        instruction = " ".join(dict.fromkeys(brief.instruction for brief in briefs))
+        if describe:
+            instruction = f"Reword the text in this style: {describe.strip().rstrip('.')}. {KEEP_FACTS}"
+        self.brief = Brief(self.kind, instruction, examples or briefs[0].pairs, any(each.drops_jabs for each in briefs))
+        self.glaring = _GLARING.get(self.kind, _GLARING_OTHERWISE)
+        self.lexicon = Lexicon(
+            self.biases, runner, negations=self.kind is Kind.FLIP, ask_synonyms=self.kind is Kind.CLEAN
+        )
+        self._insults = Insults(runner) if self.brief.drops_jabs else None
 
     def weigh(self, pieces: Sequence[Piece]) -> list[float]:
-        """Return each piece's evidence. Punctuation and protected words have none, since they will not change."""
-        weights = self.lexicon.weigh(["" if piece.protected else flatten([piece]).strip() for piece in pieces])
-        texts = [tidy(piece.space + piece.text) for piece in pieces]
+        """Return each piece's evidence. Protected words have none, since they will not change."""
+        weights = self.lexicon.weigh(["" if piece.protected else piece.shown for piece in pieces])
+        if self._insults:
+            insults = self._insults.among(["" if piece.protected else piece.shown for piece in pieces])
+            weights = [
+                min(own, self.glaring) if insult and own < _APOLOGY else own
+                for own, insult in zip(weights, insults, strict=True)
+            ]
+        texts = [" " * bool(piece.space) + piece.shown for piece in pieces]
         starts = np.cumsum([0, *map(len, texts)])
         for match in (match for ban in self.bans for match in ban.finditer("".join(texts))):
             first, last = np.searchsorted(starts, [match.start(), match.end() - 1], side="right") - 1
-            weights[first : last + 1] = [_BANNED] * (last + 1 - first)
+            weights[first : last + 1] = [BANNED] * (last + 1 - first)
         return weights
 
-    def margin(self, pieces: Sequence[Piece]) -> float:
-        """Return the guides' log-odds for the target, which are evidence that no single word holds."""
-        return self._margins([pieces])[0]
-
     def blame(self, pieces: Sequence[Piece]) -> list[float]:
-        """Add to each piece's evidence its effect on the margin, when read from the left and from the right."""
+        """Add to each piece's evidence its effect on the guides, when read from the left and from the right."""
         weights, cuts = self.weigh(pieces), range(len(pieces) + 1)
         if not self._guides:
             return weights
         left, right = self._margins([pieces[:cut] for cut in cuts]), self._margins([pieces[cut:] for cut in cuts])
         effects = (np.diff(left) - np.diff(right)) / 2
-        return [
-            own + effect * piece.text[0].isalpha() for own, effect, piece in zip(weights, effects, pieces, strict=True)
-        ]
+        return [own + effect * piece.is_word for own, effect, piece in zip(weights, effects, pieces, strict=True)]
+
+    def nearness(self, pieces: Sequence[Piece]) -> float:
+        """Higher is nearer, and from 0 a passage is on target unless it has a glaring word."""
+        weights, [margin] = self.weigh(pieces), self._margins([pieces])
+        glaring = sum(weight for weight in weights if weight <= self.glaring)
+        if self.kind is Kind.CLEAN:  # mild words are no offence, however many
+            return margin + glaring
+        if self.kind in (Kind.SIMPLER, Kind.HARDER):  # on one sentence, the table says more of topic than of level
+            grade = grade_level(shown(pieces)) or 0.0
+            return margin + glaring + (_EASY_GRADE - grade if self.kind is Kind.SIMPLER else grade - _HARD_GRADE)
+        return margin + sum(weights) - (_CLEAR_TONE if self.kind is Kind.TONE else 0)
+
+    def has_glaring_word(self, pieces: Sequence[Piece]) -> bool:
+        return min(self.weigh(pieces), default=0) <= self.glaring
+
+    def is_met(self, pieces: Sequence[Piece]) -> bool:
+        return self.nearness(pieces) >= 0 and not self.has_glaring_word(pieces)
+
+    def can_read(self, pieces: Sequence[Piece]) -> bool:
+        """The built-in attributes know only English."""
+        if not self.biases or self._guides or not all("builtin" in bias.table.source for bias in self.biases):
+            return True
+        words = [p.shown.lower().split("'")[0] for p in pieces if p.shown[0].isalpha() and not p.protected]
+        if len(words) < 4 and all(map(str.isascii, words)):  # too few to tell
+            return True
+        return sum(word in _english_words() for word in words) >= _ENGLISH * len(words)
 
     def _margins(self, texts: Sequence[Sequence[Piece]]) -> list[float]:
+        """Return the guides' log-odds for the target, which are evidence that no single word holds."""
         total = np.zeros(len(texts))
         for guide in self._guides:
-            own, rest = guide.log_chances(guide.classifier.logits([flatten(pieces).strip() for pieces in texts]))
+            own, rest = guide.log_chances(guide.classifier.logits([shown(pieces) for pieces in texts]))
             total += (own - rest).numpy()
         return total.tolist()
 
-    def is_met(self, pieces: Sequence[Piece]) -> bool:
-        weights = self.weigh(pieces)
-        return sum(weights) + self.margin(pieces) >= 0 and min(weights, default=0) > GLARING
 
-    def editable(self, pieces: Sequence[Piece], weights: Sequence[float]) -> list[bool]:
-        """Say which pieces may be edited. What a negation denies is part of the claim, unless it is glaring."""
-        open_, negated = [], False
-        for piece, weight in zip(pieces, weights, strict=True):
-            claim = carries_claim(piece.text) or (negated and weight > GLARING)
-            free = weight == _BANNED or not claim or (self.flip and (negated or bool(NEGATION.search(piece.text))))
-            open_.append(weight <= AGAINST and free and not (piece.protected or piece.tried))
-            negated = bool(NEGATION.search(piece.text))
-        return open_
+def _brief(steering: TokenBias | Guidance, runner: Runner, flip: bool | None) -> Brief:
+    bias = steering if isinstance(steering, TokenBias) else None
+    classes = steering.table.classes if isinstance(steering, TokenBias) else steering.classifier.labels
+    label, others = steering.target, [name for name in classes if name != steering.label]
+    if steering.away and len(others) == 1:
+        [label] = others
+    known = KNOWN.get("non-toxic" if fold(label) == "not toxic" else fold(label))
+    if known is None or (known.kind is Kind.FLIP and flip is False):
+        return brief_for(label, bias, runner.backbone.vocabulary)
+    return known
 
-    def is_judgement(self, piece: Piece, weight: float) -> bool:
-        return weight <= _PLAIN or self.lexicon.is_reversible(piece.text)
 
-    def must_go(self, pieces: Sequence[Piece], span: slice) -> bool:
-        """Say whether the span is so far against the target that a change of tone may drop it."""
-        return any(
-            weight <= _SURE or (weight <= GLARING and self.lexicon.is_tainted(piece.text))
-            for piece, weight in zip(pieces[span], self.blame(pieces)[span], strict=True)
-        )
+@cache
+def _english_words() -> frozenset[str]:
+    return frozenset(example.text.strip().lower().replace("’", "'").split("'")[0] for example in general_english(""))

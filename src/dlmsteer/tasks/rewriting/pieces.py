@@ -1,89 +1,74 @@
-"""A document cut into words that join back into it byte for byte, with those that must not change marked."""
+"""Words and punctuation marks, as they stand in a document and as models are shown them."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from dlmsteer.tasks.rewriting.claims import NUMBER, carries_claim
-from dlmsteer.text.sentences import sentence_ends
-from dlmsteer.text.words import tidy
+import regex
+from rapidfuzz.distance import Indel
 
-_LETTER = r"[\w\u0300-\u036f]"
-_PIECE = re.compile(rf"(\s*+)({_LETTER}+(?: n?['’]t\b|(?:['’-]|\*+){_LETTER}+)*|\S)")
-_VERBATIM = [
-    re.compile(r"```.*?```|`[^`\n]{1,200}`", re.DOTALL),  # code
-    re.compile(r"\{\{[^}]{0,200}\}\}|\{%[^}]{0,200}%\}|\$?\{\w{0,99}\}|</?\w[^<>\n]{0,200}>"),  # placeholders and tags
-    re.compile(r"(?<!\S)\S*?(?:\d|\w(?:[@_./\\]|://)\w|[@#]\w)\S*"),  # numbers, addresses, paths and handles
-    NUMBER,
-]
-_MOST_PIECES = 80  # in a sentence; a longer one is cut
+from dlmsteer.text.sentences import sentences
+from dlmsteer.text.words import UNSPACED, tidy
+
+_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}\xad]--{UNSPACED}]"
+_CLITIC = r"(?: ?n?['’](?:t|s|m|d|re|ve|ll)\b)"  # some corpora write "did n't"
+_NUMBER = r"\d+(?:[.,:/]\d+)+"
+_WORD = rf"(?:{_NUMBER}|{_LETTER}+(?:(?:['’-]|(?<=\b\p{{L}}{{1,2}})\*+){_LETTER}+)*){_CLITIC}?"
+PLACEHOLDER = re.compile(r"\{[A-Z]+\}")
+PIECE = regex.compile(rf"(?V1){PLACEHOLDER.pattern}|{_WORD}|\*+|_+|~~|\S")
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A word or a punctuation mark."""
-
-    space: str  # the whitespace before it
-    text: str
+    space: str  # what stands before it: whitespace, or a line break with its indent and quote marks
+    text: str  # as in the document
+    shown: str  # to models: tidied, or a placeholder such as {A} for code, a link or a tag
     protected: bool = False
     tried: bool = False  # editing has written it, or has chosen to keep it
 
+    @classmethod
+    def of(cls, space: str, text: str) -> "Piece":
+        return cls(space, text, tidy(text).replace(" ", "").replace("’", "'"))
 
-Sentence = list[Piece]
+    @property
+    def is_word(self) -> bool:
+        return self.shown[:1].isalnum()
+
+
+def pieces_of(text: str) -> list[Piece]:
+    """Cut up a line that a model wrote."""
+    return [Piece.of(" " * text[: each.start()].endswith(" "), each[0]) for each in PIECE.finditer(text)]
 
 
 def join(pieces: Sequence[Piece]) -> str:
     return "".join(piece.space + piece.text for piece in pieces)
 
 
-def flatten(pieces: Sequence[Piece]) -> str:
-    """Return the text as a model should read it: on one line, and with "did n't" closed up."""
-    text = "".join(" " * bool(piece.space) + piece.text for piece in pieces)
-    return re.sub(r" (?=n?['’]t\b|['’](?:s|m|d|re|ve|ll)\b|[.,!?;:](?: |$))", "", tidy(text))
+def shown(pieces: Sequence[Piece]) -> str:
+    """Return the text as a model should read it: on one line, with no space before a full stop."""
+    text = "".join(" " * bool(piece.space) + piece.shown for piece in pieces)
+    return re.sub(r" (?=[.,!?;:](?: |$))", "", text).strip()
 
 
-def cut(text: str, keep: Sequence[re.Pattern[str]], is_common: Callable[[str], bool]) -> list[list[Sentence]]:
-    """Return the paragraphs, each a list of sentences. Only the whitespace at the very end is left out.
-
-    Numbers, addresses, placeholders, code, names and matches of `keep` are protected. `is_common` says whether
-    a word is usually written in lower case, which tells a name from a sentence's first word.
-    """
-    shielded = bytearray(len(text))
-    for match in (match for pattern in (*_VERBATIM, *keep) for match in pattern.finditer(text)):
-        shielded[match.start() : match.end()] = b"\1" * len(match[0])
-    paragraphs = [list(sentences) for sentences in _paragraphs(list(_PIECE.finditer(text.rstrip())), text)]
-    names = {name for sentences in paragraphs for sentence in sentences for name in _names(sentence, is_common)}
-    return [
-        [[Piece(m[1], m[2], m[2] in names or any(shielded[m.start(2) : m.end()])) for m in each] for each in sentences]
-        for sentences in paragraphs
-    ]
+def spliced(source: Sequence[Piece], text: str) -> list[Piece]:
+    """Read a model's rewrite of `source`. What it leaves as it was keeps its bytes, spacing and protection."""
+    written = pieces_of(text)
+    protected = {piece.shown: piece for piece in source if piece.protected}
+    result = [replace(protected[new.shown], space=new.space) if new.shown in protected else new for new in written]
+    for start, at, size in Indel.opcodes([p.shown for p in source], [p.shown for p in written]).as_matching_blocks():
+        for offset, old in enumerate(source[start : start + size]):
+            new = written[at + offset]
+            same_spacing = bool(old.space) == bool(new.space) or old.shown in ".,!?;:"
+            result[at + offset] = old if same_spacing else replace(old, space=new.space)
+    return [replace(piece, space="") if number == 0 else piece for number, piece in enumerate(result)]
 
 
-def _paragraphs(matches: list[re.Match[str]], text: str) -> Iterator[list[list[re.Match[str]]]]:
-    """A line break ends a paragraph, unless it only wraps a sentence."""
-    ends = set(sentence_ends(text))
-    paragraph: list[list[re.Match[str]]] = []
-    for match in matches:
-        breaks = match[1].count("\n")
-        wraps = breaks == 1 and match[2][0].islower() and text[match.start() - 1] not in ".!?"
-        if paragraph and breaks and not wraps:
-            yield paragraph
-            paragraph = []
-        if not paragraph or match.start() in ends or len(paragraph[-1]) == _MOST_PIECES:
-            paragraph.append([])
-        paragraph[-1].append(match)
-    if paragraph:
-        yield paragraph
+def asides(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """Return the sentences after the first that have nothing protected. In a curt message, the jab is among them."""
+    protected = {piece.shown for piece in pieces if piece.protected}
+    later = map(pieces_of, sentences(shown(pieces))[1:])
+    return [sentence for sentence in later if protected.isdisjoint(piece.shown for piece in sentence)]
 
 
-def _names(sentence: list[re.Match[str]], is_common: Callable[[str], bool]) -> Iterator[str]:
-    """A capital marks a name, except in an everyday word that is SHOUTED, In A Title, or opens a sentence alone."""
-    words = [match[2] for match in sentence if match[2][0].isalpha()]
-    is_title = len(words) > 2 and all(word[0].isupper() for word in words)
-    for number, (word, following) in enumerate(pairwise([*words, ""])):
-        shouted = word.isupper() and len(word) > 2
-        opening = number == 0 and not (following.istitle() and not carries_claim(following))
-        everyday = (shouted or is_title or opening) and (carries_claim(word) or is_common(word.lower()))
-        if word != word.lower() and not everyday and not re.match(r"I\b", word):
-            yield word
+def refers_back(sentence: Sequence[Piece]) -> bool:
+    return any(piece.shown in ("it", "them") for piece in sentence)

@@ -1,189 +1,207 @@
-"""Rewriting documents passage by passage: by paraphrase on a chat model, or by editing in place on any."""
+"""Rewriting: propose, check, choose. The cheapest proposal comes first, and more is spent only where it fails."""
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
-from unicodedata import normalize
 
-from dlmsteer.config.presets import REWRITING
+from dlmsteer import defaults
+from dlmsteer.config.presets import REWRITE_ROUNDS, REWRITING, Values
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.updates import Commit
-from dlmsteer.errors import InputError
-from dlmsteer.files.tables import check_text
+from dlmsteer.errors import InputError, warn
+from dlmsteer.scoring.entailment import Entailment
 from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.base import Task, refuse_length_settings
 from dlmsteer.tasks.filling import Filler
-from dlmsteer.tasks.generation import Generation
-from dlmsteer.tasks.results import Event, Request, Result, extend_trace, failure, result_of
-from dlmsteer.tasks.rewriting.claims import NEGATION
-from dlmsteer.tasks.rewriting.editing import EditedSentence, edit
-from dlmsteer.tasks.rewriting.goal import Goal
-from dlmsteer.tasks.rewriting.markers import best_addition
-from dlmsteer.tasks.rewriting.pieces import Piece, Sentence, cut, flatten, join
+from dlmsteer.tasks.results import Event, Request, failure
+from dlmsteer.tasks.rewriting.briefs import Kind, Pairs
+from dlmsteer.tasks.rewriting.candidates import Candidate, Contest
+from dlmsteer.tasks.rewriting.checks import check
+from dlmsteer.tasks.rewriting.choosing import final_event
+from dlmsteer.tasks.rewriting.documents import Reader
+from dlmsteer.tasks.rewriting.drafting import Drafter
+from dlmsteer.tasks.rewriting.editing import Editing, edit, without_banned
+from dlmsteer.tasks.rewriting.goal import TELLING, Goal
+from dlmsteer.tasks.rewriting.helpers import Helpers
+from dlmsteer.tasks.rewriting.paraphrasing import Paraphrasing
+from dlmsteer.tasks.rewriting.pieces import shown
 from dlmsteer.text.names import choose, fold
-from dlmsteer.text.words import tidy, word_pattern
 
-PARAPHRASE = (
-    "Say what the user's message says in other words. Give only that paraphrase: no reply to it, and no additions."
-)
-_PASSAGE_PIECES = 60  # a passage takes sentences until it has this many, so that its paraphrase fits an output
+_TONE_PIECES = 24  # a change of tone takes sentences together until it has so many, so that it can drop a jab
+_MAX_EXAMPLES = 8
+_RECORDED_EDGE = r"(?!(?<=[^\W\d_])[^\W\d_])"  # journals hold each --keep between two of these
 
 
-@dataclass
-class _Passage:
-    request: Request  # its own text and noise
-    goal: Goal
-    sentences: list[Sentence]
-    settled: bool = False
-    trace: list[Commit] = field(default_factory=list)
-    error: object = None
-
-    @property
-    def pieces(self) -> list[Piece]:
-        return [piece for sentence in self.sentences for piece in sentence]
+def rewriting(runner: Runner, preset: str, given: Values, *, mode: str = "auto", **options: Any) -> Task:
+    """Return the task that a mode stands for. On a chat model, `paper` always paraphrases."""
+    backbone, mode = runner.backbone, choose(mode, ("auto", "edit", "paraphrase"), "mode")
+    if backbone.process != "masked":
+        raise InputError(f"Rewriting needs a masked model, and this one uses the {backbone.process} process.")
+    if backbone.block and mode == "edit":
+        raise InputError(f"{backbone.vocabulary.name} reads from left to right, so it cannot edit in place.")
+    if fold(preset) == "paper" and backbone.vocabulary.has_chat_template:
+        if mode == "edit":
+            raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
+        mode = "paraphrase"
+    if mode != "paraphrase":
+        return Rewriting(runner, preset, given, mode=mode, **options)
+    if options.get("keep"):
+        raise InputError("A free paraphrase cannot promise to keep words. Drop --keep, or use the default mode.")
+    return Paraphrasing(runner, preset, given, flip=options.get("flip"))
 
 
 class Rewriting(Task):
-    """The mode `auto` paraphrases where the model can chat, and edits wherever a paraphrase breaks a promise."""
-
     name = "rewrite"
 
     def __init__(
         self,
         runner: Runner,
         preset: str,
-        given: Mapping[str, Any],
+        given: Values,
         *,
-        mode: str = "auto",
+        helpers: Helpers,
+        mode: str,
         keep: Sequence[str] = (),
         flip: bool | None = None,
+        drafter: str | None = None,
+        verifier: str | None = None,
+        describe: str | None = None,
+        examples: Pairs = (),
     ) -> None:
         super().__init__(runner, preset, given, REWRITING)
-        if self.backbone.process != "masked":
-            raise InputError(f"Rewriting needs a masked model, and this one uses the {self.backbone.process} process.")
-        self.mode, self.flip = choose(mode, ("auto", "edit", "paraphrase"), "mode"), flip
-        self._keep = [word_pattern(normalize(form, each)) for each in keep for form in ("NFC", "NFD")]
-        self._goals: dict[tuple[Steering, ...], Goal] = {}
-        if self.backbone.block:
-            if self.mode == "edit":
-                raise InputError(f"{self.vocabulary.name} reads from left to right, so it cannot edit in place.")
-            self.mode = "paraphrase"
-        if not self.vocabulary.has_chat_template:
-            if self.mode == "paraphrase":
-                raise InputError(f"{self.vocabulary.name} has no chat template, so it cannot paraphrase. Drop --mode.")
-            self.mode = "edit"
-        elif fold(preset) == "paper":
-            if self.mode == "edit":
-                raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
-            self.mode = "paraphrase"
-        if self.mode == "edit":
+        self._preset, self._given, self._helpers = fold(preset), given, helpers
+        self._drafts_itself = self.vocabulary.has_chat_template and mode != "edit" and drafter is None
+        if not self._drafts_itself:
             refuse_length_settings(given)
-        else:
-            self._paraphraser = Generation(runner, preset, given, REWRITING, system=PARAPHRASE)
-        if self.mode == "paraphrase" and keep:
-            raise InputError("A free paraphrase cannot promise to keep words. Drop --keep, or use the default mode.")
+        if len(examples) > _MAX_EXAMPLES:
+            raise InputError(f"Give at most {_MAX_EXAMPLES} examples. A few short ones work best.")
+        no_drafts = mode == "edit" or (self._preset == "paper" and drafter is None)
+        self._drafter_name = (
+            "none" if no_drafts else self.vocabulary.name if self._drafts_itself else drafter or defaults.DRAFTER
+        )
+        self._verifier_name = verifier or defaults.VERIFIER
+        self._mode = mode if self.vocabulary.has_chat_template else "edit"  # the loaded model's own part
+        self._reader, self._aims = Reader(self.vocabulary, keep), (flip, describe, examples)
+        self._goals: dict[tuple[Steering, ...], Goal] = {}
 
     def identity(self) -> dict[str, Any]:
-        keep = [pattern.pattern for pattern in self._keep]
-        return super().identity() | {"mode": self.mode, "keep": keep, "flip": self.flip}
+        flip, describe, examples = self._aims
+        return super().identity() | {
+            "mode": self._mode,
+            "keep": [f"{_RECORDED_EDGE}(?:{each}){_RECORDED_EDGE}" for each in self._reader.expressions],
+            "flip": flip,
+            "rewriting": [self._drafter_name, self._verifier_name, describe, examples, REWRITE_ROUNDS[self._preset]],
+        }
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
-        for window in self.runner.windows(requests, batches=2):
+        for window in self.runner.windows(requests, batches=1):
             documents = []
             for request in window:
                 try:
-                    documents.append((request, list(self._passages(request))))
+                    documents.append((request, list(self._contests(request))))
                 except InputError as error:
                     yield failure(request, self.name, error)
-            passages = [passage for _, each in documents for passage in each]
-            if self.mode != "edit":
-                yield from self._paraphrase([passage for passage in passages if not passage.settled])
-            yield from self._edit([passage for passage in passages if not passage.settled])
-            yield from (self._result(*document) for document in documents)
+            contests = [contest for _, own in documents for contest in own]
+            if foreign := sum(contest.foreign for contest in contests):
+                warn(f"The built-in attributes know only English, so {foreign:,} other passage(s) were kept.")
+            yield from self._propose([contest for contest in contests if not (contest.on_target or contest.foreign)])
+            yield from (final_event(request, own, self._goal(request), self.runner.trace) for request, own in documents)
 
-    def _passages(self, request: Request) -> Iterator[_Passage]:
-        check_text(request.text)
+    def _goal(self, request: Request) -> Goal:
         if (steering := tuple(request.steering)) not in self._goals:
-            self._goals[steering] = Goal(steering, self.runner, self.flip)
-        goal = self._goals[steering]
-        if self.mode == "edit" and not (goal.has_target or goal.bans or Steering in map(type, steering)):
-            raise InputError("Editing needs a score table or a guide to find the words to change. Add --steer.")
-        groups: list[list[Sentence]] = []
-        for paragraph in cut(request.text, self._keep, self._is_common):
-            for number, sentence in enumerate(paragraph):
-                if number == 0 or sum(map(len, groups[-1])) >= _PASSAGE_PIECES:
-                    groups.append([])
-                groups[-1].append(sentence)
-        for number, sentences in enumerate(groups):
-            passage = _Passage(replace(request, part=number), goal, sentences)
-            passage.settled = self.mode != "paraphrase" and goal.has_target and goal.is_met(passage.pieces)
-            yield passage
+            self._goals[steering] = Goal(steering, self.runner, *self._aims)
+        return self._goals[steering]
 
-    def _is_common(self, word: str) -> bool:
-        """Tokenizers give frequent spellings a token of their own, and the more frequent one the lower id."""
-        lower, capital = self.vocabulary.encode_all([f" {word}", f" {word.capitalize()}"])
-        return len(lower) == 1 and (len(capital) > 1 or lower <= capital)
-
-    def _paraphrase(self, passages: Sequence[_Passage]) -> Iterator[Event]:
-        waiting = {(p.request.index, p.request.sample, p.request.part): p for p in passages}
-        requests = [replace(passage.request, text=flatten(passage.pieces).strip()) for passage in passages]
-        for request, event in self._paraphraser.answer(requests):
-            yield replace(event, text="", result=None)
-            if (result := event.result) is None:
-                continue
-            passage = waiting[request.index, request.sample, request.part]
-            if self.mode == "paraphrase" or self._is_faithful(passage, result):
-                passage.sentences = [[Piece(passage.pieces[0].space, result.text or "")]]
-                passage.trace, passage.error, passage.settled = list(result.trace or ()), result.error, True
-
-    def _is_faithful(self, passage: _Passage, result: Result) -> bool:
-        """A paraphrase must be complete, have the same protected words, and negate the same words."""
-
-        def essentials(pieces: Sequence[Piece]) -> tuple[list[str], list[str]]:
-            text = flatten(pieces).lower()
-            negated = [re.findall(r"\w{1,4}|$", text[match.end() :])[0] for match in NEGATION.finditer(text)]
-            protected = [tidy(piece.text) for piece in pieces if piece.protected and piece.text not in ".,;:!?"]
-            return sorted(protected), [] if passage.goal.flip else sorted(negated)
-
-        paragraphs = cut(result.text or "", self._keep, self._is_common)
-        written = [piece for paragraph in paragraphs for sentence in paragraph for piece in sentence]
-        return result.finish_reason == "stop" and essentials(written) == essentials(passage.pieces)
-
-    def _edit(self, passages: Sequence[_Passage]) -> Iterator[Event]:
-        drafts = [
-            (passage, number, EditedSentence(sentence, passage.goal, passage.request, (*passage.request.noise, number)))
-            for passage in passages
-            for number, sentence in enumerate(passage.sentences)
-            if not passage.goal.is_met(sentence)
-        ]
-        yield from edit([draft for _, _, draft in drafts], Filler(self.runner, self.config))
-        for passage, number, draft in drafts:
-            passage.sentences[number], passage.error = draft.pieces, passage.error or draft.error
-            extend_trace(passage.trace, draft.trace)
-        for passage in passages:
-            if not (passage.error or passage.goal.flip or passage.goal.is_met(passage.pieces)):
-                self._mark(passage)
-
-    def _mark(self, passage: _Passage) -> None:
-        if addition := best_addition(passage.sentences, passage.goal, self.runner):
-            passage.sentences[addition.sentence], marker = addition.pieces, addition.pieces[addition.place]
-            [gain] = passage.goal.weigh([marker])
-            added = Commit(
-                step=0, position=0, token=marker.text, probability=addition.probability, boost=gain, replaced=""
+    def _contests(self, request: Request) -> Iterator[Contest]:
+        goal = self._goal(request)
+        if not (goal.has_target or goal.bans or Steering in map(type, request.steering)):
+            raise InputError(
+                "Rewriting needs a score table or a guide to check its work. Add --steer, or --mode paraphrase."
             )
-            extend_trace(passage.trace, [added])
+        passages = self._reader.passages(request.text, _TONE_PIECES if goal.kind is Kind.TONE else 1)
+        for part, passage in enumerate(passages):
+            foreign = not goal.can_read(passage.pieces)
+            on_target = not foreign and goal.is_met(passage.pieces)
+            yield Contest(passage, goal, replace(request, part=part), on_target=on_target, foreign=foreign)
 
-    def _result(self, request: Request, passages: Sequence[_Passage]) -> Event:
-        if error := next((passage.error for passage in passages if passage.error), None):
-            return failure(request, self.name, error)
-        text = "".join(join(passage.pieces) for passage in passages) + request.text[len(request.text.rstrip()) :]
-        for ban in self._goals[tuple(request.steering)].bans:
-            if left := ban.search(tidy(text)):
-                reason = "it is protected, or carries a claim. Lift the ban, or edit it by hand."
-                return failure(request, self.name, f"Cannot remove the banned {left[0]!r}: {reason}")
-        trace: list[Commit] = []
-        for passage in passages:
-            extend_trace(trace, passage.trace)
-        reason = "stop" if text.strip() else "empty"
-        return Event.of(result_of(request, self.name, text, reason, trace=tuple(trace) if self.runner.trace else None))
+    def _propose(self, contests: Sequence[Contest]) -> Iterator[Event]:
+        rounds = REWRITE_ROUNDS[self._preset]
+        thorough = self._preset == "best"
+
+        def unsettled() -> list[Contest]:
+            return [contest for contest in contests if not contest.error and not _is_settled(contest, thorough)]
+
+        quick = [contest for contest in contests if _is_quick_edit(contest)]
+        yield from self._edit([(contest, None) for contest in quick])
+        drafts = 0
+        for size in rounds:
+            wanting = [contest for contest in contests if not contest.error] if thorough and not drafts else unsettled()
+            if wanting and self._drafter:
+                self._enter((yield from self._drafter.draft(wanting, range(drafts, drafts + size))))
+            drafts += size
+        near_misses = [(contest, _near_miss(contest)) for contest in unsettled()]
+        yield from self._edit([(each, draft) for each, draft in near_misses if draft or each not in quick])
+        stuck = [
+            (each, without_banned(each.source, each.goal, each.request)) for each in unsettled() if not each.winner
+        ]
+        self._enter((each, candidate) for each, candidate in stuck if candidate)
+
+    def _edit(self, starts: Sequence[tuple[Contest, Candidate | None]]) -> Iterator[Event]:
+        """Edit each contest's source, or else the draft that comes with it."""
+        if self.backbone.block:
+            return
+        editings = [
+            Editing(list(draft.pieces if draft else each.source), each.goal, each.request) for each, draft in starts
+        ]
+        found = yield from edit(editings, Filler(self.runner, self.config))
+        entries = []
+        for (contest, draft), editing, candidate in zip(starts, editings, found, strict=True):
+            contest.error = contest.error or editing.error
+            if candidate:
+                entries.append((contest, replace(candidate, origin="edited draft") if draft else candidate))
+        self._enter(entries)
+
+    def _enter(self, entries: Iterable[tuple[Contest, Candidate]]) -> None:
+        new = []
+        for contest, candidate in entries:
+            earlier = [shown(each.pieces) for each in contest.candidates if each.origin == candidate.origin]
+            if shown(candidate.pieces) not in earlier:
+                contest.candidates.append(candidate)
+                new.append((contest, candidate))
+        if new:
+            check(new, self._verifier)
+
+    @cached_property
+    def _verifier(self) -> Entailment | None:
+        return None if fold(self._verifier_name) == "none" else self._helpers.verifier(self._verifier_name)
+
+    @cached_property
+    def _drafter(self) -> Drafter | None:
+        """A draft may invent things, so there are none if the verifier was wanted and is missing."""
+        if fold(self._drafter_name) == "none" or not (self._verifier or fold(self._verifier_name) == "none"):
+            return None
+        if self._drafts_itself:
+            return Drafter(self.runner, self._preset, self._given, is_helper=False)
+        backbone = self._helpers.drafter(self._drafter_name)
+        given = {"temperature": self._given.get("temperature")}
+        return Drafter(replace(self.runner, backbone=backbone), given=given) if backbone else None
+
+
+def _is_quick_edit(contest: Contest) -> bool:
+    """Where one word is all that is wrong, an edit costs less than a draft and keeps more."""
+    goal, [worst, second, *_] = contest.goal, sorted([*contest.goal.weigh(contest.source), 0.0, 0.0])
+    limits = {Kind.FLIP: TELLING, Kind.CLEAN: goal.glaring}
+    return goal.kind in limits and worst <= goal.glaring and second > limits[goal.kind]
+
+
+def _is_settled(contest: Contest, thorough: bool) -> bool:
+    """Many sentences have no faithful version at the target's grade, so only `best` keeps looking for one."""
+    by_grade = contest.goal.kind in (Kind.SIMPLER, Kind.HARDER)
+    return contest.status == "reached" or (contest.status == "closer" and by_grade and not thorough)
+
+
+def _near_miss(contest: Contest) -> Candidate | None:
+    """Return the best draft, if it has passed every check and still has a word against the target."""
+    winner, goal = contest.winner, contest.goal
+    is_draft = winner is not None and winner.origin == "draft" and goal.kind is not Kind.FLIP
+    return winner if winner and is_draft and goal.has_glaring_word(winner.pieces) else None
