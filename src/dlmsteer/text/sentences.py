@@ -4,16 +4,30 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-_END = re.compile(r"""(?<![.!?…])([.!?…]+)["'”’)\]]*(?=\s+["'“‘(\[]?(\w))""")
-_ABBREVIATION = re.compile(r"(?:^|\W)(?:Mrs?|Ms|Dr|Prof|St|Mt|Jr|Sr|vs|Inc|Ltd|Co|Gen|Sen|Gov|[A-HJ-Z]|\w\.\w)$")
+import sentencex
+
+# The splitter never cuts inside quotes, and cannot take the surrogates that stand for undecodable bytes.
+_HIDDEN = re.compile('["“”\ud800-\udfff]')
+_CLOSERS = re.compile(r"""["”'’)\]*_]*""")
+_LETTER = re.compile(r"\w")
 
 
 def sentence_ends(text: str) -> Iterator[int]:
-    """Yield the offset after each sentence that another follows, which is how "Dr." and "3.5" are told apart."""
-    for match in _END.finditer(text):
-        abbreviated = match[1] == "." and _ABBREVIATION.search(text[max(0, match.start() - 6) : match.start()])
-        if match[2].isupper() and not abbreviated:
-            yield match.end()
+    """Yield the offset after each sentence that another follows, which is how "Dr." and "3.5" are told apart.
+
+    A sentence may start in lower case only after one that did. Otherwise "approx. five" would be two.
+    """
+    start = 0
+    for found in sentencex.get_sentence_boundaries("en", _HIDDEN.sub(" ", text)):
+        end = found["start_index"] + len(found["text"].rstrip())
+        end = closers.end() if (closers := _CLOSERS.match(text, end)) else end
+        first, following = _LETTER.search(text, start, end), _LETTER.search(text, end)
+        if not (first and following and found["text"].strip()):
+            continue
+        is_apart = text[end].isspace() or text[end - 1] in "。！？"
+        if is_apart and (first[0].islower() or not following[0].islower() or "\n" in text[end : following.start()]):
+            yield end
+            start = end
 
 
 def sentences(text: str) -> list[str]:

@@ -32,8 +32,9 @@ def word_pattern(expression: str) -> regex.Pattern[str]:
     try:
         pattern = regex.compile(f"{_EDGE}(?:{expression}){_EDGE}", regex.IGNORECASE)
     except regex.error as error:
+        cause = first_line(error).partition(" at position")[0]
         raise InputError(
-            f"Cannot read {expression!r} as a regular expression: {first_line(error).split(' at position')[0]}. Put \\ before a literal symbol."
+            f"Cannot read {expression!r} as a regular expression: {cause}. Put \\ before a literal symbol."
         ) from None
     if pattern.fullmatch(""):
         raise InputError(f"The pattern {expression!r} matches empty text, and so everywhere. Write + in place of *.")
