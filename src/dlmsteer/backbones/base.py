@@ -23,6 +23,7 @@ _PADDED_TOKENS = 4096
 _UNSTATED_WINDOW = 8192  # for models with no position embeddings
 _CPU_STEP_TOKENS = 512  # from here on, a CPU's matrix products get little faster
 _CPU_STEP_WEIGHTS = 1.5e11  # tokens times weights, which a CPU gets through in a second or two
+_CPU_CACHE_BYTES = 1e9
 
 
 class Backbone(ABC):
@@ -116,6 +117,16 @@ class Backbone(ABC):
         if self.device.type != "cpu":
             return _PADDED_TOKENS
         return min(_PADDED_TOKENS, max(_CPU_STEP_TOKENS, int(_CPU_STEP_WEIGHTS / self.module.num_parameters())))
+
+    @cached_property
+    def held_tokens(self) -> int:
+        """How many tokens one caller's rows may hold at once. On a CPU, that bounds their cache."""
+        if self.device.type != "cpu":
+            return _PADDED_TOKENS
+        heads = self.shape.num_attention_heads
+        width = self.shape.hidden_size * (getattr(self.shape, "num_key_value_heads", None) or heads) / heads
+        size = 2 * self.shape.num_hidden_layers * width * self.module.dtype.itemsize
+        return min(_PADDED_TOKENS, int(_CPU_CACHE_BYTES / size))
 
     @cached_property
     def token_texts(self) -> list[str]:

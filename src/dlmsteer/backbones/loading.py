@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,7 @@ def load_compact(vocabulary: Vocabulary, device: str | None) -> Backbone:
     """Load a helper. On a CPU that can, it is kept only in int8, which takes a quarter of the memory and less time."""
     if pick_device(device).type != "cpu" or not cpu_has_int8():
         return load_backbone(vocabulary, device=device)
-    backbone = load_backbone(vocabulary, device=device, dtype="bfloat16")
-    shrink_to_int8(backbone.module)
+    load = partial(load_backbone, vocabulary, device=device, dtype="bfloat16")
+    backbone = load()
+    shrink_to_int8(backbone.module, reopen=lambda: load().module)
     return backbone

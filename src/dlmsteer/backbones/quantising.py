@@ -3,7 +3,7 @@
 import copy
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import chain
@@ -17,6 +17,7 @@ from dlmsteer.errors import InputError, require_extra
 
 QUANTISED = ("int8", "int4")
 _ROTATION = 64  # features that are rotated together
+_STAGES, _PART_ROWS = 4, 64
 
 
 def storage_scheme(dtype: str, device: torch.device) -> Any:
@@ -43,25 +44,32 @@ def int8_twin(module: Any) -> Any:
     if module.device.type != "cpu" or not cpu_has_int8() or getattr(module, "is_quantized", False):
         return module
     twin = copy.deepcopy(module, {id(each): each for each in chain(module.parameters(), module.buffers())})
-    _replace_linears(twin)
+    _replace_linears(twin, twin, _linears(twin))
     return twin
 
 
-def shrink_to_int8(module: Any) -> None:
-    """Make the module its own int8 twin, computing the rest in float32. Its larger weights are freed."""
-    _replace_linears(module)
+def shrink_to_int8(module: Any, reopen: Callable[[], Any]) -> None:
+    """Make the module its own int8 twin, computing the rest in float32.
+
+    What has been read of a mapped file stays in memory until all of it is let go. So the weights are read a part at a
+    time, each from a copy that `reopen` maps anew.
+    """
+    names = _linears(module)
+    for stage in range(_STAGES):
+        _replace_linears(module, reopen(), names[stage::_STAGES])
     module.float()
 
 
-def _replace_linears(module: Any) -> None:
+def _linears(module: Any) -> list[str]:
     blocks = {part for each in module.modules() if isinstance(each, torch.nn.ModuleList) for part in each.modules()}
     blocks.add(module.get_output_embeddings())
-    linears = {
-        name: part for name, part in module.named_modules() if isinstance(part, torch.nn.Linear) and part in blocks
-    }
+    return [name for name, part in module.named_modules() if isinstance(part, torch.nn.Linear) and part in blocks]
+
+
+def _replace_linears(module: Any, source: Any, names: Sequence[str]) -> None:
     # Packing takes one core. torch warns that it will drop the tensor type that `_fbgemm` needs.
     with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(min(4, torch.get_num_threads())) as pool:
-        for name, twin in zip(linears, pool.map(_Int8Linear, linears.values()), strict=True):
+        for name, twin in zip(names, pool.map(_Int8Linear, map(source.get_submodule, names)), strict=True):
             module.set_submodule(name, twin)
 
 
@@ -73,17 +81,27 @@ class _Int8Linear(torch.nn.Module):
 
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
-        has_vnni, weight = torch.cpu._is_vnni_supported(), _rotated(linear.weight)
-        # Without VNNI, pairs of products are added in 16 bits, which only 7-bit weights cannot overflow.
-        scales = _scales(weight, 127 if has_vnni else 64)
+        has_vnni = torch.cpu._is_vnni_supported()
         kernel = _onednn if has_vnni or not hasattr(torch, "_make_per_channel_quantized_tensor") else _fbgemm
-        self.bias, self.multiply = linear.bias, kernel(weight.div_(scales).round_().char(), scales[:, 0])
+        # Without VNNI, pairs of products are added in 16 bits, which only 7-bit weights cannot overflow.
+        self.bias, self.multiply = linear.bias, kernel(*_quantised(linear.weight, 127 if has_vnni else 64))
 
     def forward(self, inputs: Tensor) -> Tensor:
         rotated = _rotated(inputs)
         scales = _scales(rotated, 127)
         product = self.multiply(rotated.div_(scales)).mul_(scales).to(inputs.dtype)
         return product if self.bias is None else product.add_(self.bias)
+
+
+def _quantised(weight: Tensor, largest: int) -> tuple[Tensor, Tensor]:
+    """Return whole numbers and each output's scale. Large temporaries would leave holes in the heap, so go by parts."""
+    numbers, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
+    for start in range(0, len(weight), _PART_ROWS):
+        part = slice(start, start + _PART_ROWS)
+        rotated = _rotated(weight[part])
+        scales[part] = _scales(rotated, largest)
+        numbers[part] = rotated.div_(scales[part]).round_()
+    return numbers, scales[:, 0]
 
 
 # A kernel packs weights [outputs, inputs] and their scales. Its product takes float32 values from -127 to 127.

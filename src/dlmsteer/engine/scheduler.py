@@ -18,8 +18,8 @@ from dlmsteer.errors import InputError
 
 R = TypeVar("R", bound=Work)
 
-_CALLER_TOKENS = 4096  # the most that one caller's started rows hold, and the most that one step computes
-_ALL_TOKENS = 2 * _CALLER_TOKENS  # the most that all started rows hold
+_STEP_TOKENS = 4096  # the most that one step computes
+_ALL_TOKENS = 8192  # the most that all started rows hold
 # Sharing is by start-time fair queuing, counted in tokens computed.
 _PASS_TOKENS = 16  # what a pass costs before it has computed any: the time to read the weights
 _SLACK = 48  # how far a caller may run ahead of its share in order to join a step
@@ -121,7 +121,7 @@ class Scheduler:
         picked: dict[Work, _Caller] = {}
         total = 0
         for caller in sorted(offers, key=finishes.__getitem__):
-            fits = total + costs[caller] <= _CALLER_TOKENS
+            fits = total + costs[caller] <= _STEP_TOKENS
             if caller is first or (fits and (finishes[caller] <= limit or costs[caller] <= _SLACK)):
                 caller.served = max(caller.served, min(finishes[caller], limit))
                 picked |= dict.fromkeys(offers[caller], caller)
@@ -147,7 +147,8 @@ class Scheduler:
             has_room = len(everyones) < caller.batch_size
         else:
             own, held = (row.size + sum(each.size for each in rows) for rows in (caller.started, everyones))
-            has_room = not everyones or (held <= _ALL_TOKENS and (own <= _CALLER_TOKENS or not caller.started))
+            within_share = own <= row.backbone.held_tokens or not caller.started
+            has_room = not everyones or (held <= _ALL_TOKENS and within_share)
         if has_room:
             caller.started.append(row)
             caller.upcoming = next(caller.waiting, None)
