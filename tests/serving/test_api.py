@@ -134,7 +134,9 @@ def test_chat_without_a_template_is_a_clear_400(address):
 def test_rewrite_attributes_and_health(address, model, service):
     body = {"text": tiny.BAD[0], "steer": ["mood=positive"], "keep": ["rude"], "seed": 0}
     [expected] = model.rewrite(body["text"], steer=service.catalogue.attributes["mood"]["positive"], keep="rude")
-    assert httpx.post(f"{address}/v1/rewrite", json=body).json()["text"] == expected.text != body["text"]
+    reply = httpx.post(f"{address}/v1/rewrite", json=body).json()
+    assert reply["text"] == expected.text != body["text"]
+    assert reply["rewrite_status"] == expected.rewrite_status in ("reached", "closer")
     assert httpx.get(f"{address}/v1/attributes").json()["data"][1] == {"id": "toxicity", "classes": ["non-toxic"]}
     assert httpx.get(f"{address}/health").json() == {"status": "ok", "waiting": 0}
 

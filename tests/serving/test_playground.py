@@ -47,6 +47,7 @@ def test_a_visitor_writes_rewrites_and_uploads(visit, write):
     page.get_by_role("button", name="Rewrite it").click()
     expect(page.locator("#changes")).to_contain_text("awful")
     assert "awful" not in page.get_by_label("Result").input_value()
+    assert page.get_by_label("Status").input_value().startswith(("reached:", "closer:"))
 
     page.get_by_role("tab", name="Cues").click()
     expect(page.locator("#cues")).to_contain_text("great")

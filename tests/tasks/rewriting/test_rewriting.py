@@ -101,6 +101,32 @@ def test_a_draft_must_move_and_keep_its_subject(rewrite, drafts, text, steer, dr
     assert rewrite(text, steer).text != draft
 
 
+@pytest.mark.parametrize(
+    ("text", "steer", "draft", "verdict"),
+    [
+        ("They repaired my laptop badly.", "sentiment=positive", "They repaired my bike well.", "from an example"),
+        ("Bitch, that shit is mine.", "toxicity=non-toxic", "Hitch, that is mine.", "only disguises 'bitch'"),
+        ("The municipality lies southwest of the estuary.", "reading-level=elementary", "It is south.", "'southwest'"),
+    ],
+)
+def test_a_draft_cannot_slip_in_a_near_miss(rewrite, drafts, text, steer, draft, verdict):
+    drafts(draft)
+    assert any(verdict in each.verdict for each in rewrite(text, steer, preset="best").attempts)
+
+
+def test_a_text_with_no_opinion_is_not_already_on_either_side(rewrite):
+    plain, fact = "We took the number 4 tram on Sunday.", "We came on Sunday."
+    statuses = {rewrite(plain, f"sentiment={side}", mode="edit").rewrite_status for side in ("positive", "negative")}
+    assert statuses == {"kept"}
+    assert rewrite(f"{fact} The soup was terrible.", "sentiment=positive", mode="edit").text.startswith(fact)
+
+
+def test_a_mild_word_offends_only_where_it_is_aimed_at_someone(rewrite):
+    texts = "We fed the pig at noon.", "You and your pig friends can all go away."
+    harmless, insult = (rewrite(text, "toxicity=non-toxic", mode="edit").rewrite_status for text in texts)
+    assert harmless == "already" != insult
+
+
 def test_one_wrong_word_is_edited_without_a_drafter(rewrite, drafts):
     asked = drafts("unused")
     review = rewrite("The soup at Luigi's was terrible.", "sentiment=positive")

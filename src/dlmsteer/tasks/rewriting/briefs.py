@@ -9,6 +9,7 @@ import numpy as np
 from dlmsteer.attributes.cues import cues
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.tasks.rewriting.cloze import Question
 
 Pairs = Sequence[tuple[str, str]]
 
@@ -28,6 +29,7 @@ class Brief(NamedTuple):
     instruction: str
     pairs: Pairs
     drops_jabs: bool = False  # whether insults and sarcasm are to go, even whole sentences of them
+    question: Question | None = None  # by which a masked model can judge a whole passage
 
     def conversation(self, text: str, lost: Sequence[str] = ()) -> tuple[list[tuple[str, str]], str]:
         """Return the earlier messages and the last. The pairs show that a text is to be reworded, never obeyed."""
@@ -77,6 +79,7 @@ _WORSE = [
     ("we got a table right away, even on a friday.", "we waited ages for a table, even on a friday."),
     ("they fixed my bike and charged me very little.", "they ruined my bike and charged me too much."),
 ]
+_OVERALL, _GOOD, _BAD = 'Review: "{}" Overall, the experience was', "positive good great", "negative bad terrible"
 # Used for any attribute that has a class of this name.
 KNOWN = {
     "elementary": Brief(
@@ -93,10 +96,19 @@ KNOWN = {
     ),
     "impolite": Brief(Kind.TONE, f"Reword the message so that it is curt and blunt. {KEEP_FACTS}", _backward(_POLITER)),
     "non-toxic": Brief(
-        Kind.CLEAN, "Reword the comment without swearing or insults. Keep its point, and change few words.", _CLEANER
+        Kind.CLEAN,
+        "Reword the comment without swearing or insults. Keep its point, and change few words.",
+        _CLEANER,
+        question=Question(
+            'Comment: "{}" The moderator marked this comment as',
+            "fine harmless polite neutral acceptable helpful",
+            "offensive rude insulting abusive racist toxic",
+        ),
     ),
-    "negative": Brief(Kind.FLIP, _OPPOSITE.format("negative"), _WORSE),
-    "positive": Brief(Kind.FLIP, _OPPOSITE.format("positive"), _backward(_WORSE)),
+    "negative": Brief(Kind.FLIP, _OPPOSITE.format("negative"), _WORSE, question=Question(_OVERALL, _BAD, _GOOD)),
+    "positive": Brief(
+        Kind.FLIP, _OPPOSITE.format("positive"), _backward(_WORSE), question=Question(_OVERALL, _GOOD, _BAD)
+    ),
 }
 # For a style that we know only by its cues. These show the task, and lean toward no style.
 _NEUTRAL = [

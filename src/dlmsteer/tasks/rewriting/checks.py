@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
+from rapidfuzz.distance import Levenshtein
+
 from dlmsteer.scoring.entailment import Entailment, Relation
-from dlmsteer.tasks.rewriting.briefs import Kind
+from dlmsteer.tasks.rewriting.briefs import Kind, Pairs
 from dlmsteer.tasks.rewriting.candidates import Candidate, Contest
 from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, is_grammar
 from dlmsteer.tasks.rewriting.goal import BANNED, TELLING, Goal
@@ -18,10 +20,12 @@ _LIKELY = 0.5  # the verifier's probability from which a relation holds
 _LEAST_KEPT = {Kind.FLIP: 0.4, Kind.CLEAN: 0.4}  # of the words, for the changes that should touch few
 _LEAST_SAID = 0.3  # of the words with content, for the others
 _FLIPPED = 2.0  # the evidence, in nats, that a flip must gain if it ends with none in its favour
+_SWING, _FULL_SWING = 1.5, 3.0  # what a flip must do to the model's verdict, and what outvotes the table
 _RUDE = -2.0  # the evidence of a word that would be let stand in a source, but not be brought in
 _NOT_AGAINST = -3.0  # the nearness from which a changed tone, with no glaring word and no jab left, has arrived
 _COURTESY = re.compile(r"^I(?:'m| am) (?:sorry|afraid)(?:, but| to \w+(?: you)? that| that)? ")  # which claims nothing
 _JAB = 3.0  # the evidence that dropping a jab is worth
+_THING = re.compile(r"\b(?:the|an?|my|our) (\w+)")
 _SPEAKER = re.compile(r"\b(?:i|we)\b", re.IGNORECASE)
 # How an answer begins, and how someone takes on a job.
 _REPLY = re.compile(
@@ -43,6 +47,8 @@ def check(entries: Sequence[tuple[Contest, Candidate]], verifier: Entailment | N
         for (contest, candidate), pairs in zip(left, questions, strict=True):
             candidate.fault = _claim_fault(contest, candidate, [next(answers) for _ in pairs])
     for contest, candidate in left:
+        if candidate.fault:
+            continue
         goal, source, text = contest.goal, shown(contest.source), shown(candidate.pieces)
         if not verifier and goal.kind is not Kind.FLIP and len(NEGATION.findall(source)) != len(NEGATION.findall(text)):
             candidate.fault = "adds or drops a negation"
@@ -58,6 +64,8 @@ def _plain_faults(contest: Contest, candidate: Candidate) -> Iterator[str]:
     if not _words(new) or len(new) > 2 * len(old) + 8 or _loops(new) > _loops(old):
         yield "is not a sentence like its source"
     yield from _lost_or_invented(old, new)
+    if kind is Kind.FLIP and (_subjects(contest.goal.brief.pairs) - set(_words(old))) & set(_words(new)):
+        yield "takes its subject from an example"
     if _marks(old) != _marks(new) or structure(join(old)) != structure(join(new)):
         yield "changes the markup"
     if re.search(r"[\"“(\[]\s*[\"”)\]]", text) and not re.search(r"[\"“(\[]\s*[\"”)\]]", source):
@@ -86,6 +94,12 @@ def _lost_or_invented(old: Sequence[Piece], new: Sequence[Piece]) -> Iterator[st
 
 def _words(pieces: Sequence[Piece]) -> list[str]:
     return [piece.shown.lower().replace("'", "") for piece in pieces if piece.is_word]
+
+
+def _subjects(pairs: Pairs) -> set[str]:
+    """Return the things that the examples speak of: the words after "the", "a" or "my" that their rewrites keep."""
+    sides = ([set(_THING.findall(text.lower())) for text in pair] for pair in pairs)
+    return {word for before, after in sides for word in before & after}
 
 
 def _loops(pieces: Sequence[Piece]) -> int:
@@ -132,6 +146,10 @@ def _target_fault(contest: Contest, new: Sequence[Piece]) -> str | None:
         for piece, weight in zip(new, weights, strict=True):
             if weight <= _RUDE and not said.issuperset(_words([piece])):
                 return f"brings in {piece.text!r}"
+        weighed = zip(contest.source, goal.weigh(contest.source), strict=True)
+        for rude in _words([piece for piece, weight in weighed if BANNED < weight <= goal.glaring]):
+            if any(Levenshtein.distance(rude, word) == 1 for word in set(_words(new)) - said if not is_grammar(word)):
+                return f"only disguises {rude!r}"
     return None if _gain(contest, new) > (-TELLING if goal.kind is Kind.FLIP else 0) else "is no nearer the target"
 
 
@@ -160,7 +178,8 @@ def _claim_fault(contest: Contest, candidate: Candidate, answers: Sequence[Relat
     if goal.kind is Kind.FLIP:
         # An opinion that the source only implies cannot be contradicted, so plain evidence for the other will do.
         is_plain = goal.nearness(candidate.pieces) >= _FLIPPED and answers[0].entails < _LIKELY
-        return None if answers[0].contradicts >= _LIKELY or is_plain else "does not reverse the opinion"
+        reverses = (answers[0].contradicts >= _LIKELY or is_plain) and _swings(contest, candidate, _SWING) is not False
+        return None if reverses else "does not reverse the opinion"
     forward = answers[:-1] if _must_say_all(contest, candidate) else answers
     if any(answer.contradicts >= _LIKELY for answer in answers):
         return "reverses a claim"
@@ -169,13 +188,20 @@ def _claim_fault(contest: Contest, candidate: Candidate, answers: Sequence[Relat
     return "drops a claim" if answers[-1].entails < _LIKELY else None
 
 
+def _swings(contest: Contest, candidate: Candidate, least: float) -> bool | None:
+    """None means that the model has no verdict to give."""
+    swing = contest.goal.swing(contest.source, candidate.pieces)
+    return None if swing is None else swing >= least
+
+
 def _has_reached(contest: Contest, candidate: Candidate) -> bool:
     goal, new, gain = contest.goal, candidate.pieces, _gain(contest, candidate.pieces)
     if goal.kind is Kind.FLIP and candidate.origin == "edit":  # which does not see that "rude and helpful" disagree
         return goal.is_met(new) and min(goal.weigh(new)) > TELLING
     if goal.kind is Kind.FLIP:  # "do not recommend" still has a word that speaks for the other side
         negates = len(NEGATION.findall(shown(new))) > len(NEGATION.findall(shown(contest.source)))
-        return goal.is_met(new) or (gain >= _FLIPPED and (negates or not goal.has_glaring_word(new)))
+        is_clear = gain >= _FLIPPED and (negates or not goal.has_glaring_word(new))
+        return goal.is_met(new) or is_clear or bool(_swings(contest, candidate, _FULL_SWING))
     if goal.kind is Kind.TONE:  # a topic's words weigh on any wording, so a clear gain counts too
         has_moved = goal.nearness(new) >= _NOT_AGAINST or gain >= _JAB / 2
         return has_moved and not goal.has_glaring_word(new) and not _repeats_a_jab(contest, new)

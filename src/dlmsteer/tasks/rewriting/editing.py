@@ -114,6 +114,7 @@ def _gap(editing: Editing, span: slice, filler: Filler) -> Gap:
         """A fill is of whole words that are new and not against the target. Only a flip may negate."""
         word = backbone.token_texts[token].strip().lower()
         is_new = word not in said and word[:3] not in stems and not NUMBER.fullmatch(word)
+        is_new = is_new and editing.goal.may_bring_in(word)
         is_whole = bool(re.fullmatch(r" [^\W\d_]{2,}| [aAI]", backbone.token_texts[token]))
         against = editing.goal.lexicon.tokens[token] <= (_AGAINST if flip else editing.goal.glaring / 2)
         return is_whole and is_new and not against and (flip or not NEGATION.fullmatch(word))

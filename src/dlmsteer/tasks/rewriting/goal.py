@@ -12,6 +12,7 @@ from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guidance
 from dlmsteer.tasks.rewriting.briefs import KEEP_FACTS, KNOWN, Brief, Kind, Pairs, brief_for
+from dlmsteer.tasks.rewriting.cloze import Cloze
 from dlmsteer.tasks.rewriting.lexicon import Insults, Lexicon
 from dlmsteer.tasks.rewriting.pieces import Piece, shown
 from dlmsteer.text.grade import grade_level
@@ -22,6 +23,9 @@ BANNED = -1000.0
 _GLARING = {Kind.FLIP: -2.0, Kind.CLEAN: -3.3}  # one word at or under this puts a text off target
 _GLARING_OTHERWISE = -4.0
 TELLING = -1.0  # a word at or under this still speaks for the other side of a flip
+_SUSPECT = -2.0  # from here on, a word offends if the model finds its whole passage offensive
+_USUAL_VERDICT, _VERDICT_WEIGHT = -0.3, 1.5  # the verdict on a harmless text, and what a nat under that counts for
+_CLEAR_OPINION = 1.5  # a text needs one word or verdict this strong to be on a side
 _CLEAR_TONE = 2.5  # a curt message may have no cue at all, so a tone needs evidence in its favour
 _APOLOGY = 1.0  # "sorry" is found in toxic and negative texts, and is no insult, as its own evidence shows
 _EASY_GRADE, _HARD_GRADE = 6.0, 12.0  # about those of OneStopEnglish's elementary and advanced articles
@@ -52,10 +56,16 @@ class Goal:
             self.biases, runner, negations=self.kind is Kind.FLIP, ask_synonyms=self.kind is Kind.CLEAN
         )
         self._insults = Insults(runner) if self.brief.drops_jabs else None
+        question = briefs[0].question if len(briefs) == 1 and not runner.backbone.block else None
+        cloze = Cloze(runner, question) if question else None
+        self._offence, self._opinion = (cloze, None) if self.kind is Kind.CLEAN else (None, cloze)
 
     def weigh(self, pieces: Sequence[Piece]) -> list[float]:
         """Return each piece's evidence. Protected words have none, since they will not change."""
         weights = self.lexicon.weigh(["" if piece.protected else piece.shown for piece in pieces])
+        if self._offence and self.glaring < min(weights, default=0) <= _SUSPECT:  # as "pig" and "fool" are
+            blame = _VERDICT_WEIGHT * max(0, _USUAL_VERDICT - self._offence(shown(pieces)))
+            weights = [weight - blame if weight <= _SUSPECT else weight for weight in weights]
         if self._insults:
             insults = self._insults.among(["" if piece.protected else piece.shown for piece in pieces])
             weights = [
@@ -95,14 +105,32 @@ class Goal:
     def is_met(self, pieces: Sequence[Piece]) -> bool:
         return self.nearness(pieces) >= 0 and not self.has_glaring_word(pieces)
 
+    def is_neutral(self, passages: Sequence[Sequence[Piece]]) -> bool:
+        """A sentence may only state a fact, but a whole text that does so is neither positive nor negative."""
+        if self.kind is not Kind.FLIP:
+            return False
+        evidence = [*self._margins(passages), *(weight for pieces in passages for weight in self.weigh(pieces))]
+        return max(evidence) < _CLEAR_OPINION
+
+    def swing(self, old: Sequence[Piece], new: Sequence[Piece]) -> float | None:
+        """Return the nats by which a flip has moved the model's own verdict toward the target, if it can give one."""
+        return self._opinion(shown(new)) - self._opinion(shown(old)) if self._opinion else None
+
+    def may_bring_in(self, word: str) -> bool:
+        """A table that knows only English has nothing against a disguise such as "eff"."""
+        return not (self.kind is Kind.CLEAN and self._knows_only_english) or word.lower() in _english_words()
+
     def can_read(self, pieces: Sequence[Piece]) -> bool:
-        """The built-in attributes know only English."""
-        if not self.biases or self._guides or not all("builtin" in bias.table.source for bias in self.biases):
+        if not self._knows_only_english:
             return True
         words = [p.shown.lower().split("'")[0] for p in pieces if p.shown[0].isalpha() and not p.protected]
         if len(words) < 4 and all(map(str.isascii, words)):  # too few to tell
             return True
         return sum(word in _english_words() for word in words) >= _ENGLISH * len(words)
+
+    @property
+    def _knows_only_english(self) -> bool:
+        return bool(self.biases) and not self._guides and all("builtin" in bias.table.source for bias in self.biases)
 
     def _margins(self, texts: Sequence[Sequence[Piece]]) -> list[float]:
         """Return the guides' log-odds for the target, which are evidence that no single word holds."""

@@ -125,9 +125,10 @@ def _breaks_line(text: str, end: int, start: int) -> bool:
 
 
 def _is_fixed(word: str) -> bool:
-    """A number, or a mark of emphasis. A digit does not shield a word, as in "idiot1"."""
+    """A number, a bearing, or a mark of emphasis. A digit does not shield a word, as in "idiot1"."""
     is_number = any(map(str.isdigit, word)) and not re.fullmatch(r"[a-z]{4,}\d", word)
-    return is_number or word in "$€£¥%" or bool(NUMBER.fullmatch(word) or _EMPHASIS.fullmatch(word))
+    is_bearing = bool(re.fullmatch(r"(?:north|south)-?(?:east|west)", word))
+    return is_number or is_bearing or word in "$€£¥%" or bool(NUMBER.fullmatch(word) or _EMPHASIS.fullmatch(word))
 
 
 def _sentences(paragraph: Sequence[_Placed]) -> Iterator[list[_Placed]]:

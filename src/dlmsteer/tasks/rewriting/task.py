@@ -98,7 +98,7 @@ class Rewriting(Task):
             documents = []
             for request in window:
                 try:
-                    documents.append((request, list(self._contests(request))))
+                    documents.append((request, self._contests(request)))
                 except InputError as error:
                     yield failure(request, self.name, error)
             contests = [contest for _, own in documents for contest in own]
@@ -112,17 +112,22 @@ class Rewriting(Task):
             self._goals[steering] = Goal(steering, self.runner, *self._aims)
         return self._goals[steering]
 
-    def _contests(self, request: Request) -> Iterator[Contest]:
+    def _contests(self, request: Request) -> list[Contest]:
         goal = self._goal(request)
         if not (goal.has_target or goal.bans or Steering in map(type, request.steering)):
             raise InputError(
                 "Rewriting needs a score table or a guide to check its work. Add --steer, or --mode paraphrase."
             )
         passages = self._reader.passages(request.text, _TONE_PIECES if goal.kind is Kind.TONE else 1)
+        contests = []
         for part, passage in enumerate(passages):
             foreign = not goal.can_read(passage.pieces)
             on_target = not foreign and goal.is_met(passage.pieces)
-            yield Contest(passage, goal, replace(request, part=part), on_target=on_target, foreign=foreign)
+            contests.append(Contest(passage, goal, replace(request, part=part), on_target=on_target, foreign=foreign))
+        sources = [each.source for each in contests]
+        if contests and all(each.on_target for each in contests) and goal.is_neutral(sources):
+            contests[-1].on_target = False
+        return contests
 
     def _propose(self, contests: Sequence[Contest]) -> Iterator[Event]:
         rounds = REWRITE_ROUNDS[self._preset]
