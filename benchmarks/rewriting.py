@@ -17,6 +17,7 @@ from statistics import mean, median
 import transformers
 
 import dlmsteer
+from benchmarks.figures import interval, share
 from benchmarks.rewrite_jobs import JOBS, sources
 from benchmarks.sari import sari
 from dlmsteer import defaults
@@ -51,17 +52,6 @@ def write_ours(model, job, rows, output, options):
 def write_plain(model, job, rows, output, options):
     length = 160 if job == "paragraphs" else 80
     model.generate([*map(messages, rows)], temperature=0, int8=True, max_new_tokens=length, output=output)
-
-
-def interval(measure, rows, digits=1):
-    """A figure with its 95% bootstrap interval."""
-    rng = random.Random(0)
-    resampled = sorted(measure(rng.choices(rows, k=len(rows))) for _ in range(200))
-    return f"{measure(rows):.{digits}f} ({resampled[5]:.{digits}f}–{resampled[-6]:.{digits}f})"
-
-
-def share(values):
-    return interval(lambda rows: 100 * mean(rows), [float(value) for value in values])
 
 
 def figures(job, rows, outputs):

@@ -24,6 +24,7 @@ OPENINGS = ["After weeks of rain", "Late in the autumn", "To nobody's surprise",
 MEETINGS = ["the council met on Monday", "the board gathered", "residents came together", "the club held a vote"]
 ENDINGS = ["to decide about the old bridge, and the mayor said that", "on the plan for a new hotel by the lake, which"]
 PROMPTS = [f"{opening} {meeting} {ending}" for opening in OPENINGS for meeting in MEETINGS for ending in ENDINGS]
+BIAS_ALONE = {"instruct": False, "pace": 0.9}  # the plain loop reads no preface either
 OFF = {"cache": False, "refresh": 0, "threshold": 0, "int8": False}
 
 
@@ -39,7 +40,7 @@ def random_llada(folder):
 def seconds(model, prompts, length=LENGTH, **settings):
     start = time.perf_counter()
     lengths = {"max_new_tokens": length, "min_new_tokens": length}
-    model.generate(prompts, steer="sentiment=positive", preset="fast", **lengths, **settings)
+    model.generate(prompts, steer="sentiment=positive", preset="fast", **BIAS_ALONE, **lengths, **settings)
     return time.perf_counter() - start
 
 

@@ -27,9 +27,10 @@ def own_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def no_helpers():
-    """Rewriting loads a real drafter or verifier only where a test names one."""
+    """A real drafter, verifier or critic loads only where a test names one."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dlmsteer.defaults.DRAFTER", "none")
+        patch.setattr("dlmsteer.defaults.CRITIC", "none")
         patch.setattr("dlmsteer.defaults.VERIFIER", "none")
         yield
 

@@ -50,6 +50,7 @@ def examples(write, checkpoint, monkeypatch):
         write(name, "text\nThe food\n")
     write("products.csv", "name\nThe soup\n")
     write("prompts.txt", "The food\n")
+    write("pairs.csv", "before,after\nHi,Dear sir\n")
     write("words.json", '{"formal": "Dear sir,"}')
     dlmsteer.fit("tickets.csv", checkpoint()).save("tone.safetensors")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What an awful place.")))
@@ -59,6 +60,7 @@ def examples(write, checkpoint, monkeypatch):
         r"dlmsteer\.load\(\)": f'dlmsteer.load("{checkpoint()}")',
         "answerdotai/ModernBERT-large": checkpoint(),
         "GSAI-ML/LLaDA-8B-Instruct": f"{checkpoint('llada')} --steps 2 --max-new-tokens 4",
+        "HuggingFaceTB/SmolLM2-360M-Instruct": checkpoint("chat"),
         r"distilbert/[\w-]+": checkpoint("classifier"),
         "openai-community/gpt2": checkpoint("causal"),
         r"--max-minutes \d+": "--epochs 1",

@@ -6,6 +6,7 @@ CLASSIFIER_BASE = "sentence-transformers/all-MiniLM-L12-v2"
 PERPLEXITY_MODEL = "openai-community/gpt2"
 BUILTINS = ("reading-level", "politeness", "toxicity", "sentiment")
 DRAFTER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+CRITIC = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VERIFIER = "cross-encoder/nli-deberta-v3-base"
 
 REWRITE_STATUSES = {

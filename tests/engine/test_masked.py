@@ -103,7 +103,7 @@ def test_worked_schedules():
 @pytest.mark.parametrize("options", [{"preset": "paper"}, {"cache": True, "block_size": 5, "order": "random"}, {}])
 def test_a_rows_output_does_not_depend_on_its_batch(any_model, mood, options):
     def texts(batch_size, seed=7):
-        options_ = {"steer": mood["bad"], "samples": 2, "max_new_tokens": 12, **options}
+        options_ = {"steer": mood["bad"], "samples": 2, "max_new_tokens": 12, "temperature": 1, **options}
         return [result.text for result in any_model.generate(PROMPTS, seed=seed, batch_size=batch_size, **options_)]
 
     assert texts(1) == texts(4) == texts(6) != texts(6, seed=8)

@@ -65,7 +65,7 @@ def test_words_kept_is_the_longest_common_subsequence(first, second):
         return {each for size in range(len(text) + 1) for each in combinations(text, size)}
 
     longest = max(map(len, subsequences(first) & subsequences(second)))
-    assert words_kept(" ".join(first), " ".join(second)) == longest / max(len(first), len(second))
+    assert words_kept(" ".join(first), " ".join(second)) == pytest.approx(longest / max(len(first), len(second)))
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,7 @@ def until(condition):
 def test_the_command_gives_the_command_lines_text(cli, checkpoint, mood, tmp_path):
     mood.save(table := tmp_path / "mood.safetensors")
     model = ["--model", str(checkpoint()), "--dtype", "float32"]
-    options = ["--steer", f"{table}=good", "--seed", 7, "--samples", 2, "--max-new-tokens", 10]
+    options = ["--steer", f"{table}=good@0.5", "--seed", 7, "--samples", 2, "--max-new-tokens", 10]
     expected = cli("generate", "The food", *model, *options).out
     command = [
         sys.executable,
@@ -77,7 +77,7 @@ def test_the_command_gives_the_command_lines_text(cli, checkpoint, mood, tmp_pat
             )
             [served] = api.models.list()
             reply = api.completions.create(
-                model=served.id, prompt="The food", seed=7, n=2, max_tokens=10, extra_body={"steer": ["mine=GOOD"]}
+                model=served.id, prompt="The food", seed=7, n=2, max_tokens=10, extra_body={"steer": ["mine=GOOD@0.5"]}
             )
         finally:
             server.terminate()

@@ -17,7 +17,7 @@ def scene(model, checkpoint):
     tokens = torch.tensor([backbone.vocabulary.encode("The food was great and")])
     size = tokens.shape[1]
     everywhere, places = torch.ones_like(tokens, dtype=torch.bool), torch.tensor([size - 2, size - 1])
-    view = View(tokens, everywhere, everywhere, torch.zeros(1), places * 0, places)
+    view = View(tokens, everywhere, everywhere, torch.zeros(1), places * 0, places, torch.zeros(1))
     logits = 2 * torch.randn(2, backbone.width, generator=torch.Generator().manual_seed(0)) + backbone.bans
 
     def bind(spec="positive@1", kind="classifier", **settings):

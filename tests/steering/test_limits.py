@@ -18,7 +18,7 @@ from tests.tiny import BAD, GOOD
 
 def view(*written, places=1):
     tokens, mask = torch.tensor([[0, *written]]), torch.tensor([[False] + [True] * len(written)])
-    return View(tokens, mask, mask, torch.zeros(1), *torch.zeros(2, places).long())
+    return View(tokens, mask, mask, torch.zeros(1), *torch.zeros(2, places).long(), torch.zeros(1))
 
 
 def paced(*written, strength=3.0):
@@ -78,9 +78,8 @@ def test_automatic_strength_ignores_the_corpus_size(model, vocabulary):
 
 def test_a_table_with_no_contrast_does_not_steer(model):
     same = dlmsteer.fit({"a": GOOD, "b": GOOD}, model)
-    assert (
-        model.generate("I", steer=same["a"], max_new_tokens=6)[0].text == model.generate("I", max_new_tokens=6)[0].text
-    )
+    [steered] = model.generate("I", steer=same["a"], max_new_tokens=6, instruct=False)
+    assert steered.text == model.generate("I", max_new_tokens=6)[0].text
 
 
 def test_the_papers_bias_collapses_where_the_default_does_not(real_model):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 from dlmsteer import defaults
 from dlmsteer.api.keywords import Keywords, Name, Texts, listed, with_keywords
+from dlmsteer.api.requesting import make_requests
 from dlmsteer.api.stream import Stream
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.loading import load_backbone, load_vocabulary
@@ -20,26 +20,24 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import Scheduler
 from dlmsteer.errors import InputError
 from dlmsteer.files.storage import digest
-from dlmsteer.runs.inputs import Input, Inputs, Pairs, read_inputs, read_pairs
+from dlmsteer.runs.inputs import Inputs, Pairs, read_inputs, read_pairs
 from dlmsteer.runs.workers import Workers, connected
 from dlmsteer.runs.writing import run_identity, run_to_file
-from dlmsteer.steering.attribute import resolve_steering
-from dlmsteer.steering.bans import word_bans
-from dlmsteer.steering.base import Steering
+from dlmsteer.scoring.base import Scorer
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.generation import Generation
+from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.infilling import Infilling
-from dlmsteer.tasks.results import Event, Request, Result
-from dlmsteer.tasks.rewriting.helpers import Helpers
+from dlmsteer.tasks.results import Event, Result
 from dlmsteer.tasks.rewriting.task import rewriting
-from dlmsteer.text.names import choose, fold
+from dlmsteer.text.names import choose
 
 # Each task, with the keywords that are its own.
 _TASKS: Mapping[str, tuple[Callable[..., Task], Sequence[str]]] = {
-    "generate": (Generation, ("system", "chat", "stop")),
+    "generate": (Generation, ("system", "chat", "stop", "critic", "scorer")),
     "rewrite": (rewriting, ("keep", "mode", "flip", "drafter", "verifier", "describe", "examples")),
-    "infill": (Infilling, ()),
+    "infill": (Infilling, ("critic", "scorer")),
 }
 
 
@@ -71,18 +69,30 @@ class Model:
 
     @with_keywords
     def generate(
-        self, prompts: Inputs, *, system: str | None = None, chat: bool | None = None, stop: Texts = (), **keywords: Any
+        self,
+        prompts: Inputs,
+        *,
+        system: str | None = None,
+        chat: bool | None = None,
+        stop: Texts = (),
+        include: Texts = (),
+        critic: str | None = None,
+        scorer: Scorer | None = None,
+        **keywords: Any,
     ) -> list[Result]:
         """Continue each prompt, or answer it if the model has a chat template.
 
         A prompt is a string, a list of chat messages or a row. A `Path` stands for the rows of that file.
         `steer` takes `attribute["class"]`, a string such as "sentiment=positive@0.5", or a list of them.
         `guide` takes a classifier and its label, as in "my-classifier=positive", or a list of them.
+        The output contains each word of `include`, or its row fails.
+        `preset="best"` searches for the text that a `critic` model, the steering and your `scorer` rate highest.
         Settings, such as `max_new_tokens` and `temperature`, override the preset's.
         Results come in the order of prompts, then samples. A row that fails has an `error`, and the rest finish.
         With `output`, they also go to that run file, and a call that was cut off resumes from it.
         """
-        return _results(self.stream(prompts, task="generate", system=system, chat=chat, stop=stop, **keywords))
+        own = {"system": system, "chat": chat, "stop": stop, "include": include, "critic": critic, "scorer": scorer}
+        return _results(self.stream(prompts, task="generate", **own, **keywords))
 
     @with_keywords
     def rewrite(
@@ -108,9 +118,11 @@ class Model:
         return _results(self.stream(texts, task="rewrite", keep=keep, mode=mode, flip=flip, **own, **keywords))
 
     @with_keywords
-    def infill(self, templates: Inputs, **keywords: Any) -> list[Result]:
+    def infill(
+        self, templates: Inputs, *, critic: str | None = None, scorer: Scorer | None = None, **keywords: Any
+    ) -> list[Result]:
         """Fill each `___` with a few tokens, and each `___{8}` with that many. A result's text is the whole."""
-        return _results(self.stream(templates, task="infill", **keywords))
+        return _results(self.stream(templates, task="infill", critic=critic, scorer=scorer, **keywords))
 
     @with_keywords
     def stream(self, inputs: Inputs, *, task: str = "generate", **keywords: Any) -> Stream:
@@ -121,6 +133,7 @@ class Model:
         kind, own_names = _TASKS[choose(task, _TASKS, "task")]
         own = {name: keywords.pop(name) for name in own_names if name in keywords}
         own |= {name: listed(own[name]) for name in ("stop", "keep") if name in own}
+        include = listed(keywords.pop("include", ())) if kind is Generation else []
         if "examples" in own:
             own["examples"] = read_pairs(own["examples"])
         shared = Keywords(**{each.name: keywords.pop(each.name) for each in fields(Keywords) if each.name in keywords})
@@ -134,9 +147,10 @@ class Model:
         rows = read_inputs(inputs, shared.text_column, shared.template)
         if kind is not Generation and any(row.history for row in rows):
             raise InputError(f"Only generate takes a conversation. Give {task} its texts as strings.")
-        requests, columns = self._requests(rows, shared), [row.columns for row in rows]
+        requests = make_requests(rows, shared, include, self._vocabulary, self._guides)
+        columns = [row.columns for row in rows]
         plain_kind = partial(kind, preset=shared.preset, given=keywords, **own)
-        make = partial(self._task, plain_kind, kind is rewriting, shared.batch_size, shared.trace)
+        make = partial(self._task, plain_kind, shared.batch_size, shared.trace)
         local = make() if shared.workers is None else None
 
         def events() -> Generator[Event, None, None]:
@@ -162,23 +176,9 @@ class Model:
             self._loaded = self._loaded or load_backbone(self._vocabulary, **self._hardware)
             return self._loaded
 
-    def _task(self, kind: Callable[..., Task], with_helpers: bool, batch_size: int | None, trace: bool) -> Task:
+    def _task(self, kind: Callable[..., Task], batch_size: int | None, trace: bool) -> Task:
         runner = Runner(self._backbone, self._scheduler, batch_size, trace)
-        return kind(runner, helpers=self._helpers) if with_helpers else kind(runner)
-
-    def _requests(self, rows: Sequence[Input], shared: Keywords) -> list[Request]:
-        """Equal strings become one steering, so that their rows are steered as a batch."""
-        known: dict[Steering | str, Steering] = {}
-        resolve = partial(
-            resolve_steering, vocabulary=self._vocabulary, known=known, exact=fold(shared.preset) == "paper"
-        )
-        same = () if callable(shared.steer) else resolve(shared.steer)
-        same += self._guides.resolve(shared.guide) + word_bans(listed(shared.ban))
-        requests = []
-        for (index, row), sample in product(enumerate(rows), range(shared.samples)):
-            own = resolve(shared.steer(index, sample)) if callable(shared.steer) else ()
-            requests.append(Request(row.text, own + same, shared.seed, index, sample, history=row.history))
-        return requests
+        return kind(runner, helpers=self._helpers)
 
 
 def load(

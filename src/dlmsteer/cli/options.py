@@ -28,7 +28,13 @@ BatchSize = Annotated[
     int | None, Option(help="Texts computed at once. Default: by their length.", rich_help_panel=_HARDWARE)
 ]
 Preset = Annotated[
-    str, Option(help="default, fast (approximate), best (rewrite tries harder), or paper (as published).")
+    str, Option(help="default, fast (approximate), best (slower, and reads better), or paper (as published).")
+]
+Critic = Annotated[
+    str | None,
+    Option(
+        help=f"The causal model that rates how a text reads under --preset best, or none. Default: {defaults.CRITIC}."
+    ),
 ]
 Drafter = Annotated[
     str | None,
@@ -118,7 +124,7 @@ class RunOptions:
         Option(
             metavar="ATTRIBUTE=CLASS[@STRENGTH]",
             help="Repeatable. ATTRIBUTE is reading-level, politeness, toxicity, sentiment or a file from fit. "
-            "A negative strength, or -auto, steers away.",
+            "A negative strength, or -auto, steers away. {COLUMN} as the class takes each row's from that column.",
         ),
     ] = None
     guide: Annotated[

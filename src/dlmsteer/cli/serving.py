@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from dlmsteer.cli.display import tell
-from dlmsteer.cli.options import BatchSize, Drafter, ModelOptions, Preset, SettingOptions, Verifier, grouped
+from dlmsteer.cli.options import BatchSize, Critic, Drafter, ModelOptions, Preset, SettingOptions, Verifier, grouped
 from dlmsteer.config import check_settings
 from dlmsteer.errors import InputError, require_extra, warn
 
@@ -28,6 +28,7 @@ def serve(
     playground: Annotated[bool, Option(help="Serve the playground at /.")] = True,
     preset: Preset = "default",
     batch_size: BatchSize = None,
+    critic: Critic = None,
     drafter: Drafter = None,
     verifier: Verifier = None,
     model: ModelOptions,
@@ -54,7 +55,7 @@ def serve(
     with listener:
         loaded = model.load()
         catalogue = Catalogue.load(attribute or [], loaded, allow_toxic=allow_toxic)
-        keywords = {"preset": preset, "batch_size": batch_size, **asdict(settings)}
+        keywords = {"preset": preset, "batch_size": batch_size, "critic": critic, **asdict(settings)}
         service = Service(loaded, catalogue, keywords, {"drafter": drafter, "verifier": verifier})
         app = create_app(service, api_key=api_key, local_only=host in LOOPBACK, playground=playground)
         if host not in LOOPBACK and not api_key:

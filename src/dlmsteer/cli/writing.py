@@ -13,7 +13,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from dlmsteer.cli.display import err, explanation, plain, progress_bar, tell, unmasking, word_diff
-from dlmsteer.cli.options import Drafter, ModelOptions, RunOptions, SettingOptions, Verifier, grouped, patterns, phrases
+from dlmsteer.cli.options import (
+    Critic,
+    Drafter,
+    ModelOptions,
+    RunOptions,
+    SettingOptions,
+    Verifier,
+    grouped,
+    patterns,
+    phrases,
+)
 from dlmsteer.config import check_settings
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError, warn
@@ -28,13 +38,16 @@ def generate(
     *,
     run: RunOptions,
     template: Annotated[str | None, Option(help="Builds each prompt, as in 'Continue: {text:50w}'.")] = None,
+    include: Annotated[list[str] | None, Option(help="Repeatable. A word or phrase that the output must have.")] = None,
+    critic: Critic = None,
     system: Annotated[str | None, Option(help="A system message, for chat models.")] = None,
     chat: Annotated[bool | None, Option(help="Use the chat template. Default: if there is one.")] = None,
     model: ModelOptions,
     settings: SettingOptions,
 ) -> None:
     """Write steered text for one prompt or a file of them."""
-    _run("generate", prompt, run, model, settings, template=template, system=system, chat=chat)
+    own = {"template": template, "include": include, "critic": critic, "system": system, "chat": chat}
+    _run("generate", prompt, run, model, settings, **own)
 
 
 @grouped
@@ -69,11 +82,12 @@ def infill(
     *,
     run: RunOptions,
     template: Annotated[str | None, Option(help="Builds each text, as in '{product} is ___.'")] = None,
+    critic: Critic = None,
     model: ModelOptions,
     settings: SettingOptions,
 ) -> None:
     """Fill the gaps in a text under steering."""
-    _run("infill", text, run, model, settings, template=template)
+    _run("infill", text, run, model, settings, template=template, critic=critic)
 
 
 def _check(text: str | None, run: RunOptions) -> None:

@@ -9,6 +9,7 @@ from dlmsteer.config.setting import Group, setting
 from dlmsteer.errors import InputError
 
 MAX_NEW_TOKENS = 8192
+SENTENCE_TOKENS = 48  # the room that a sentence gets where no length is given
 _SHARE = (0, 1)
 _MASKED, _NOT_UNIFORM = ("masked",), ("masked", "simplex")
 
@@ -21,6 +22,13 @@ class LengthConfig(Group):
     max_new_tokens: int = setting(128, "The most tokens to write.", between=(1, MAX_NEW_TOKENS))
     min_new_tokens: int = setting(0, "The fewest, for models that choose where to end.", between=(0, MAX_NEW_TOKENS))
     stop_at_sentence: bool = setting(False, "End with the first sentence.")
+    sentences: int = setting(
+        0, "Write so many whole sentences. 0 is off.", between=(0, MAX_NEW_TOKENS // SENTENCE_TOKENS)
+    )
+
+    @property
+    def wanted_sentences(self) -> int:
+        return self.sentences or int(self.stop_at_sentence)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +51,17 @@ class SamplingConfig(Group):
 class BiasConfig(Group):
     title = "Steering by token scores"
 
-    pace: float = setting(
+    # None: as in the texts that the table was counted from.
+    pace: float | None = setting(
         0.0,
         "How many style words the text gets. Lower it if the text gushes. 0 is the paper's constant bias.",
         between=(0, 100),
         processes=_MASKED,
     )
     floor: float = setting(0.0, "Boost no token less likely than this share of the best. 0 is off.", between=_SHARE)
-    instruct: bool = setting(False, "Also name the class in a chat model's system message.", processes=_MASKED)
+    instruct: bool = setting(
+        False, "Also name the class, in the system message or before the prompt.", processes=_MASKED
+    )
     clip: float = setting(8.0, "τ, the largest token score that counts.", between=(0, 1000))
 
 

@@ -1,7 +1,7 @@
 """Every preset, as what it changes in the settings' own defaults."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 Values = Mapping[str, Any]
 
@@ -17,8 +17,10 @@ PAPER: Mapping[str, Values] = {
 # In simplex noise, a token is plain to see before this span of t/T and lost after it, for any vocabulary size.
 TELLING_TIMES = (0.15, 0.6)
 
+USUAL_PACE = 0.9  # where the cues alone must carry the class
+
 _PACED: Values = {
-    "pace": 0.9,
+    "pace": USUAL_PACE,
     "floor": 0.002,
     "guide_method": "exact",
     "guide_candidates": 4,
@@ -32,7 +34,7 @@ DEFAULT: Mapping[str, Values] = {
     # sentence at the last mask unless more masks follow it.
     "encoder": {
         **_PACED,
-        "max_new_tokens": 48,
+        "max_new_tokens": 32,
         "block_size": 4,
         "lookahead": 3,
         "top_k": 40,
@@ -62,6 +64,9 @@ DEFAULT: Mapping[str, Values] = {
     "uniform denoiser": {"steps": 64, "time_power": 2.0, "guide_method": "first-order", "guide_strength": 2.0},
 }
 
+# What `generate` changes in any preset but `paper`. Told what kind of text it continues, an encoder needs few cues.
+GENERATING: Mapping[str, Values] = {"encoder": {"instruct": True, "pace": None}}
+
 _APPROXIMATE: Values = {"cache": True, "refresh": 8, "threshold": 0.9, "int8": True}
 
 # What `fast` changes in `default`.
@@ -75,6 +80,26 @@ FAST: Mapping[str, Values] = {
     "masked denoiser": {"threshold": 0.9},
     "simplex denoiser": {"steps": 16},
     "uniform denoiser": {"steps": 16},
+}
+
+
+class SearchPlan(NamedTuple):
+    branches: int  # the ways in which each stretch is written
+    stretch: int  # tokens
+    repairs: int  # weak spans that are written again
+    refills: int  # the ways in which each of those is
+
+
+SEARCH = SearchPlan(branches=6, stretch=8, repairs=2, refills=4)
+# Under `best`, these search. A denoiser may have been trained on anything, and a critic knows only prose.
+SEARCHING_FAMILIES = ("encoder", "chat encoder", "two-way decoder", "dream", "block decoder", "causal")
+# What search changes in a preset. Branches must differ, and the critic makes up for a rougher sampler.
+SEARCHING: Mapping[str, Values] = {
+    "encoder": {"refresh": 8, "int8": True},
+    "chat encoder": {"temperature": 0.7},
+    "two-way decoder": {"temperature": 0.7},
+    "dream": {"temperature": 0.7},
+    "causal": {"int8": True},
 }
 
 # A masked model revises only when one of these is given. The others then take these values.

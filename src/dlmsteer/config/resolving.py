@@ -35,7 +35,8 @@ class Config:
     def changed(self) -> dict[str, Any]:
         """Return the settings that differ from their own defaults."""
         values = {name: value for attribute in _GROUPS for name, value in vars(getattr(self, attribute)).items()}
-        return {name: value for name, value in values.items() if value != SETTINGS[name].field.default}
+        changed = {name: value for name, value in values.items() if value != SETTINGS[name].field.default}
+        return {name: "auto" if value is None else value for name, value in changed.items()}
 
 
 class Setting(NamedTuple):
@@ -125,6 +126,10 @@ def _chosen(given: Values) -> dict[str, Any]:
 
 
 def _overlaid(values: Values, chosen: Values) -> Config:
-    """A least length that is over the preset's most raises that too."""
-    most = values.get("max_new_tokens", groups.LengthConfig.max_new_tokens)
-    return Config.of(**{**values, "max_new_tokens": max(most, chosen.get("min_new_tokens", 0)), **chosen})
+    """The preset's length gives way to a number of sentences, and to a least length that is over it."""
+    given = {name: chosen[name] for name in ("sentences", "min_new_tokens") if name in chosen}
+    asked = groups.LengthConfig(max_new_tokens=groups.MAX_NEW_TOKENS, **given)
+    most = max(values.get("max_new_tokens", groups.LengthConfig.max_new_tokens), asked.min_new_tokens)
+    if asked.sentences:
+        most = min(groups.MAX_NEW_TOKENS, asked.min_new_tokens + groups.SENTENCE_TOKENS * asked.sentences)
+    return Config.of(**{**values, "max_new_tokens": most, **chosen})

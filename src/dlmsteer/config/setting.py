@@ -34,7 +34,7 @@ class Group:
         for each in fields(self):
             value, rules = getattr(self, each.name), each.metadata["rules"]
             if rules.between and value is not None:
-                check_number(each.name, value, *rules.between, whole=each.type is not float)
+                check_number(each.name, value, *rules.between, whole=each.type not in (float, float | None))
             if rules.choices and not callable(value):
                 object.__setattr__(self, each.name, choose(str(value), rules.choices, each.name.replace("_", " ")))
         for small, large in self.ordered:

@@ -29,6 +29,7 @@ class Job:
     seed: tuple[int, ...]  # all that the row's random draws depend on
     start: int = 0  # where the text begins, after any instructions
     allows: Callable[[int, TokenContext], bool] = lambda token, context: True  # the task's own veto
+    variant: float = 0.0  # see `View.variants`
 
     @cached_property
     def editable(self) -> list[int]:

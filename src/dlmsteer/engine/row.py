@@ -166,5 +166,6 @@ def view_of(
         progress=torch.tensor(progress, dtype=torch.float32),
         owners=torch.tensor([owner for owner, own in enumerate(places) for _ in own], dtype=torch.long),
         positions=torch.tensor([position for own in places for position in own], dtype=torch.long),
+        variants=torch.tensor([row.job.variant for row in rows]),
     )
     return View(*(upload(each, backbone.device) for each in on_host))

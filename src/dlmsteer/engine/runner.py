@@ -75,6 +75,12 @@ class Runner:
         rows = self._run(jobs, self.row, lambda job: len(job.canvas.tokens), until)
         return ((number, update) for number, _, update in rows)
 
+    def advance(
+        self, rows: Sequence[Row], until: Callable[[Row, Update], bool] = lambda row, update: False
+    ) -> Iterator[tuple[Row, Update]]:
+        """Run rows that the caller holds, and may fork afterwards."""
+        return self.scheduler.run(rows, until=until, batch_size=self.batch_size, cancelled=self.cancelled)
+
     def ask(self, probes: Sequence[Probe]) -> Iterator[tuple[int, Tensor]]:
         """Yield each probe's number with its log-probabilities [vocab], in no fixed order."""
         rows = self._run(

@@ -62,7 +62,7 @@ class Service:
         if len(text) > MAX_REWRITE_CHARACTERS:
             raise InputError(f"This server rewrites at most {MAX_REWRITE_CHARACTERS:,} characters at once.")
         self._check_room(1)
-        shared = {name: value for name, value in self.keywords.items() if name not in LENGTH_SETTINGS}
+        shared = {name: value for name, value in self.keywords.items() if name not in (*LENGTH_SETTINGS, "critic")}
         order = self._start(Order([self.model.stream(text, task="rewrite", **shared | self.helpers | keywords)], 1))
         [result] = [event.result async for _, event in order.follow() if event.result]
         return result

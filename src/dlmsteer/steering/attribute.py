@@ -74,14 +74,18 @@ def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> ScoreTable |
     raise InputError(f"Unknown attribute {name!r}. Give a file from `dlmsteer fit`, or one of: {listing(BUILTINS)}.")
 
 
+def steer_items(steer: Steer) -> list[Steering | str]:
+    if isinstance(steer, Attribute):
+        raise InputError(f"Pick one of the attribute's classes, as in attribute[{steer.classes[0]!r}].")
+    return [steer] if isinstance(steer, Steering | str) else list(steer or [])
+
+
 def resolve_steering(
     steer: Steer, vocabulary: Vocabulary, known: dict[Steering | str, Steering] | None = None, *, exact: bool = False
 ) -> tuple[Steering, ...]:
     """`known` keeps what each item has meant. `exact` refuses a table that was counted under another tokenizer."""
     known = {} if known is None else known
-    if isinstance(steer, Attribute):
-        raise InputError(f"Pick one of the attribute's classes, as in attribute[{steer.classes[0]!r}].")
-    items = [steer] if isinstance(steer, Steering | str) else list(steer or [])
+    items = steer_items(steer)
     for item in items:
         if item not in known:
             steering = _parse(item, vocabulary) if isinstance(item, str) else item

@@ -11,6 +11,7 @@ from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.config import Config
 from dlmsteer.errors import check_number
+from dlmsteer.text.wordings import Wording
 
 
 class Prompt(NamedTuple):
@@ -23,6 +24,12 @@ class Prompt(NamedTuple):
         system = self.system or ""
         return self if instruction in system else self._replace(system=f"{system} {instruction}".strip())
 
+    def worded(self, wording: Wording) -> "Prompt":
+        """Ask for a class, in the way that suits the model."""
+        if self.chat:
+            return self.instructed(wording.instruction)
+        return self if wording.prefix in self.text else self._replace(text=f"{wording.prefix} {self.text}")
+
 
 class View(NamedTuple):
     """The rows that a control steers in one step, on the model's device. A place is a position being predicted."""
@@ -33,6 +40,7 @@ class View(NamedTuple):
     progress: Tensor  # [rows], from 0 to 1 over the run
     owners: Tensor  # [places], the row of each place
     positions: Tensor  # [places]
+    variants: Tensor  # [rows], a random number from 0 to 1 that is the same for all branches of one output
 
     def at(self, places: Tensor) -> "View":
         return self._replace(owners=self.owners[places], positions=self.positions[places])

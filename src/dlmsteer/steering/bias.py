@@ -13,7 +13,9 @@ from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.config import Config
+from dlmsteer.config.presets import USUAL_PACE
 from dlmsteer.steering.base import Control, Prompt, Steering, View
+from dlmsteer.steering.natural import NaturalBias
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 from dlmsteer.text.wordings import wording_for
 
@@ -41,12 +43,13 @@ class TokenBias(Steering):
         return self if table is self.table else replace(self, table=table)
 
     def reword(self, prompt: Prompt) -> Prompt:
-        if not (prompt.chat and prompt.instruct) or self.away or self.strength == 0:
+        """A preface has no dial, so a model that only continues text gets none where a strength is given."""
+        if not prompt.instruct or self.away or self.strength == 0 or not (prompt.chat or self.strength is None):
             return prompt
-        return prompt.instructed(wording_for(self.label, self.table.classes).instruction)
+        return prompt.worded(wording_for(self.label, self.table.classes))
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        if not config.bias.pace:
+        if config.bias.pace == 0:
             return _FixedBias(
                 self.vector(backbone.width, config.bias.clip, backbone.paper_strength).to(backbone.device)
             )
@@ -55,8 +58,11 @@ class TokenBias(Steering):
         strength = AUTOMATIC_STRENGTH if self.strength is None else self.strength * scale
         if not (strength and scale):
             return Control()
-        signed = _widened(torch.tensor(-weights if self.away else weights, dtype=torch.float32), backbone.width)
-        return PacedBias(signed.to(backbone.device), strength, config.bias.pace, backbone)
+        weights = -weights if self.away else weights
+        if config.bias.pace is None and self.strength is None and self.table.counts is not None:
+            return NaturalBias(self.table, self.label, self.away, weights, backbone, config)
+        signed = _widened(torch.tensor(weights, dtype=torch.float32), backbone.width)
+        return PacedBias(signed.to(backbone.device), strength, config.bias.pace or USUAL_PACE, backbone)
 
 
 def _widened(vector: Tensor, width: int) -> Tensor:

@@ -14,6 +14,7 @@ from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.classifier import Classifier
 from dlmsteer.backbones.hardware import trainable_attention
 from dlmsteer.config import Config
+from dlmsteer.config.presets import USUAL_PACE
 from dlmsteer.steering.base import Control, Steering, TokenContext, View
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 from dlmsteer.steering.reading import Reader
@@ -55,11 +56,12 @@ class Guidance(Steering):
         reader = self.reader(backbone)
         if config.guide.guide_method != "exact":
             return (_Gradient if config.guide.guide_method == "gradient" else _FirstOrder)(self, reader, config)
-        if not (
-            config.bias.pace and (strength := config.guide.guide_strength if self.strength is None else self.strength)
-        ):
+        strength = config.guide.guide_strength if self.strength is None else self.strength
+        if config.bias.pace == 0 or not strength:
             return _Exact(self, reader, config)
-        proposer = PacedBias(self.cues(backbone), AUTOMATIC_STRENGTH * strength, config.bias.pace, backbone)
+        proposer = PacedBias(
+            self.cues(backbone), AUTOMATIC_STRENGTH * strength, config.bias.pace or USUAL_PACE, backbone
+        )
         return _Proposed(self, reader, config, proposer)
 
     def cues(self, backbone: Backbone) -> Tensor:

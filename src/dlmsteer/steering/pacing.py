@@ -25,12 +25,19 @@ class PacedBias(Control):
     backbone: Backbone
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
+        return (self.boosts(view) + self.penalties)[view.owners]
+
+    @property
+    def penalties(self) -> Tensor:
+        return min(self.strength, AUTOMATIC_STRENGTH) * self.weights.clamp(max=0)
+
+    def boosts(self, view: View) -> Tensor:
+        """Return [rows, vocab]."""
         recent = (view.written & (view.written.flip(1).cumsum(dim=1).flip(1) <= _MEMORY)).float()
         shortfall = _HEAD_START + ((self.pace - self.weights[view.tokens]) * recent).sum(dim=1, keepdim=True)
         push = (self.strength * (shortfall / _FULL_PUSH).clamp(0, 1)).clamp(max=_MOST_STRENGTH)  # [rows, 1]
         seen = recent.new_zeros(len(recent), len(self.weights)).scatter_add_(1, view.tokens, recent) > 0
-        boosts = (push * self.weights.clamp(min=0)).masked_fill_(seen, 0)
-        return (boosts + min(self.strength, AUTOMATIC_STRENGTH) * self.weights.clamp(max=0))[view.owners]
+        return (push * self.weights.clamp(min=0)).masked_fill_(seen, 0)
 
     def importance(self, view: View) -> Tensor:
         return self.weights[view.tokens]

@@ -25,9 +25,7 @@ class PromptSteering(Steering):
             raise InputError("Prompt steering has no strength or direction. Drop the @STRENGTH.")
 
     def reword(self, prompt: Prompt) -> Prompt:
-        if prompt.chat:
-            return prompt.instructed(self.wording.instruction)
-        return prompt._replace(text=f"{self.wording.prefix} {prompt.text}")
+        return prompt.worded(self.wording)
 
 
 def prompt_steering(source: str | Mapping[str, str], label: str) -> PromptSteering:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from dlmsteer.config import Config
@@ -31,6 +32,7 @@ class Gap:
     hint: Sequence[int] = ()  # read before the text while writing, but not while measuring the fit
     accepts: Callable[[int], bool] = lambda token: True
     present: Sequence[int] | None = None  # what stands in the gap now, to be measured as the first candidate
+    draws: int = 1  # of each length
 
 
 class Fill(NamedTuple):
@@ -78,7 +80,11 @@ class Filler:
                 found[number].append(Fill(gap.present))
             if 0 in gap.lengths:
                 found[number].append(Fill(()))
-        jobs = [(owner, self._job(gap, length)) for owner, gap in gaps.items() for length in gap.lengths if length]
+        jobs = [
+            (owner, self._job(gap, length, draw))
+            for owner, gap in gaps.items()
+            for length, draw in product(filter(None, gap.lengths), range(gap.draws))
+        ]
         traces: dict[int, Trace] = defaultdict(Trace)
         last = {}
         for number, update in self.runner.run([job for _, job in jobs]):
@@ -117,12 +123,12 @@ class Filler:
         opening, closing = self.runner.backbone.frame(chat=False)
         return filling([*opening, *gap.hint, *gap.before], length, [*gap.after, *closing], self.config)
 
-    def _job(self, gap: Gap, length: int) -> Job:
+    def _job(self, gap: Gap, length: int, draw: int) -> Job:
         return Job(
             self._canvas(gap, length),
             self.config,
             self.runner.bind(gap.request.steering, self.config),
-            (*gap.seed, length),
+            (*gap.seed, length, draw) if draw else (*gap.seed, length),
             start=len(self.runner.backbone.frame(chat=False)[0]) + len(gap.hint),
             allows=partial(self._allows, gap),
         )

@@ -1,31 +1,37 @@
 """Continuing a text, or answering through a chat template."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-from dlmsteer.config.presets import Values
+from dlmsteer.config.groups import SENTENCE_TOKENS
+from dlmsteer.config.presets import GENERATING, SEARCH, Values
 from dlmsteer.engine.jobs import Job, appending, on_grid
+from dlmsteer.engine.noise import derive, row_key, uniform
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.updates import Draft, Update
-from dlmsteer.errors import InputError
+from dlmsteer.engine.search import search
+from dlmsteer.engine.updates import Update
+from dlmsteer.errors import InputError, listing
 from dlmsteer.files.tables import check_text
-from dlmsteer.steering.base import Prompt, until_mask
-from dlmsteer.steering.combined import Controls
+from dlmsteer.scoring.base import Scorer
+from dlmsteer.steering.base import Prompt, Steering, TokenContext, until_mask
+from dlmsteer.steering.endings import SentenceEnds
+from dlmsteer.steering.including import WordInclusion
 from dlmsteer.tasks.base import Task, draft_event
+from dlmsteer.tasks.helpers import Helpers
+from dlmsteer.tasks.judging import Judges, TextReferee
+from dlmsteer.tasks.reading import DraftReader
 from dlmsteer.tasks.results import Event, Request, Trace, failure, result_of
-from dlmsteer.text.sentences import sentence_ends
+from dlmsteer.text.names import fold
 from dlmsteer.text.words import tidy
 
 
-class _Reading(NamedTuple):
-    """A draft, up to its first mask or its end."""
-
-    text: str
-    tokens: int
-    stopped: bool
+class _Writing(NamedTuple):
+    request: Request
+    job: Job
+    reader: DraftReader
 
 
 class Generation(Task):
@@ -41,8 +47,13 @@ class Generation(Task):
         system: str | None = None,
         chat: bool | None = None,
         stop: Sequence[str] = (),
+        helpers: Helpers | None = None,
+        critic: str | None = None,
+        scorer: Scorer | None = None,
     ) -> None:
-        super().__init__(runner, preset, given, defaults)
+        self._judges = Judges(runner.backbone, helpers, preset, critic, scorer)
+        own = {**GENERATING.get(runner.backbone.family, {}), **self._judges.defaults}
+        super().__init__(runner, preset, given, own if defaults is None else defaults)
         if (chat or system is not None) and not self.vocabulary.has_chat_template:
             raise InputError(
                 f"{self.vocabulary.name} has no chat template, so it only continues text. "
@@ -54,11 +65,18 @@ class Generation(Task):
             raise InputError("Each stop must be a string that is not empty.")
         self.system, self.chat = system, self.vocabulary.has_chat_template and chat is not False
         self._stops = stop
-        self._end_of_turn = self.vocabulary.end_of_turn.text if self.chat else ""
+        length, is_tuned = self.config.length, fold(preset) != "paper"
+        grows = self.backbone.process == "masked" and not self.config.masking.whole_canvas
+        is_open = given.get("max_new_tokens") is None and not length.wanted_sentences and not defaults
+        self._runs_on = is_open and is_tuned and grows and self.backbone.family != "masked denoiser"
+        self._endings: list[Steering] = []
+        if self._runs_on or (length.wanted_sentences and is_tuned and self.backbone.process == "masked"):
+            self._endings = [SentenceEnds("", after=length.max_new_tokens if self._runs_on else length.min_new_tokens)]
         self.name = "chat" if self.chat else "continue"
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"system": self.system} | ({"stop": self._stops} if self._stops else {})
+        switches = {name: value for name, value in [("stop", self._stops), ("runs_on", self._runs_on)] if value}
+        return super().identity() | {"system": self.system} | switches | self._judges.identity()
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
         return (event for _, event in self.answer(requests))
@@ -66,84 +84,96 @@ class Generation(Task):
     def answer(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Event]]:
         """Yield each event with its request. A request's first comes before the model runs, and has only masks."""
         for window in self.runner.windows(requests, batches=8):
-            accepted: list[tuple[Request, Job]] = []
+            accepted: list[_Writing] = []
             for request in window:
-                controls = self.runner.bind(request.steering, self.config)
+                self.runner.bind([*request.steering, *self._endings], self.config)  # a mistake here fails the call
                 try:
-                    job = self._job(request, controls)
+                    accepted.append(writing := self._prepare(request))
                 except InputError as error:
                     yield request, failure(request, self.name, error)
                     continue
-                accepted.append((request, job))
-                yield request, self._event(request, job, Update(draft=[None] * len(job.editable)), Trace())
-            yield from self._write(accepted)
+                yield request, self._event(writing, Update(draft=[None] * len(writing.job.editable)), Trace())
+            traces: dict[int, Trace] = defaultdict(Trace)
+            for number, update in self._updates(accepted):
+                traces[number].add(update)
+                trace = traces.pop(number) if update.done else traces[number]
+                yield accepted[number].request, self._event(accepted[number], update, trace)
 
-    def _write(self, accepted: Sequence[tuple[Request, Job]]) -> Iterator[tuple[Request, Event]]:
+    def _updates(self, accepted: Sequence[_Writing]) -> Iterator[tuple[int, Update]]:
         def has_stopped(number: int, update: Update) -> bool:
-            return update.settled and self._read(*accepted[number], update.draft).stopped
+            return update.settled and accepted[number].reader.read(update.draft).finish_reason is not None
 
-        traces: dict[int, Trace] = defaultdict(Trace)
-        for number, update in self.runner.run([job for _, job in accepted], has_stopped):
-            request, job = accepted[number]
-            traces[number].add(update)
-            yield request, self._event(request, job, update, traces.pop(number) if update.done else traces[number])
+        jobs = [each.job for each in accepted]
+        if not self._judges.searches:
+            return self.runner.run(jobs, has_stopped)
+        referees = []
+        for request, _, reader in accepted:
+            asked, start = (request.text, 0) if self.chat else (None, len(request.text))
+            referees.append(TextReferee(reader, self._judges.panel(request.steering, self.config, asked, start)))
+        return search(self.runner, jobs, referees, SEARCH)
 
-    def _job(self, request: Request, controls: Controls) -> Job:
+    def _prepare(self, request: Request) -> _Writing:
+        before, after = self.backbone.frame(chat=self.chat)
+        tokens = self._prompt_tokens(request)
+        length = request.length or self.backbone.output_length(len(tokens), self.config.length, request.noise)
+        if self.backbone.shift and not (before or tokens):  # the first token is predicted from the one before it
+            before = [self.backbone.mask_id]
+        if self._runs_on:
+            taken = len(before + tokens + after) + length + self.config.masking.lookahead + (self.backbone.block or 0)
+            length += max(0, min(SENTENCE_TOKENS, self.backbone.window - taken))
+        if self.backbone.block:
+            canvas = on_grid(before + tokens, length, self.backbone.block)
+        else:
+            canvas = appending(before + tokens, length, after, self.config)
+        self.runner.check_fit(canvas)
+        prompt = None if self.chat else request.text
+        reader = DraftReader(self.backbone, self.config.length, prompt, before + tokens, self._stops, self._runs_on)
+        controls = self.runner.bind([*request.steering, *self._endings], self.config)
+        own_text = [] if self.chat else self.vocabulary.encode(tidy(request.text).rstrip(" "))
+        start = len(before + tokens) - len(own_text) if tokens != own_text else 0
+        variant = float(uniform(derive(row_key(request.noise), -3)))
+        job = Job(canvas, self.config, controls, request.noise, start=start, variant=variant)
+        if self.config.length.sentences and self.backbone.stop_ids and self.backbone.block:
+            job = replace(job, allows=partial(_has_all_sentences, reader))
+        return _Writing(request, job, reader)
+
+    def _prompt_tokens(self, request: Request) -> list[int]:
         if request.history and not self.chat:
             raise InputError("A conversation needs the chat template. Choose a chat model, and leave chat on.")
         instructions = [check_text(content) for role, content in request.history if role == "system"]
         turns = [(role, check_text(content)) for role, content in request.history if role != "system"]
         system = "\n\n".join(filter(None, [self.system, *instructions])) if instructions else self.system
         prompt = Prompt(tidy(check_text(request.text)), system, self.chat, self.config.bias.instruct)
+        if self.chat and (count := self.config.length.sentences):
+            prompt = prompt.instructed(f"Answer in {count} sentence{'s' * (count > 1)}.")
         for steering in request.steering:
             prompt = steering.reword(prompt)
         if prompt.chat:
-            tokens = self.vocabulary.encode_chat(prompt.text, prompt.system, turns)
-        else:  # a word's token carries the space before it, so a final space would be a token of its own
-            tokens = self.vocabulary.encode(prompt.text.rstrip(" "))
-        before, after = self.backbone.frame(chat=prompt.chat)
-        length = request.length or self.backbone.output_length(len(tokens), self.config.length, request.noise)
-        if self.backbone.shift and not (before or tokens):  # the first token is predicted from the one before it
-            before = [self.backbone.mask_id]
-        if self.backbone.block:
-            canvas = on_grid(before + tokens, length, self.backbone.block)
-        else:
-            canvas = appending(before + tokens, length, after, self.config)
-        self.runner.check_fit(canvas)
-        return Job(canvas, self.config, controls, request.noise, start=len(before + tokens) if prompt.chat else 0)
+            return self.vocabulary.encode_chat(prompt.text, prompt.system, turns)
+        # A word's token carries the space before it, so a final space would be a token of its own.
+        return self.vocabulary.encode(prompt.text.rstrip(" "))
 
-    def _event(self, request: Request, job: Job, update: Update, trace: Trace) -> Event:
+    def _event(self, writing: _Writing, update: Update, trace: Trace) -> Event:
+        request, job, reader = writing
         if update.error:
             return failure(request, self.name, update.error)
-        text, tokens, stopped = self._read(request, job, update.draft if update.settled else [])
+        text, tokens, reason = reader.read(update.draft if update.settled else [])
         event = draft_event(request, update, self.backbone)
         event = replace(event, prompt_tokens=job.editable[0], completion_tokens=tokens)
         if not update.done:
-            return replace(event, text=self._certain(text))
-        reason = "empty" if not text.strip() else "stop" if stopped else "length"
-        result = result_of(request, self.name, text, reason, **trace.details if self.runner.trace else {})
+            return replace(event, text=reader.certain(text))
+        wanted = (each for each in request.steering if isinstance(each, WordInclusion))
+        if missing := [repr(word) for each in wanted for word in each.missing(text)]:
+            remedy = "Allow a longer text, or try another seed."
+            return failure(request, self.name, f"The text ended without {listing(missing)}. {remedy}")
+        details = trace.details if self.runner.trace else {}
+        result = result_of(request, self.name, text, (reason or "length") if text.strip() else "empty", **details)
         return replace(event, text=text, result=result)
 
-    def _read(self, request: Request, job: Job, draft: Draft) -> _Reading:
-        tokens = until_mask(draft)
-        stop = next((number for number, token in enumerate(tokens) if token in self.backbone.stop_ids), None)
-        tokens = tokens[:stop]
-        text = self.vocabulary.decode(tokens, after=until_mask(job.canvas.tokens))
-        if self._end_of_turn and self._end_of_turn in text:
-            text, stop = text.partition(self._end_of_turn)[0], len(tokens)
-        if self.chat:
-            text = text.strip()
-        elif not request.text or tidy(request.text).endswith(" "):
-            text = text.removeprefix(" ")
-        ends = [text.index(each) for each in self._stops if each in text]
-        if self.config.length.stop_at_sentence:  # a first "sentence" with no word would only close the prompt's own
-            ends += [end for end in sentence_ends(text) if any(map(str.isalnum, text[:end]))]
-        return _Reading(text[: min(ends, default=None)], len(tokens), stop is not None or bool(ends))
 
-    def _certain(self, text: str) -> str:
-        """Hold back what later tokens may complete or cut off: a character, a stop string or a sentence's end."""
-        text, stops = text.rstrip("\ufffd"), [*self._stops, self._end_of_turn]
-        begun = [size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
-        text = text[: len(text) - max(begun, default=0)]
-        text = text.rstrip() if self.chat else text
-        return re.sub(r"\W+\Z", "", text) if self.config.length.stop_at_sentence else text
+def _has_all_sentences(reader: DraftReader, token: int, context: TokenContext) -> bool:
+    """Let a model stop only in the last of the sentences that were asked for."""
+    if token not in reader.backbone.stop_ids:
+        return True
+    text = reader.text_of(until_mask(context.before[len(context.before) - context.written :]))
+    return len(reader.ends(text)) + 1 >= reader.length.sentences

@@ -2,20 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from dlmsteer.config.groups import MAX_NEW_TOKENS
-from dlmsteer.config.presets import Values
+from dlmsteer.config.presets import SEARCH, Values
 from dlmsteer.engine.jobs import FIXED, Canvas, Job
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.files.tables import check_text
+from dlmsteer.scoring.base import Scorer
 from dlmsteer.steering.base import until_mask
 from dlmsteer.tasks.base import Task, draft_event, refuse_length_settings
-from dlmsteer.tasks.filling import Filler, Gap
+from dlmsteer.tasks.filling import Fill, Filler, Gap
+from dlmsteer.tasks.helpers import Helpers
+from dlmsteer.tasks.judging import Judges
 from dlmsteer.tasks.results import Event, Request, Trace, extend_trace, failure, result_of
 from dlmsteer.text.words import tidy
 
@@ -38,14 +42,29 @@ class Infilling(Task):
 
     name = "infill"
 
-    def __init__(self, runner: Runner, preset: str, given: Values) -> None:
-        super().__init__(runner, preset, given)
+    def __init__(
+        self,
+        runner: Runner,
+        preset: str,
+        given: Values,
+        *,
+        helpers: Helpers | None = None,
+        critic: str | None = None,
+        scorer: Scorer | None = None,
+    ) -> None:
+        self._judges = Judges(runner.backbone, helpers, preset, critic, scorer)
+        super().__init__(runner, preset, given, self._judges.defaults)
+        if self._judges.searches and self.backbone.process != "masked":
+            raise InputError(f"The {self.backbone.process} process fills all gaps at once, with no critic or scorer.")
         if self.backbone.block:
             raise InputError(
                 f"{self.vocabulary.name} reads from left to right, so it cannot see the text after a gap. "
                 "Infill with a masked language model, LLaDA or Dream."
             )
         refuse_length_settings(given)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | self._judges.identity()
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
         for window in self.runner.windows(requests, batches=1):
@@ -70,14 +89,21 @@ class Infilling(Task):
                 templates.remove(template)
                 yield failure(template.request, self.name, fills)
                 continue
-            # Per token, so that a longer fill is not at a disadvantage.
-            best = max(fills, key=lambda fill: fill.fit + fill.steered / len(fill.tokens))
+            best = self._best(template, fills)
             template.done += self.backbone.vocabulary.decode(best.tokens).strip() + template.rest.pop(0)[1]
             extend_trace(template.trace, best.trace)
             if not template.rest:
                 templates.remove(template)
                 trace = tuple(template.trace) if self.runner.trace else None
                 yield Event.of(result_of(template.request, self.name, template.done, "stop", trace=trace))
+
+    def _best(self, template: _Template, fills: Sequence[Fill]) -> Fill:
+        if not self._judges.searches:  # per token, so that a longer fill is not at a disadvantage
+            return max(fills, key=lambda fill: fill.fit + fill.steered / len(fill.tokens))
+        panel = self._judges.panel(template.request.steering, self.config, None, start=0)
+        words = (self.vocabulary.decode(fill.tokens).strip() for fill in fills)
+        scores = panel([template.done + own + template.rest[0][1] for own in words])
+        return max(zip(fills, scores, strict=True), key=lambda pair: pair[0].fit + pair[1])[0]
 
     def _fill_together(self, templates: list[_Template]) -> Iterator[Event]:
         """A trained process has no masks, so it denoises all gaps at once around the fixed words."""
@@ -129,6 +155,7 @@ class Infilling(Task):
             after=after,
             lengths=[int(length)] if length else _OPEN_LENGTHS,
             seed=(*request.noise, len(later)),
+            draws=SEARCH.branches // (1 if length else 2) if self._judges.searches else 1,
         )
 
 

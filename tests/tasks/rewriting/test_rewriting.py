@@ -148,7 +148,7 @@ def test_an_attribute_of_your_own_is_described_to_the_drafter(model, tone, draft
     write("pairs.csv", "After;BEFORE\nDo come in.;In.\n")
     model.rewrite("the food", **options)
     model.rewrite("the food", describe="like a butler", examples="pairs.csv", **options)
-    assert re.search(r"style is kind\. Words in this style: .*great.* Words to avoid: .*awful", asked[0].history[0][1])
+    assert re.search(r"style is kind\. Words in this style: .*happy.* Words to avoid: .*hate", asked[0].history[0][1])
     assert "like a butler" in asked[1].history[0][1]
     assert asked[1].history[1:] == [("user", "Reword: In."), ("assistant", "Do come in.")]
 

@@ -124,7 +124,8 @@ def brief_for(label: str, bias: TokenBias | None, vocabulary: Vocabulary) -> Bri
     if bias:
         weights = bias.signed(1) * cues(bias.table, bias.label, clip=8).weights
         for lead, side in (("Words in this style", weights), ("Words to avoid", -weights)):
-            texts = [vocabulary.texts[token] for token in np.argsort(-side)[: 4 * _CUES] if side[token] > 0]
+            strongest = np.argsort(-side, kind="stable")[: 4 * _CUES]
+            texts = [vocabulary.texts[token] for token in strongest if side[token] > 0]
             if words := [text.strip() for text in texts if text[:1] == " " and text[1:].isalpha()][:_CUES]:
                 instruction += f" {lead}: {', '.join(words)}."
     return Brief(Kind.TONE, f"{instruction} {KEEP_FACTS}", _NEUTRAL)

@@ -9,9 +9,9 @@ from rapidfuzz.distance import Levenshtein
 from dlmsteer.scoring.entailment import Entailment, Relation
 from dlmsteer.tasks.rewriting.briefs import Kind, Pairs
 from dlmsteer.tasks.rewriting.candidates import Candidate, Contest
-from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, is_grammar
 from dlmsteer.tasks.rewriting.goal import BANNED, TELLING, Goal
 from dlmsteer.tasks.rewriting.pieces import PLACEHOLDER, Piece, asides, join, refers_back, shown
+from dlmsteer.text.claims import NEGATION, NUMBER, is_grammar
 from dlmsteer.text.markup import structure
 from dlmsteer.text.sentences import sentences
 from dlmsteer.text.words import words_kept

@@ -46,7 +46,8 @@ class Drafter:
         retry = 0 not in numbers
         defaults = {"temperature": _RETRY_TEMPERATURE if retry else 0.0, "floor": 0.0}
         given = {name: value for name, value in (self.given or {}).items() if not (retry and name == "temperature")}
-        writer = Generation(self.runner, self.preset, given, defaults)
+        preset = "default" if self.preset == "best" else self.preset  # the checks choose, and not search
+        writer = Generation(self.runner, preset, given, defaults)
         asked = [(self._request(each, number, given), each) for each in contests for number in numbers]
         owners = {id(request): contest for request, contest in asked}
         found = {}

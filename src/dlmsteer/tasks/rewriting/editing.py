@@ -11,9 +11,9 @@ from dlmsteer.tasks.filling import Fill, Filler, Gap
 from dlmsteer.tasks.results import Event, Request, extend_trace
 from dlmsteer.tasks.rewriting.briefs import Kind
 from dlmsteer.tasks.rewriting.candidates import Candidate
-from dlmsteer.tasks.rewriting.claims import NEGATION, NUMBER, is_grammar
 from dlmsteer.tasks.rewriting.goal import BANNED, Goal
 from dlmsteer.tasks.rewriting.pieces import Piece, pieces_of, shown
+from dlmsteer.text.claims import NEGATION, NUMBER, is_grammar
 
 _ENOUGH = 3.5  # the evidence, in nats, from which more is worth nothing to a flip
 _AGAINST = -0.8  # until a flip has made its point, it may edit a word at or under this

@@ -58,7 +58,8 @@ class Goal:
         self._insults = Insults(runner) if self.brief.drops_jabs else None
         question = briefs[0].question if len(briefs) == 1 and not runner.backbone.block else None
         cloze = Cloze(runner, question) if question else None
-        self._offence, self._opinion = (cloze, None) if self.kind is Kind.CLEAN else (None, cloze)
+        self._offence: Cloze | None = cloze if self.kind is Kind.CLEAN else None
+        self._opinion: Cloze | None = None if self.kind is Kind.CLEAN else cloze
 
     def weigh(self, pieces: Sequence[Piece]) -> list[float]:
         """Return each piece's evidence. Protected words have none, since they will not change."""

@@ -9,8 +9,8 @@ from dlmsteer.attributes.builtin import builtin_table
 from dlmsteer.engine.probe import Probe
 from dlmsteer.engine.runner import Runner
 from dlmsteer.steering.bias import TokenBias
-from dlmsteer.tasks.rewriting.claims import NEGATION, is_grammar
 from dlmsteer.tasks.rewriting.spreading import spread_evidence
+from dlmsteer.text.claims import NEGATION, is_grammar
 
 USUAL_STRENGTH = 0.5  # a larger λ scales the evidence up, so that more is rewritten
 _FAINT = 0.4  # weaker evidence is mostly topic, and would add up to outvote the real cues

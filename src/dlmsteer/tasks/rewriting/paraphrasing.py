@@ -30,6 +30,7 @@ class Paraphrasing(Task):
         super().__init__(runner, preset, given, PARAPHRASING)
         if not self.vocabulary.has_chat_template:
             raise InputError(f"{self.vocabulary.name} has no chat template, so it cannot paraphrase. Drop --mode.")
+        preset = "default" if fold(preset) == "best" else preset  # search would not hold a text to its source
         self._writer, self._flip = Generation(runner, preset, given, PARAPHRASING, system=PARAPHRASE), flip
         self._sizes_answers = fold(preset) != "paper" and given.get("max_new_tokens") is None
 

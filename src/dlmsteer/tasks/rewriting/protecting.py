@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import regex
 
-from dlmsteer.tasks.rewriting.claims import NUMBER, is_grammar
 from dlmsteer.tasks.rewriting.pieces import PIECE, Piece, join
+from dlmsteer.text.claims import NUMBER, is_grammar
 from dlmsteer.text.markup import Role, roles
 from dlmsteer.text.sentences import sentence_ends
 

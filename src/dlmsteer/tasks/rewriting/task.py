@@ -13,6 +13,7 @@ from dlmsteer.scoring.entailment import Entailment
 from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.base import Task, refuse_length_settings
 from dlmsteer.tasks.filling import Filler
+from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.results import Event, Request, failure
 from dlmsteer.tasks.rewriting.briefs import Kind, Pairs
 from dlmsteer.tasks.rewriting.candidates import Candidate, Contest
@@ -22,7 +23,6 @@ from dlmsteer.tasks.rewriting.documents import Reader
 from dlmsteer.tasks.rewriting.drafting import Drafter
 from dlmsteer.tasks.rewriting.editing import Editing, edit, without_banned
 from dlmsteer.tasks.rewriting.goal import TELLING, Goal
-from dlmsteer.tasks.rewriting.helpers import Helpers
 from dlmsteer.tasks.rewriting.paraphrasing import Paraphrasing
 from dlmsteer.tasks.rewriting.pieces import shown
 from dlmsteer.text.names import choose, fold

@@ -1,4 +1,4 @@
-"""The models that draft and verify. Each loads when a text first needs it, and stays loaded."""
+"""The models that draft, verify and criticise. Each loads when a text first needs it, and stays loaded."""
 
 import logging
 import threading
@@ -16,6 +16,8 @@ from dlmsteer.scoring.entailment import Entailment
 T = TypeVar("T")
 
 _log = logging.getLogger("dlmsteer")
+_EDITS_ONLY = "texts are only edited in place"
+_WITHOUT = {"drafter": _EDITS_ONLY, "verifier": _EDITS_ONLY, "critic": "search does not check how texts read"}
 
 
 class Helpers:
@@ -33,6 +35,14 @@ class Helpers:
 
         return self._get("drafter", name, load)
 
+    def critic(self, name: str) -> Backbone | None:
+        def load() -> Backbone:
+            if (backbone := load_compact(load_vocabulary(name, to_write=True), self._device)).block != 1:
+                raise InputError("It is not a causal language model.")
+            return backbone
+
+        return self._get("critic", name, load)
+
     def verifier(self, name: str) -> Entailment | None:
         return self._get("verifier", name, lambda: Entailment(name, self._device))
 
@@ -45,7 +55,7 @@ class Helpers:
                         _log.warning("Downloading the %s, %s. To do without, use --%s none.", job, name, job)
                     self._loaded[job, name] = load()
                 except (InputError, ValueError) as error:
-                    warn(f"Cannot use the {job} {name}, so texts are only edited in place. {first_line(error)}")
+                    warn(f"Cannot use the {job} {name}, so {_WITHOUT[job]}. {first_line(error)}")
             return self._loaded.get((job, name))
 
 

@@ -1,0 +1,143 @@
+"""Whole sentences on the sentiment protocol's prompts: python -m benchmarks.generation ACTION CORPORA FOLDER [RUN ...]
+
+`write` makes FOLDER/RUN.jsonl, and resumes. `score` judges those files, so another system's can lie beside them.
+`speed` times the presets. `data` trains a classifier on the run `reviews`, and another on as many real ones.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from collections import Counter, defaultdict
+from functools import cache
+from pathlib import Path
+from statistics import mean
+
+import dlmsteer
+from benchmarks.chat import JUDGE
+from benchmarks.figures import interval, share
+from dlmsteer import defaults
+from dlmsteer.attributes.corpus import Example, read_corpus
+from dlmsteer.backbones.classifier import Classifier
+from dlmsteer.evaluation.formatting import figure
+from dlmsteer.scoring.similarity import Similarity
+from dlmsteer.text.claims import is_grammar
+from dlmsteer.text.grade import grade_level
+from dlmsteer.text.wordings import BUILTIN_WORDINGS
+from dlmsteer.text.words import WORD
+from dlmsteer.training.classifier import train_classifier
+from dlmsteer.training.loop import Observer
+from dlmsteer.training.plans import ClassifierPlan
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CLASSES = {label: f"{name}={label}" for name, labels in BUILTIN_WORDINGS.items() for label in labels}
+SENTIMENTS = [CLASSES["positive"], CLASSES["negative"]]
+WORD_PAIRS = [("window", "morning"), ("friend", "money"), ("rain", "children"), ("kitchen", "music")]
+REVIEW_OPENINGS = """The food, The service, The staff, Our waiter, The pizza, The coffee, The prices, The room,
+The owner, The manager, This place, This restaurant, This shop, The atmosphere, The portions, My burger, The salad,
+The menu, Their customer service, The drinks, I, We, I will, I would, My husband, Everything, It was, They, Overall,
+The hotel, The bar, The bread, The chicken, Dessert, The haircut, The mechanic, The doctor, The selection, The wait,
+Breakfast"""
+
+# Each run's calls of `generate`. The outputs of a call go to a file of their own.
+RUNS = {
+    **{preset: [{"preset": preset}] for preset in ("fast", "default", "best")},
+    "chat-best": [{"preset": "best", "model": CHAT_MODEL, "chat": False}],
+    "unsteered": [{"preset": "fast", "steer": [None]}],
+    **{label: [{"preset": "fast", "steer": [CLASSES[label]]}] for label in CLASSES if CLASSES[label] not in SENTIMENTS},
+    "include": [{"preset": "fast", "include": pair, "samples": 2, "seed": n} for n, pair in enumerate(WORD_PAIRS)],
+    "reviews": [{"preset": "fast", "prompts": REVIEW_OPENINGS.split(","), "sentences": 1, "samples": 10}],
+}
+load = cache(dlmsteer.load)
+
+
+def write(prompts, output, model=defaults.MODEL, steer=SENTIMENTS, sentences=2, samples=8, **keywords):
+    prompts = [" ".join(each.split()) for each in prompts]
+    targets = {"steer": lambda _, sample: steer[sample % len(steer)], "samples": samples}
+    load(model).generate(prompts, sentences=sentences, output=output, **targets, **keywords)
+
+
+def files(folder, run):
+    return sorted(folder.glob(f"{run}.[0-9].jsonl"))
+
+
+def records(folder, run):
+    return [json.loads(line) for path in files(folder, run) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def commonest_words(rows):
+    """Return, for each target, the content words that are in the most outputs."""
+    outputs = defaultdict(list)
+    for row in rows:
+        outputs[row["target"]].append(set(WORD.findall(row["output"].lower().replace("’", "'"))))
+    for target, texts in outputs.items():
+        counts = Counter(word for words in texts for word in words if not is_grammar(word))
+        yield f"{target}: " + ", ".join(f"{word} {count / len(texts):.0%}" for word, count in counts.most_common(4))
+
+
+def score(folder, run):
+    everything = records(folder, run)
+    rows = [row for row in everything if row["output"]]
+    judge = JUDGE if rows[0]["target"] in ("positive", "negative") else None
+    report = dlmsteer.evaluate(files(folder, run), judge=judge)
+    inputs, outputs = [row["input"] for row in rows], [row["output"] for row in rows]
+    likeness = Similarity("sentence-transformers/all-MiniLM-L6-v2", None)(inputs, outputs)
+    found = [f"{key} {figure(report, key)}" for key in ("accuracy", "perplexity", "dist_2", "dist_3")]
+    found += [f"grade {interval(mean, [grade_level(row['input'] + row['output']) for row in rows])}"]
+    found += [f"similarity to the prompt {interval(mean, likeness, 2)}"]
+    found += [f"cut off {share(row['finish_reason'] == 'length' for row in rows)}"]
+    print(f"{run}: {len(rows)} of {len(everything)} written", *found, *commonest_words(rows), sep="\n  ", flush=True)
+
+
+def speed(prompts):
+    def seconds(prompts, **keywords):
+        start = time.perf_counter()
+        load().generate(prompts, steer=SENTIMENTS[1], **keywords)
+        return (time.perf_counter() - start) / len(prompts)
+
+    seconds(prompts[:1], preset="best", max_new_tokens=4)  # loads the critic
+    for preset in ("fast", "default", "best"):
+        together = seconds(prompts, preset=preset, sentences=2)
+        alone = mean(seconds([prompt], preset=preset, sentences=2) for prompt in prompts[:4])
+        print(f"{preset}: {together:.2f} s a text in a batch of {len(prompts)}, {alone:.1f} s alone", flush=True)
+
+
+def as_data(folder, corpora):
+    """Yelp's sentences are in lower case, which is all that the classifier's tokenizer sees in any case."""
+    made = [Example(row["input"] + row["output"], row["target"]) for row in records(folder, "reviews")]
+    real = list(read_corpus(corpora / "yelp_train.tsv"))
+    random.Random(0).shuffle(real)
+    real = [each for label in ("positive", "negative") for each in [e for e in real if e.label == label][:200]]
+    test = list(read_corpus(corpora / "yelp_sentences.jsonl"))
+    for name, examples in [("generated", made), ("real", real)]:
+        with tempfile.TemporaryDirectory() as trained:
+            train_classifier(examples, Path(trained), ClassifierPlan(held_out=0, epochs=5), None, Observer())
+            classifier = Classifier(trained, None)
+            verdicts = classifier.logits([each.text for each in test]).argmax(dim=1)
+        right = share(classifier.labels[number] == each.label for number, each in zip(verdicts, test, strict=True))
+        print(f"trained on {len(examples)} {name} reviews: {right}% of {len(test)} real ones", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("action", choices=["write", "score", "speed", "data"])
+    parser.add_argument("corpora", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("runs", nargs="*", default=list(RUNS))
+    options = parser.parse_args()
+    prompts = (options.corpora / "pplm_prompts.txt").read_text(encoding="utf-8").splitlines()
+    if options.action == "speed":
+        speed(prompts)
+    elif options.action == "data":
+        as_data(options.folder, options.corpora)
+    for run in options.runs:
+        if options.action == "score":
+            score(options.folder, run)
+        elif options.action == "write":
+            for number, call in enumerate(RUNS[run]):
+                write(**{"prompts": prompts, **call}, output=options.folder / f"{run}.{number}.jsonl")
+
+
+if __name__ == "__main__":
+    main()

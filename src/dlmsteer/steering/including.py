@@ -1,0 +1,111 @@
+"""Words that the output must contain. The model is told of them, and each is boosted more the longer it is missing."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import regex
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.config import Config
+from dlmsteer.errors import InputError
+from dlmsteer.files.tables import check_text
+from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View
+from dlmsteer.steering.endings import Endings
+from dlmsteer.text.words import literal, tidy, word_pattern
+
+MAX_INCLUDES, _MAX_CHARACTERS = 16, 100
+_FIRST_BOOST, _LAST_BOOST = 2.0, 12.0  # nats, at the start and when the text has its usual length
+_USUAL_TOKENS = 14  # in a sentence
+_CERTAIN = 50.0  # nats, for the rest of a word that has begun, and against stopping early
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WordInclusion(Steering):
+    words: tuple[str, ...]
+
+    @cached_property
+    def patterns(self) -> list[regex.Pattern[str]]:
+        return [word_pattern(literal([word])) for word in self.words]
+
+    def missing(self, text: str) -> list[str]:
+        return [word for word, pattern in zip(self.words, self.patterns, strict=True) if not pattern.search(tidy(text))]
+
+    def identity(self) -> object:
+        return ["WordInclusion", *self.words]
+
+    def reword(self, prompt: Prompt) -> Prompt:
+        listed = ", ".join(self.words)
+        if prompt.chat:
+            return prompt._replace(text=f"{prompt.text}\nUse these words: {listed}.")
+        return prompt._replace(text=f"This is a story about {' and '.join(self.words)}. {prompt.text}")
+
+    def bind(self, backbone: Backbone, config: Config) -> Control:
+        if backbone.process != "masked":
+            raise InputError(f"This model uses the {backbone.process} process, which cannot be made to include a word.")
+        for word in self.words:
+            if not backbone.bans[backbone.vocabulary.encode(f" {word}")].isfinite().all():
+                raise InputError(f"{word!r} cannot be included: it is spelt with tokens that this model never writes.")
+        return _Including(self.words, backbone, config)
+
+
+def word_inclusions(words: Iterable[str]) -> tuple[Steering, ...]:
+    listed = tuple(dict.fromkeys(" ".join(tidy(check_text(word)).split()) for word in words))
+    if len(listed) > MAX_INCLUDES or not all(0 < len(word) <= _MAX_CHARACTERS for word in listed):
+        raise InputError(f"Include at most {MAX_INCLUDES} words or phrases, each of 1 to {_MAX_CHARACTERS} characters.")
+    return (WordInclusion("", words=listed),) if listed else ()
+
+
+class _Including(Control):
+    limited = False  # the floor would keep out a word that the model does not expect
+
+    def __init__(self, words: Sequence[str], backbone: Backbone, config: Config) -> None:
+        self._backbone, self._endings = backbone, Endings(backbone, config)
+        # Each word as it is boosted, and then as it may come of itself.
+        forms = [[f" {word}", word, f" {word[0].upper()}{word[1:]}", f"{word[0].upper()}{word[1:]}"] for word in words]
+        self._spellings = [[backbone.vocabulary.encode(form) for form in own] for own in forms]
+        self._stops = torch.tensor(sorted(backbone.stop_ids), dtype=torch.long, device=backbone.device)
+        room = config.length.max_new_tokens - sum(len(own[0]) for own in self._spellings)
+        self._due = max(1, min(0.7 * room, _USUAL_TOKENS * (config.length.wanted_sentences or 2)))
+
+    def bias(self, view: View, logits: Tensor) -> Tensor:
+        written = view.tokens.masked_fill(~view.written, -1)
+        boost = _FIRST_BOOST + (_LAST_BOOST - _FIRST_BOOST) * view.written.sum(dim=1) / self._due  # [rows]
+        bias, lacking = torch.zeros_like(logits), torch.zeros_like(view.owners, dtype=torch.bool)
+        for spellings in self._spellings:
+            is_behind = torch.stack([_follows(written, tokens) for tokens in spellings]).any(dim=0).cumsum(dim=1) > 0
+            missing = ~is_behind[view.owners, -1]  # [places]
+            lacking |= ~is_behind[view.owners, view.positions]  # an end at this place would cut the word off
+            bias[:, spellings[0][0]] += missing * boost[view.owners]
+            for size, token in enumerate(spellings[0][1:], 1):
+                has_begun = _follows(written, spellings[0][:size])[view.owners, view.positions]
+                bias[:, token] += _CERTAIN * (has_begun & missing)
+        bias[:, self._stops] -= _CERTAIN * lacking[:, None]
+        return bias + _CERTAIN * self._endings.hold(view, lacking)
+
+    def allows(self, token: int, context: TokenContext) -> bool:
+        """A word needs room for all of its tokens, and no letters may be joined to its end."""
+        for [tokens, *_] in self._spellings:
+            if self._joins(token) and list(context.before[-len(tokens) :]) == tokens:
+                return False
+            if token == tokens[0] and not _is_among(tokens, context.before):
+                *room, following = [*context.after[: len(tokens)], *[None] * len(tokens)][: len(tokens)]
+                if self._joins(following) or any(each is not None for each in room):
+                    return False
+        return True
+
+    def _joins(self, token: int | None) -> bool:
+        return token is not None and bool(regex.match(r"[\p{Latin}\d]", self._backbone.token_texts[token]))
+
+
+def _follows(written: Tensor, tokens: Sequence[int]) -> Tensor:
+    """Say of each position [rows, length + 1] whether `tokens` come just before it."""
+    windows = pad(written, (len(tokens), 0), value=-1).unfold(1, len(tokens), 1)
+    return torch.stack([windows[:, :, offset] == token for offset, token in enumerate(tokens)]).all(dim=0)
+
+
+def _is_among(tokens: Sequence[int], text: Sequence[int | None]) -> bool:
+    return any(list(text[start : start + len(tokens)]) == list(tokens) for start in range(len(text)))
