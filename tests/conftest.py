@@ -1,11 +1,13 @@
 import functools
 import os
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
 import huggingface_hub.constants
 import pytest
 from hypothesis import settings
+from playwright.sync_api import expect, sync_playwright
 
 import dlmsteer
 from dlmsteer.cli.main import main
@@ -138,6 +140,17 @@ def predict(monkeypatch):
         monkeypatch.setattr(model._backbone, "logits", edited)
 
     return install
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium, which reaches only loopback."""
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        arguments = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        expect.set_options(timeout=30_000)
+        yield playwright.chromium.launch(executable_path=chromium, args=arguments)
 
 
 @pytest.fixture

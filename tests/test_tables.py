@@ -1,5 +1,6 @@
 import json
 
+import pandas as pd
 import polars as pl
 import pytest
 import xlsxwriter
@@ -105,3 +106,62 @@ def test_unstreamed_formats_have_a_size_limit(write, monkeypatch):
     monkeypatch.setattr(tables.reading, "MAX_UNSTREAMED_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read_table(write("a.json", json.dumps(OBJECTS)))
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
+def test_each_layout_of_pandas_json(write, orient):
+    assert pairs(write("a.json", pd.DataFrame(OBJECTS).to_json(orient=orient))) == ROWS
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ',text,label\n0,"Fine, thanks",good\n1,Café closed,bad\n',
+        'text,,label,\n"Fine, thanks",x,good,y\nCafé closed,x,bad,y\n',
+        'note,text,note,label\na,"Fine, thanks",b,good\nc,Café closed,d,bad\n',
+    ],
+)
+def test_columns_that_are_not_used_need_no_name_of_their_own(write, content):
+    assert pairs(write("a.csv", content)) == ROWS
+
+
+def test_an_index_beside_one_column_leaves_the_header_in_place(write):
+    assert [row["prompt"] for row in read_table(write("a.csv", ",prompt\n0,One\n1,Two\n")).rows] == ["One", "Two"]
+
+
+def test_a_hidden_sheet_is_read_only_by_name(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "a.xlsx") as book:
+        for name, rows in [("Old", [("stale", "x")]), ("New", ROWS)]:
+            sheet = book.add_worksheet(name)
+            for number, row in enumerate([("text", "label"), *rows]):
+                sheet.write_row(number, 0, row)
+        sheet.activate()
+        book.get_worksheet_by_name("Old").hide()
+    assert (pairs(path), pairs(tables.in_sheet(path, "old"))) == (ROWS, [("stale", "x")])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "text,label,\nfine,good,\nok,good,\noh,so slow,bad\n", "row 4 has more cells"),
+        ("a.csv", "text,label\n" + "a" * 1_000_001 + ",good\n", "line 2: a cell is over the limit"),
+        ("a.jsonl", '{"text": ' + "[" * 100_000 + "\n", "nested too deeply"),
+        ("a.jsonl", '{"text": ' + "1" * 5000 + "}\n", "too many digits"),
+    ],
+    ids=["ragged", "long", "nested", "digits"],
+)
+def test_the_real_cause_is_named(write, name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        pairs(write(name, content))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", 'text,label\nfine,good\n"so slow,bad\nnice,good\nit was 5",bad\n', "row 3 looks like several rows"),
+        ("a.txt", "id\tprompt\n1\tThe food\n", "looks like a table.*name it .tsv"),
+    ],
+)
+def test_a_likely_misread_is_pointed_out(write, name, content, warning):
+    with pytest.warns(SteeringWarning, match=warning):
+        list(read_table(write(name, content)).rows)

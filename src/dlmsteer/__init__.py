@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         load,
         load_attribute,
         logits_processor,
+        to_frame,
     )
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "load",
     "load_attribute",
     "logits_processor",
+    "to_frame",
 ]
 
 

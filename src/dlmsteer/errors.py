@@ -2,7 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from numbers import Integral, Real
 
@@ -15,8 +17,25 @@ class SteeringWarning(UserWarning):
     """The work went on, but its result may not be what the user expects."""
 
 
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+
+
 def warn(message: str) -> None:
-    warnings.warn(message, SteeringWarning, stacklevel=3)
+    if (collected := _collected.get()) is None:
+        warnings.warn(message, SteeringWarning, stacklevel=3)
+    else:
+        collected.append(message)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[list[str]]:
+    """Keep this caller's warnings for it. `warnings.catch_warnings` would take every other thread's too."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
 
 
 def listing(items: Iterable[object], most: int = 20) -> str:

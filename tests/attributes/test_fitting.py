@@ -131,3 +131,8 @@ def test_import_of_the_authors_format(model, write):
 def test_bad_imports(model, write, content, cause):
     with pytest.raises(InputError, match=cause):
         dlmsteer.fit(write("scores/scores_A.json", content).parent, model)
+
+
+def test_a_whole_number_is_one_class_however_it_is_written(model, write):
+    rows = "".join(f"{text},{label}\n" for text, label in [("so good", "1"), ("fine", "1.0"), ("so bad", "0")] * 2)
+    assert dlmsteer.fit(write("a.csv", "text,label\n" + rows), model).classes == ("1", "0")

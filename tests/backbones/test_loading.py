@@ -70,7 +70,7 @@ def test_refusals_name_the_cause(checkpoint, tmp_path):
     for name, options, cause in [
         (tmp_path / "missing", {}, "no such folder"),
         ("not a/valid/name", {}, "Cannot load the model"),
-        (without("roberta", "tokenizer*"), {}, "tokenizer .* is empty"),
+        (without("roberta", "tokenizer*"), {}, "it has no tokenizer"),
         (headless, {}, "lacks the weights lm_head"),
         (checkpoint(), {"device": "abacus"}, "Cannot use the device"),
         (checkpoint(), {"dtype": "float8"}, "Unknown dtype"),

@@ -112,7 +112,7 @@ def test_two_runs_cannot_share_an_output(generate, write):
         (["Hi", "--template", "{text.__class__}"], "Unknown column"),
         (["Hi", "--template", "{text"], "Cannot read the template"),
         (["Hi", "--output", "mine.jsonl"], "has no journal"),
-        (["Hi", "--output", "out.csv"], "ends in .jsonl"),
+        (["Hi", "--output", "out.doc"], "ends in .jsonl"),
         (["--input", "mine.jsonl", "--output", "mine.jsonl", "--overwrite"], "replace the input"),
         (["--input", "three.txt"], "limit of 2 rows"),
     ],

@@ -1,10 +1,11 @@
 import json
+import os
 
 import numpy as np
 import pytest
 import transformers
 
-from dlmsteer import InputError
+from dlmsteer import InputError, SteeringWarning
 from dlmsteer.evaluation.judges.base import ScoringJudge
 from dlmsteer.evaluation.judges.loading import JudgeSpec
 from dlmsteer.evaluation.judging import judge_samples, score_verdicts
@@ -96,6 +97,34 @@ def test_an_llm_that_keeps_failing_gives_one_message(llm):
     llm.failures = 99
     with pytest.raises(InputError, match="slow down.*cached"):
         politeness_judge().alone(["Hi"])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        'It says "thanks" [twice], so: [{"label": "polite"}] I hope that helps.',
+        'Perhaps {"label": "neutral"}.</think>{"label": "polite"}',
+        '{"results": [{"label": "polite"}]}',
+    ],
+)
+def test_a_verdict_is_found_among_other_words(llm, reply):
+    llm.reply = lambda system, texts: reply
+    assert politeness_judge().alone(["Hi"])[0].label == "polite"
+
+
+def test_a_reply_that_was_cut_is_asked_again(llm):
+    llm.reply, llm.finish_reason = lambda system, texts: "", "length"
+    assert politeness_judge().alone(["Hi"])[0].label is None
+    llm.reply, llm.finish_reason = lambda system, texts: "polite", "stop"
+    assert politeness_judge().alone(["Hi"])[0].label == "polite"
+
+
+def test_the_user_is_told_where_openais_key_goes_and_can_name_another(llm, monkeypatch):
+    options = {"name": "llm:test", "rubric": "politeness", "url": os.environ["OPENAI_BASE_URL"]}
+    with pytest.warns(SteeringWarning, match="OPENAI_API_KEY is sent to 127.0.0.1"):
+        JudgeSpec(**options).load([])
+    monkeypatch.setenv("MY_KEY", "mine")
+    assert JudgeSpec(**options, key_env="MY_KEY").load([])._client.api_key == "mine"
 
 
 def test_unreadable_verdicts_are_counted_not_guessed(llm):

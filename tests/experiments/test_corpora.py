@@ -32,6 +32,13 @@ DOWNLOADS = {
 }
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman"])
+def test_onestopenglish_is_read_in_both_of_its_encodings(encoding):
+    content = "Elementary\nThe café’s “£5” – isn’t it\n".encode(encoding)
+    [row] = HOMES["onestopenglish.jsonl"][1](io.BytesIO(zipped("a/Texts-Together-OneCSVperFile/X.csv", content)))
+    assert row["text"] == "The café’s “£5” – isn’t it"
+
+
 @pytest.mark.parametrize("name", HOMES)
 def test_a_download_is_converted_and_kept(name, tmp_path, monkeypatch):
     content, expected = DOWNLOADS[name]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 import dlmsteer
@@ -51,6 +52,20 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     assert not (tmp_path / "cut" / CHECKPOINT).exists()
     whole, cut = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut"))
     assert all(torch.equal(whole[name], cut[name]) for name in whole)
+
+
+def test_a_failed_first_checkpoint_gives_one_message_and_the_run_restarts(cli, corpus, write, monkeypatch):
+    def full_disk(*arguments, **options):
+        raise SafetensorError("No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="Cannot write.*No space left"):
+        patch.setattr("dlmsteer.training.loop.save_file", full_disk)
+        train_denoiser(toy.EXAMPLES, Path("out"), replace(PLAN, checkpoint_minutes=0), "cpu", Observer())
+    write(f"out/.{CHECKPOINT}.1.partial", "cut off")
+    with pytest.raises(InputError, match="training is unfinished"):
+        dlmsteer.load("out")
+    assert cli("train", "simplex", corpus, "-o", "out", *SMALL).status == 0
+    assert not list(Path("out").glob("*checkpoint*"))
 
 
 def test_train_reduce_guide_and_generate_from_the_command_line(cli, corpus):

@@ -2,6 +2,7 @@
 
 from dlmsteer.api.attributes import fit, fit_activations, load_attribute, logits_processor
 from dlmsteer.api.evaluating import evaluate
+from dlmsteer.api.frames import to_frame
 from dlmsteer.api.model import Model, load
 from dlmsteer.steering.attribute import Attribute
 from dlmsteer.steering.base import Control, Steering
@@ -20,4 +21,5 @@ __all__ = [
     "load",
     "load_attribute",
     "logits_processor",
+    "to_frame",
 ]

@@ -17,6 +17,7 @@ from dlmsteer.backbones.loading import load_vocabulary
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.config.groups import BiasConfig
 from dlmsteer.errors import InputError, check_number
+from dlmsteer.files.tables import in_sheet
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering
 from dlmsteer.steering.autoregressive import BiasProcessor
 from dlmsteer.steering.base import Steering
@@ -29,6 +30,7 @@ def fit(
     *,
     text_column: str | None = None,
     label_column: str | None = None,
+    sheet: str | None = None,
     bins: str | None = None,
     background: Corpus | None = None,
     min_docs: int = 1,
@@ -39,12 +41,12 @@ def fit(
 ) -> Attribute:
     """Count a corpus into an attribute. Given a model's name, this loads only its tokenizer.
 
-    `corpus` is a table, a folder per class, a mapping from class to texts, pairs of text and label, or, with a
-    `background`, just texts.
+    `corpus` is a file, a data frame, a folder per class, a mapping from class to texts, pairs of text and label, or,
+    with a `background`, just texts.
     """
     vocabulary = _vocabulary(model)
     table = fit_table(
-        corpus,
+        in_sheet(corpus, sheet),
         vocabulary,
         Scoring(alpha=alpha, prior=prior, score=score),
         text_column=text_column,
@@ -63,12 +65,13 @@ def fit_activations(
     *,
     text_column: str | None = None,
     label_column: str | None = None,
+    sheet: str | None = None,
     bins: str | None = None,
     max_texts: int = defaults.ACTIVATION_TEXTS,
     seed: int = 0,
 ) -> Attribute:
     """Fit the activation-steering baseline on up to `max_texts` texts of each class."""
-    examples = read_corpus(corpus, text_column=text_column, label_column=label_column, bins=bins)
+    examples = read_corpus(in_sheet(corpus, sheet), text_column=text_column, label_column=label_column, bins=bins)
     return Attribute(fit_directions(examples, model._backbone, max_texts=max_texts, seed=seed))
 
 

@@ -7,6 +7,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from narwhals.typing import IntoFrame
+
 from dlmsteer import defaults
 from dlmsteer.api.keywords import Name
 from dlmsteer.attributes.corpus import Corpus, read_corpus
@@ -16,12 +18,15 @@ from dlmsteer.evaluation.judges.loading import JudgeSpec
 from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
 from dlmsteer.evaluation.quality import Quality, combine, score_quality
 from dlmsteer.evaluation.samples import Sample, read_run
+from dlmsteer.files.tables.frames import frame_rows
 from dlmsteer.tasks.results import Result
 from dlmsteer.text.names import choose
 
+Runs = Name | IntoFrame | Iterable[Name | IntoFrame | Result]
+
 
 def evaluate(
-    runs: Name | Iterable[Name | Result],
+    runs: Runs,
     *,
     judge: Name | None = None,
     target: str | None = None,
@@ -31,6 +36,7 @@ def evaluate(
     hypothesis: str = JudgeSpec.hypothesis,
     rubric: str | None = None,
     judge_url: str | None = None,
+    judge_key_env: str | None = None,
     forced_choice: bool = False,
     validation: Corpus | None = None,
     perplexity: Name | None = defaults.PERPLEXITY_MODEL,
@@ -42,12 +48,14 @@ def evaluate(
     figures: Name | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """Score results or run files, and return what `dlmsteer evaluate --json` prints. The keywords are its flags.
+    """Score results, run files or data frames, and return what `dlmsteer evaluate --json` prints.
 
-    With no `judge` there is no accuracy, and the rest is measured as usual.
+    The keywords are its flags. With no `judge` there is no accuracy, and the rest is measured as usual.
     """
     whole = choose(judge_on, ("whole", "output"), "--judge-on") == "whole"
-    if judge is None and (label_map or classes or rubric or judge_url or forced_choice or validation):
+    if judge is None and (
+        label_map or classes or rubric or judge_url or judge_key_env or forced_choice or validation is not None
+    ):
         raise InputError("The options for judging need a judge. Add --judge, or drop them.")
     named = _read(runs, target, source_column)
     samples = [sample for each in named.values() for sample in each]
@@ -55,10 +63,16 @@ def evaluate(
         raise InputError("--figures needs a run made with --trace, by a trained denoiser or with --allocation.")
     loaded, verdicts, about_judge = None, [], None
     if judge is not None:
-        options = {"classes": classes, "hypothesis": hypothesis, "rubric": rubric, "url": judge_url}
+        options = {
+            "classes": classes,
+            "hypothesis": hypothesis,
+            "rubric": rubric,
+            "url": judge_url,
+            "key_env": judge_key_env,
+        }
         spec = JudgeSpec(name=os.fspath(judge), label_map=label_map or {}, **options)  # type: ignore[arg-type]
         loaded = spec.load([name for sample in samples for name, _ in sample.aims], device)
-        checked = validate(read_corpus(validation), loaded) if validation else loaded.validation
+        checked = validate(read_corpus(validation), loaded) if validation is not None else loaded.validation
         verdicts = judge_samples(samples, loaded, forced=forced_choice, whole=whole)
         about_judge = {"name": loaded.name, "forced_choice": forced_choice, "validation": checked}
     measures = Quality(
@@ -86,15 +100,18 @@ def evaluate(
     return report
 
 
-def _read(runs: Name | Iterable[Name | Result], target: str | None, column: str | None) -> dict[str, list[Sample]]:
+def _read(runs: Runs, target: str | None, column: str | None) -> dict[str, list[Sample]]:
     named: dict[str, list[Sample]] = {}
-    for run in [runs] if isinstance(runs, str | os.PathLike) else runs:
+    several: Any = [runs] if isinstance(runs, str | os.PathLike) or frame_rows(runs) is not None else runs
+    for number, run in enumerate(several, 1):
         if isinstance(run, Result):
             frames = [asdict(frame) for frame in run.frames or ()]
             sample = Sample(run.input, run.text, run.task, target or run.target, frames=frames)
             named.setdefault("results", []).append(sample)
-        else:
+        elif isinstance(run, str | os.PathLike):
             named[os.fspath(run)] = read_run(Path(run), target=target, source_column=column)
+        else:
+            named[f"table {number}"] = read_run(run, target=target, source_column=column)
     if not named:
         raise InputError("There is nothing to evaluate. Give results, or run files.")
     return named

@@ -29,6 +29,7 @@ class Keywords:
     trace: bool = False
     template: str | None = None
     text_column: str | None = None
+    sheet: str | None = None
     output: Name | None = None
     overwrite: bool = False
     progress: Callable[[int, int], object] | None = None  # takes the outputs done, and their total

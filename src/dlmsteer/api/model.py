@@ -16,13 +16,17 @@ from dlmsteer.api.stream import Stream
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.loading import load_backbone, load_vocabulary
 from dlmsteer.config import check_settings
+from dlmsteer.config.groups import LENGTH_SETTINGS
+from dlmsteer.config.resolving import as_begun
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import Scheduler
 from dlmsteer.errors import InputError
 from dlmsteer.files.storage import digest
+from dlmsteer.files.tables import in_sheet
 from dlmsteer.runs.inputs import Inputs, Pairs, read_inputs, read_pairs
+from dlmsteer.runs.journal import settings_of_first_release
 from dlmsteer.runs.workers import Workers, connected
-from dlmsteer.runs.writing import run_identity, run_to_file
+from dlmsteer.runs.writing import check_output, run_identity, run_rows, run_to_file
 from dlmsteer.scoring.base import Scorer
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.tasks.base import Task
@@ -82,7 +86,7 @@ class Model:
     ) -> list[Result]:
         """Continue each prompt, or answer it if the model has a chat template.
 
-        A prompt is a string, a list of chat messages or a row. A `Path` stands for the rows of that file.
+        A prompt is a string, a list of chat messages or a row. A data frame or a `Path` stands for its rows.
         `steer` takes `attribute["class"]`, a string such as "sentiment=positive@0.5", or a list of them.
         `guide` takes a classifier and its label, as in "my-classifier=positive", or a list of them.
         The output contains each word of `include`, or its row fails.
@@ -138,13 +142,15 @@ class Model:
             own["examples"] = read_pairs(own["examples"])
         shared = Keywords(**{each.name: keywords.pop(each.name) for each in fields(Keywords) if each.name in keywords})
         check_settings(shared.preset, keywords)
-        if (
-            shared.output
-            and isinstance(inputs, os.PathLike)
-            and Path(shared.output).resolve() == Path(inputs).resolve()
-        ):
-            raise InputError("The output would replace the input. Choose another --output.")
-        rows = read_inputs(inputs, shared.text_column, shared.template)
+        free = [] if self._hardware["dtype"] else ["dtype"]  # what may differ on resuming: it follows the hardware
+        if shared.output is not None:
+            check_output(output := Path(shared.output))
+            if isinstance(inputs, os.PathLike) and output.resolve() == Path(inputs).resolve():
+                raise InputError("The output would replace the input. Choose another --output.")
+            if not shared.overwrite and (began := settings_of_first_release(output)):
+                keywords = as_begun(began, shared.preset, keywords)
+                free += () if kind is Generation else LENGTH_SETTINGS
+        rows = read_inputs(in_sheet(inputs, shared.sheet), self._vocabulary, shared.text_column, shared.template)
         if kind is not Generation and any(row.history for row in rows):
             raise InputError(f"Only generate takes a conversation. Give {task} its texts as strings.")
         requests = make_requests(rows, shared, include, self._vocabulary, self._guides)
@@ -159,9 +165,9 @@ class Model:
                     stack.enter_context(connected(shared.ray_address, shared.workers or 0))
                 worker = local or Workers(make, shared.workers or 0, use_gpus=self._hardware["device"] != "cpu")
                 if shared.output is None:
-                    found = worker.run(requests)
+                    found = run_rows(worker, requests, columns)
                 else:
-                    found = run_to_file(worker, requests, columns, Path(shared.output), overwrite=shared.overwrite)
+                    found = run_to_file(worker, requests, columns, output, overwrite=shared.overwrite, free=free)
                 yield from _counted(found, len(requests), shared.progress) if shared.progress else found
 
         return Stream(

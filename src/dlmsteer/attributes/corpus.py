@@ -10,13 +10,15 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from narwhals.typing import IntoFrame
+
 from dlmsteer.errors import InputError, listing, warn
 from dlmsteer.files.disk import read_text
-from dlmsteer.files.tables import LABEL_COLUMNS, cell_text, check_text, read_table
+from dlmsteer.files.tables import LABEL_COLUMNS, Table, cell_text, check_text, read_table, table_of
 from dlmsteer.text.names import fold
 from dlmsteer.text.words import tidy
 
-Corpus = str | os.PathLike[str] | Mapping[str, Iterable[str]] | Iterable[str] | Iterable[tuple[str, str]]
+Corpus = str | os.PathLike[str] | Mapping[str, Iterable[str]] | Iterable[str] | Iterable[tuple[str, str]] | IntoFrame
 
 MAX_CLASSES = 256
 UNLABELLED = "target"  # the class of texts that come with no label
@@ -76,16 +78,19 @@ def read_corpus(
     labelled: bool = True,
 ) -> Iterator[Example]:
     """Stream a corpus's examples. Unless it must be `labelled`, a table need not have a label column."""
-    if isinstance(corpus, str | os.PathLike) and not Path(corpus).is_dir():
-        cuts = None if bins is None else Bins.parse(bins)
-        return _read_rows(Path(corpus), text_column, label_column, group_column, cuts, labelled)
+    obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
+    cuts = None if bins is None else Bins.parse(bins)
+    source = Path(corpus) if isinstance(corpus, str) else corpus
+    is_folder = isinstance(source, os.PathLike) and Path(source).is_dir()
+    if not is_folder and (table := table_of(source, [text_column, label_column, group_column, *obvious])):
+        return _read_rows(table, text_column, label_column, group_column, cuts, labelled)
     if label_column or group_column or bins:
         raise InputError("Label columns, group columns and bins apply only to a corpus that is one table.")
     if isinstance(corpus, str | os.PathLike):
         return _read_classes(_class_folders(Path(corpus), text_column))
     if isinstance(corpus, Mapping):
         return _read_classes(corpus)
-    items: Iterator[Any] = iter(corpus)
+    items: Iterator[Any] = iter(corpus)  # type: ignore[arg-type]
     first = list(islice(items, 1))
     if first and isinstance(first[0], tuple):
         pairs = ((_clean(cell_text(text)), str(label)) for text, label, *_ in chain(first, items))
@@ -128,10 +133,9 @@ def _read_classes(classes: Mapping[str, Iterable[str]]) -> Iterator[Example]:
 
 
 def _read_rows(
-    path: Path, text: str | None, label: str | None, group: str | None, bins: Bins | None, labelled: bool
+    table: Table, text: str | None, label: str | None, group: str | None, bins: Bins | None, labelled: bool
 ) -> Iterator[Example]:
     obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
-    table = read_table(path, [text, label, group, *obvious])
     text = table.text_column(text)
     if label or bins or table.find(obvious) or (labelled and len(table.columns) > 1):
         label = table.column(label, obvious, "--label-column")
@@ -148,7 +152,7 @@ def _read_rows(
         if bins:
             if (score := _number(name)) is None:
                 raise InputError(
-                    f"{path}, data row {number}: the {label} {name[:40]!r} is not a number. "
+                    f"In {table.name}, data row {number}: the {label} {name[:40]!r} is not a number. "
                     "--bins needs numbers with a decimal point, such as 2.5."
                 )
             name = bins.label(score)
@@ -159,11 +163,12 @@ def _read_rows(
             kept.add(name)
             yield Example(_clean(content), name, group=cell_text(row.get(group)) or None if group else None)
     if not kept:
-        raise InputError(f"{path} has no usable rows: they have {' or '.join(skipped) or 'scores in no named bin'}.")
+        lack = " or ".join(skipped) or "scores in no named bin"
+        raise InputError(f"There are no usable rows in {table.name}: they have {lack}.")
     if empty := {fold(name) for name in named} - {fold(name) for name in kept} - {"_"}:
-        raise InputError(f"The class {min(empty)!r} of {path} is empty. Add texts to it, or remove it.")
+        raise InputError(f"The class {min(empty)!r} of {table.name} is empty. Add texts to it, or remove it.")
     for reason, count in skipped.items():
-        warn(f"Skipped {count:,} of the rows of {path}, which have {reason}.")
+        warn(f"Skipped {count:,} of the rows of {table.name}, which have {reason}.")
 
 
 def _clean(text: str) -> str:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from dlmsteer.attributes.builtin import general_english
 from dlmsteer.attributes.corpus import Corpus, read_corpus, read_texts, require_contrast
@@ -13,7 +14,7 @@ from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.scores import Scoring
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.files.tables import read_table
+from dlmsteer.files.tables import cell_text, table_of
 from dlmsteer.text.names import fold
 
 BACKGROUND = "background"
@@ -33,7 +34,15 @@ def fit_table(
 ) -> ScoreTable:
     check_number("min_docs", min_docs, 1, whole=True)
     if isinstance(corpus, str | os.PathLike) and score_files(Path(corpus)):
-        if scoring != Scoring() or text_column or label_column or bins or background or min_docs > 1 or exclude:
+        if (
+            scoring != Scoring()
+            or text_column
+            or label_column
+            or bins
+            or background is not None
+            or min_docs > 1
+            or exclude
+        ):
             raise InputError(f"{corpus} holds finished scores, so the options for counting do not apply. Drop them.")
         return import_scores(Path(corpus), vocabulary)
 
@@ -64,11 +73,13 @@ def _count_background(
 ) -> Counts:
     if isinstance(background, str) and fold(background) == "english":
         return replace(count_tokens(general_english(BACKGROUND), vocabulary, exclude=exclude), texts=(None,))
-    if isinstance(background, str | os.PathLike):
-        path = Path(background)
-        shares_column = text_column and path.is_file() and read_table(path, [text_column]).find([text_column])
-        background = read_texts(path, text_column if shares_column else None)
-    return count_tokens(read_corpus({BACKGROUND: background}), vocabulary, exclude=exclude)
+    texts: Any = Path(background) if isinstance(background, str) else background
+    if isinstance(texts, os.PathLike) and Path(texts).is_dir():
+        texts = read_texts(Path(texts))
+    elif table := table_of(texts, [text_column]):
+        column = table.text_column(table.find([text_column]) if text_column else None)
+        texts = (cell_text(row.get(column)) for row in table.rows)
+    return count_tokens(read_corpus({BACKGROUND: texts}), vocabulary, exclude=exclude)
 
 
 def _name(corpus: Corpus | None) -> str | None:

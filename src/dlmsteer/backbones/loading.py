@@ -1,5 +1,6 @@
 """From a model's name or folder to its backbone, or to its vocabulary alone."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.families import family_of, require_family
@@ -17,21 +18,45 @@ from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.text.names import choose, fold
 
+_SAMPLED = 64  # values of each tensor
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
+
 
 @contextmanager
 def fetching(name: str) -> Iterator[None]:
     """Turn the many ways in which loading a checkpoint fails into one message."""
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise InputError(f"Cannot load the model {name}: there is no such folder.")
+    is_folder = Path(name).is_dir()
+    if is_folder and not _has(name, "config.json") and _has(name, "*checkpoint.safetensors*"):
+        raise InputError(f"Cannot load the model {name}: its training is unfinished. Repeat the command that began it.")
     try:
         yield
     except InputError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(
-            f"Cannot load the model {name}: {first_line(error)} "
-            "Check the name and your connection, or give a local folder."
-        ) from error
+        remedy = (
+            "Check that its files are all there"
+            if is_folder
+            else "Check the name and your connection, or give a local folder"
+        )
+        raise InputError(f"Cannot load the model {name}: {first_line(error)} {remedy}.") from error
+
+
+def _has(folder: str, *patterns: str) -> bool:
+    return any(any(Path(folder).glob(each)) for each in patterns)
+
+
+def weights_digest(name: str) -> str:
+    """Return a hash of values from all through each of a model's tensors. To read them all would take minutes."""
+    folder = Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("model*.safetensors")):
+        with safe_open(path, "pt") as file:
+            for key in sorted(file.keys()):
+                values = file.get_tensor(key).flatten()
+                digest.update(values[:: 1 + len(values) // _SAMPLED].float().numpy().tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _config(name: str) -> dict[str, Any]:
@@ -41,6 +66,12 @@ def _config(name: str) -> dict[str, Any]:
 def load_vocabulary(name: str, *, to_write: bool = False) -> Vocabulary:
     """Any model's tokenizer can count a corpus. `to_write` refuses a model that we cannot run."""
     with fetching(name):
+        if Path(name).is_dir() and not _has(name, *_TOKENIZER_FILES):
+            raise InputError(
+                f"Cannot load the model {name}: it has no tokenizer. Save the tokenizer in that folder too."
+            )
+        if to_write and Path(name).is_dir() and not _has(name, "config.json"):
+            raise InputError(f"Cannot load the model {name}: it has no config.json.")
         family = (require_family if to_write else family_of)(name, _config(name))
         return Vocabulary((family or Backbone).load_tokenizer(name), name)
 

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import dlmsteer
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
-from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, TextColumn, grouped, patterns
+from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, SheetName, TextColumn, grouped, patterns
 from dlmsteer.errors import InputError, warn
 
 
@@ -20,6 +20,7 @@ def fit(
     model: Annotated[str, Option(help="The model to steer. Only its tokenizer is loaded.")] = defaults.MODEL,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    sheet: SheetName = None,
     bins: Bins = None,
     background: Annotated[str | None, Option(help="Texts to contrast with: 'english', or a file.")] = None,
     min_docs: Annotated[int, Option(help="Ignore tokens found in fewer texts.")] = 1,
@@ -38,6 +39,7 @@ def fit(
             model,
             text_column=text_column,
             label_column=label_column,
+            sheet=sheet,
             bins=bins,
             background=background,
             min_docs=min_docs,
@@ -63,6 +65,7 @@ def fit_activations(
     *,
     text_column: TextColumn = None,
     label_column: LabelColumn = None,
+    sheet: SheetName = None,
     bins: Bins = None,
     max_texts: Annotated[int, Option(help="Texts to sample from each class.")] = defaults.ACTIVATION_TEXTS,
     seed: Seed = 0,
@@ -70,7 +73,7 @@ def fit_activations(
 ) -> None:
     """Fit the activation-steering baseline. Unlike fit, this runs the model."""
     _check_output(output)
-    columns = {"text_column": text_column, "label_column": label_column, "bins": bins}
+    columns = {"text_column": text_column, "label_column": label_column, "sheet": sheet, "bins": bins}
     with err.status("Reading activations"):
         directions = dlmsteer.fit_activations(corpus, model.load(), **columns, max_texts=max_texts, seed=seed)
     directions.save(output)

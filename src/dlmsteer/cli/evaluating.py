@@ -31,6 +31,9 @@ class JudgeOptions:
     hypothesis: Annotated[str, Option(help="For NLI, with {} for the class.")] = "This text is {}."
     rubric: Annotated[str | None, Option(help="For an LLM: reading-level, politeness or a text file.")] = None
     judge_url: Annotated[str | None, Option(help="For an LLM: the API's base URL. Default: OpenAI's.")] = None
+    judge_key_env: Annotated[
+        str | None, Option(help="For an LLM: the variable that holds its key. Default: OPENAI_API_KEY.")
+    ] = None
     forced_choice: Forced = False
     device: Device = None
 
@@ -50,7 +53,8 @@ class JudgeOptions:
         if self.judge is None:
             raise InputError("Name the judge to score, with --judge.")
         shared = {name: self.keywords()[name] for name in ("label_map", "classes", "hypothesis", "rubric")}
-        return JudgeSpec(name=self.judge, url=self.judge_url, **shared).load(seen_classes, self.device)
+        spec = JudgeSpec(name=self.judge, url=self.judge_url, key_env=self.judge_key_env, **shared)
+        return spec.load(seen_classes, self.device)
 
 
 @grouped

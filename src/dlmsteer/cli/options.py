@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _FILES, _HARDWARE = "Files", "Hardware"  # headings in --help
 _TEXT_COLUMN = "The column of texts, if its name is not obvious."
+_SHEET = "The sheet of an .xlsx file. Default: the visible one with the best header."
 _DEVICE = "cpu, cuda, cuda:N or mps. Default: the best available."
 
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -46,6 +47,7 @@ Verifier = Annotated[
 ]
 TextColumn = Annotated[str | None, Option(help=_TEXT_COLUMN)]
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
+SheetName = Annotated[str | None, Option(help=_SHEET)]
 Bins = Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")]
 Device = Annotated[str | None, Option(help=_DEVICE)]
 
@@ -88,11 +90,14 @@ class CorpusOptions:
     label_column: LabelColumn = None
     group_column: Annotated[str | None, Option(help="Rows that share this column's value belong together.")] = None
     bins: Bins = None
+    sheet: SheetName = None
 
     def read(self, *, labelled: bool = True) -> "Iterator[Example]":
         from dlmsteer.attributes.corpus import read_corpus
+        from dlmsteer.files.tables import in_sheet
 
-        return read_corpus(**asdict(self), labelled=labelled)
+        options = asdict(self)
+        return read_corpus(in_sheet(options.pop("corpus"), options.pop("sheet")), **options, labelled=labelled)
 
 
 @dataclass
@@ -147,12 +152,16 @@ class RunOptions:
         Path | None, Option(help="A .txt with one text a line, or any table that fit reads.", rich_help_panel=_FILES)
     ] = None
     output: Annotated[
-        Path | None, Option("--output", "-o", help="A .jsonl file. A killed run resumes.", rich_help_panel=_FILES)
+        Path | None,
+        Option(
+            "--output", "-o", help="jsonl, csv, tsv, parquet or xlsx. A killed run resumes.", rich_help_panel=_FILES
+        ),
     ] = None
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace the output instead of resuming it.", rich_help_panel=_FILES)
     ] = False
     text_column: Annotated[str | None, Option(help=_TEXT_COLUMN, rich_help_panel=_FILES)] = None
+    sheet: Annotated[str | None, Option(help=_SHEET, rich_help_panel=_FILES)] = None
     trace: Annotated[
         bool, Option("--trace", help="Give JSON that lists each step's tokens.", rich_help_panel=_FILES)
     ] = False

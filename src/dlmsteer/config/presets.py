@@ -102,6 +102,12 @@ SEARCHING: Mapping[str, Values] = {
     "causal": {"int8": True},
 }
 
+# The settings whose defaults have changed for masked models since the first release.
+RETUNED = (
+    *("max_new_tokens", "whole_canvas", "lookahead", "eos_last"),
+    *("pace", "instruct", "temperature", "top_k", "top_p"),
+)
+
 # A masked model revises only when one of these is given. The others then take these values.
 REVISION: Values = {"revisions": 3, "allocation": "constant", "time_start": 0.4}
 

@@ -7,7 +7,7 @@ from dlmsteer.config import groups, presets
 from dlmsteer.config.presets import Values
 from dlmsteer.config.setting import Group, Rules
 from dlmsteer.errors import InputError, listing
-from dlmsteer.text.names import choose
+from dlmsteer.text.names import choose, fold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,6 +117,15 @@ def _preset(preset: str, model: Traits, task_defaults: Values) -> dict[str, Any]
     if not model.can_cache:
         values.pop("cache", None)
     return {**values, **task_defaults}
+
+
+def as_begun(began: Values, preset: str, given: Values) -> dict[str, Any]:
+    """Add to the `given` settings the defaults that a run of the first release `began` with, so that it resumes."""
+    if fold(preset) == "paper" or not began.keys() & {"pace", "floor"}:
+        return dict(given)
+    skipped = () if began.get("task") in ("continue", "chat") else groups.LENGTH_SETTINGS
+    earlier = {name: began.get(name, SETTINGS[name].field.default) for name in presets.RETUNED if name not in skipped}
+    return earlier | _chosen(given)
 
 
 def _chosen(given: Values) -> dict[str, Any]:

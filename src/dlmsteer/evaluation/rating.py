@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dlmsteer.errors import InputError, check_number, listing, require_extra
+from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.evaluation.samples import Sample, choice_groups
 from dlmsteer.evaluation.statistics import fleiss_kappa
 from dlmsteer.files.disk import read_text, require_new_folder
@@ -21,7 +21,6 @@ def export_sheets(
     samples: Sequence[Sample], folder: Path, *, raters: int, items: int | None, forced: bool, seed: int
 ) -> int:
     """Write one sheet per rater, with the same texts in different orders, and a key. Return the number of texts."""
-    require_extra("xlsxwriter", "eval")
     check_number("raters", raters, 1, 100, whole=True)
     if items is not None:
         check_number("items", items, 1, whole=True)

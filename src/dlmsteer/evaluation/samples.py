@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from narwhals.typing import IntoFrame
+
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.tables import cell_text, check_text, read_table
+from dlmsteer.files.tables import cell_text, check_text, table_of
 from dlmsteer.runs.records import VERSION
 from dlmsteer.text.names import fold
 
@@ -41,22 +43,26 @@ class Sample:
         return [(part.removeprefix("not "), part.startswith("not ")) for part in parts]
 
 
-def read_run(path: Path, *, target: str | None = None, source_column: str | None = None) -> list[Sample]:
+def read_run(run: Path | IntoFrame, *, target: str | None = None, source_column: str | None = None) -> list[Sample]:
     """`target` replaces the file's own targets. A file with no `task` is taken to hold continuations."""
-    table = read_table(path, ["output", source_column])
-    inputs, outputs, tasks, targets, versions = (
-        table.find([name]) or "" for name in ("input", "output", "task", "target", "version")
+    table = table_of(run, ["output", source_column])
+    if table is None:
+        raise InputError(f"Cannot evaluate {run!r:.60}. Give results, run files or data frames.")
+    inputs, outputs, tasks, targets, versions, reasons = (
+        table.find([name]) or "" for name in ("input", "output", "task", "target", "version", "finish_reason")
     )
     if not (inputs and outputs):
-        raise InputError(f"{path} needs the columns input and output. Its columns are: {listing(table.columns)}.")
+        raise InputError(f"A run needs the columns input and output, and {table.name} has: {listing(table.columns)}.")
     sources = source_column and table.column(source_column, (), "--source-column")
     samples = []
     for number, row in enumerate(table.rows, 1):
-        if isinstance(row.get(versions), int) and row[versions] > VERSION and "finish_reason" in row:
-            raise InputError(f"{path} was written by a newer dlmsteer. Upgrade to read it.")
+        if reasons and (version := cell_text(row.get(versions))).isdecimal() and int(version) > VERSION:
+            raise InputError(f"{table.name} was written by a newer dlmsteer. Upgrade to read it.")
         before, after = row.get(inputs) or "", row.get(outputs)
+        if row.get(reasons) in ("error", "empty"):  # a spreadsheet has one kind of blank cell for both
+            after = None if row[reasons] == "error" else after or ""
         if not isinstance(before, str) or not isinstance(after, str | None):
-            raise InputError(f"{path}, data row {number}: the input and output must be text.")
+            raise InputError(f"In {table.name}, data row {number}: the input and output must be text.")
         check_text(before + (after or ""))
         if tasks == "" and after and before[-1:].strip() and after[0].isalnum():
             after = " " + after  # other tools, and spreadsheets, trim a continuation's leading space

@@ -24,7 +24,10 @@ def _onestopenglish(download: IO[bytes]) -> Iterator[Row]:
     with zipfile.ZipFile(download) as archive:
         for path in sorted(map(PurePosixPath, archive.namelist())):
             if path.parent.name == "Texts-Together-OneCSVperFile" and path.suffix == ".csv":
-                levels, *paragraphs = csv.reader(io.StringIO(archive.read(str(path)).decode("utf-8-sig"), newline=None))
+                content = archive.read(str(path))
+                # A third of the files were saved on a Mac, and each system has its own byte for the apostrophe.
+                encoding = "mac_roman" if content.count(b"\xd5") > content.count(b"\x92") else "cp1252"
+                levels, *paragraphs = csv.reader(io.StringIO(content.decode(encoding), newline=None))
                 for column, level in enumerate(levels[:3]):
                     lines = [" ".join(cells[column].split()) for cells in paragraphs if len(cells) > column]
                     yield {"text": "\n".join(filter(None, lines)), "label": fold(level), "article": path.stem}

@@ -20,6 +20,10 @@ class Picture(NamedTuple):
     png: bytes
 
 
+class Prose(Grid):
+    """A grid of long texts. On a narrow screen, each row's cells stand one under another."""
+
+
 Block = Heading | Grid | Picture | str
 
 _PAGE = """<!doctype html>
@@ -37,6 +41,12 @@ table {{ border-collapse: collapse; font-size: 14px; font-variant-numeric: tabul
 th, td {{ padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid #d8dee4; text-align: left; vertical-align: top }}
 th {{ color: #57606a; font-weight: 500 }}
 img {{ max-width: 100% }}
+@media (max-width: 40rem) {{
+  .prose tr:first-child {{ display: none }}
+  .prose tr {{ display: block; padding: .5rem 0; border-bottom: 1px solid #d8dee4 }}
+  .prose td {{ display: block; padding: 0; border: 0; overflow-wrap: anywhere }}
+  .prose td::before {{ content: attr(data-name) ": "; color: #57606a }}
+}}
 </style>
 {body}
 </html>
@@ -44,9 +54,6 @@ img {{ max-width: 100% }}
 
 
 def write_html(blocks: Sequence[Block], path: Path) -> None:
-    def row(tag: str, cells: Iterable[object]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(str(cell))}</{tag}>' for cell in cells)}</tr>\n"
-
     def captioned(caption: str, content: str) -> str:
         return f"<figure><figcaption>{escape(caption)}</figcaption>{content}</figure>"
 
@@ -55,10 +62,8 @@ def write_html(blocks: Sequence[Block], path: Path) -> None:
         match block:
             case Heading(level, text):
                 parts.append(f"<h{level}>{escape(text)}</h{level}>")
-            case Grid(title, header, rows):
-                parts.append(
-                    captioned(title, f"<table>{row('th', header)}{''.join(row('td', r) for r in rows)}</table>")
-                )
+            case Grid():
+                parts.append(captioned(block.title, _html_table(block)))
             case Picture(caption, png):
                 source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
                 parts.append(captioned(caption, f'<img alt="{escape(caption)}" src="{source}">'))
@@ -66,6 +71,16 @@ def write_html(blocks: Sequence[Block], path: Path) -> None:
                 parts.append(f"<p>{escape(block)}</p>")
     title = next(block.text for block in blocks if isinstance(block, Heading))
     path.write_text(_PAGE.format(title=escape(title), body="\n".join(parts)), encoding="utf-8")
+
+
+def _html_table(grid: Grid) -> str:
+    names = [escape(name) for name in grid.header]
+    lines = ["".join(f"<th>{name}</th>" for name in names)]
+    for row in grid.rows:
+        cells = zip(names, row, strict=True)
+        lines.append("".join(f'<td data-name="{name}">{escape(str(cell))}</td>' for name, cell in cells))
+    body = "\n".join(f"<tr>{line}</tr>" for line in lines)
+    return f'<table class="{"prose" if isinstance(grid, Prose) else "figures"}">{body}</table>'
 
 
 def write_markdown(blocks: Sequence[Block], path: Path) -> None:

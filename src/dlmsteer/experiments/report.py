@@ -9,7 +9,7 @@ from typing import Any
 from dlmsteer.evaluation.formatting import Grid, comparison
 from dlmsteer.evaluation.plots import class_plot, sweep_plot, tradeoff_plot
 from dlmsteer.evaluation.trace_plots import trace_figures
-from dlmsteer.experiments.documents import Block, Heading, Picture, write_html, write_markdown
+from dlmsteer.experiments.documents import Block, Heading, Picture, Prose, write_html, write_markdown
 
 Run = Mapping[str, Any]
 
@@ -66,7 +66,7 @@ def _methods(runs: Sequence[Run], reference: Mapping[str, str]) -> Iterator[Bloc
         )
     for run in traced:
         yield from (Picture(f"{run['method']}: {name}", png) for name, png in trace_figures(run["curves"]))
-    yield Grid(
+    yield Prose(
         "The first samples",
         ["Method", "Target", "Verdict", "Input", "Output"],
         [

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from dlmsteer.errors import InputError
+from safetensors import SafetensorError
+
+from dlmsteer.errors import InputError, first_line
 
 
 @contextmanager
@@ -25,7 +27,8 @@ def read_text(path: Path) -> str:
 
 
 def require_new_folder(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    """Hidden files do not count, since a write that was killed leaves one."""
+    if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --output.")
 
 
@@ -37,10 +40,20 @@ def replacing(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        yield partial
+        with writing(path):
+            yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """safetensors has an error of its own for a full disk or a folder that cannot be written."""
+    try:
+        yield
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {first_line(error)}") from None
 
 
 def to_line(data: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""What users give as inputs: texts, conversations, rows, or a file of rows."""
+"""What users give as inputs: texts, conversations, token ids, or a table."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,14 +6,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from narwhals.typing import IntoFrame
+
+from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.tables import Row, Table, cell_text, read_table
+from dlmsteer.files.tables import Row, Table, cell_text, table_of
+from dlmsteer.files.tables.frames import frame_rows
 from dlmsteer.text.names import choose
 from dlmsteer.text.templates import Template
 
 MAX_ROWS = 1_000_000
-Inputs = str | os.PathLike[str] | Iterable[str | Mapping[str, Any] | Sequence[Mapping[str, Any]]]
-Pairs = str | os.PathLike[str] | Iterable[Sequence[str]]
+Inputs = str | os.PathLike[str] | IntoFrame | Iterable[str | Mapping[str, Any] | Sequence[Any]]
+Pairs = str | os.PathLike[str] | IntoFrame | Iterable[Sequence[str]]
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 
@@ -24,33 +28,44 @@ class Input(NamedTuple):
     history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message
 
 
-def read_inputs(given: Inputs, text_column: str | None = None, template: str | None = None) -> list[Input]:
+def read_inputs(
+    given: Inputs, vocabulary: Vocabulary, text_column: str | None = None, template: str | None = None
+) -> list[Input]:
     if text_column and template:
         raise InputError("A template names its own columns, so drop --text-column.")
     pattern = None if template is None else Template(template)
-    if isinstance(given, os.PathLike):
-        table = read_table(Path(given), pattern.fields if pattern else [text_column])
-        return _from_table(table, text_column, pattern)
-    items: list[Any] = [given] if isinstance(given, str) else list(given)
-    if items and all(isinstance(item, Mapping) for item in items):
-        if not (text_column or pattern) and all(map(_is_message, items)):
+    if isinstance(given, os.PathLike) or frame_rows(given) is not None:
+        items: Any = given
+    else:
+        items = [given] if isinstance(given, str) else list(given)  # type: ignore[arg-type]
+        if items and not (text_column or pattern) and all(map(_is_message, items)):
             return [_conversation(items)]
-        columns = list(dict.fromkeys(name for row in items for name in row))
-        return _from_table(Table(Path("The list of rows"), columns, map(dict, items)), text_column, pattern)
-    return [_conversation(item) if isinstance(item, list | tuple) else _from_text(item, pattern) for item in items]
+    if table := table_of(items, pattern.fields if pattern else [text_column]):
+        return _from_table(table, text_column, pattern)
+    return [_from_item(item, pattern, vocabulary) for item in items]
 
 
 def read_pairs(given: Pairs) -> list[tuple[str, str]]:
     """Take pairs of texts, or a table with the columns before and after."""
-    if isinstance(given, str | os.PathLike):
-        table = read_table(Path(given), ["before", "after"])
+    pairs: Any = given
+    if table := table_of(Path(given) if isinstance(given, str) else given, ["before", "after"]):
         if not ((before := table.find(["before"])) and (after := table.find(["after"]))):
-            raise InputError(f"{given} needs the columns before and after. It has: {listing(table.columns)}.")
-        given = [(cell_text(row.get(before)), cell_text(row.get(after))) for row in table.rows]
-    pairs = [() if isinstance(pair, str) else tuple(pair) for pair in given]
+            raise InputError(f"Examples need the columns before and after. Those given are: {listing(table.columns)}.")
+        pairs = [(cell_text(row.get(before)), cell_text(row.get(after))) for row in table.rows]
+    pairs = [() if isinstance(pair, str) else tuple(pair) for pair in pairs]
     if not all(len(pair) == 2 and all(isinstance(text, str) and text.strip() for text in pair) for pair in pairs):
         raise InputError("Each example needs two texts: one before rewriting, and one after.")
-    return [(pair[0].strip(), pair[-1].strip()) for pair in pairs if pair]
+    return [(before.strip(), after.strip()) for before, after in pairs]
+
+
+def _from_item(item: Any, template: Template | None, vocabulary: Vocabulary) -> Input:
+    if not isinstance(item, list | tuple):
+        return _from_text(item, template)
+    if not (item and all(isinstance(each, int) for each in item)):
+        return _conversation(item)
+    if not all(0 <= token < len(vocabulary.texts) for token in item):
+        raise InputError(f"A prompt's token ids must be this model's, from 0 to {len(vocabulary.texts) - 1}.")
+    return _from_text(vocabulary.tokenizer.decode(item, skip_special_tokens=True), template)
 
 
 def _from_text(text: str, template: Template | None) -> Input:
@@ -61,8 +76,10 @@ def _from_table(table: Table, text_column: str | None, template: Template | None
     column = "" if template else table.text_column(text_column)
     rows = list(islice(table.rows, MAX_ROWS + 1))
     if len(rows) > MAX_ROWS:
-        raise InputError(f"{table.path} has more than the limit of {MAX_ROWS:,} rows. Split it into several runs.")
+        raise InputError(f"There are more than the limit of {MAX_ROWS:,} rows in {table.name}. Split it up.")
     if template:
+        for field in template.fields:
+            table.find([field])  # which refuses a name that several columns have
         return [Input(template.fill(dict.fromkeys(table.columns) | row), row) for row in rows]
     return [Input(cell_text(row.get(column)), {k: v for k, v in row.items() if k != column}) for row in rows]
 

@@ -3,8 +3,8 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ from dlmsteer.files.disk import replacing, to_line
 from dlmsteer.files.tables import Row
 
 VERSION = 1
+_ADDED_LATER = ("rewriting", "weights")  # a journal of the first release has neither, and goes on with any
 
 
 class Journal:
@@ -40,13 +41,10 @@ class Journal:
         self._file.flush()
 
     def records(self) -> Iterator[Row]:
-        return map(json.loads, self.lines())
-
-    def lines(self) -> Iterator[bytes]:
-        """Yield the records' lines in the order of the inputs."""
+        """Yield the records in the order of the inputs."""
         for _, offset in sorted(self.offsets.items()):
             self._file.seek(offset)
-            yield self._file.readline()
+            yield json.loads(self._file.readline())
 
     def _note(self, record: Row, offset: int) -> None:
         self.offsets[record["index"], record["sample"]] = offset
@@ -54,18 +52,30 @@ class Journal:
         self.first_error = self.first_error or record["error"]
 
 
+def journal_of(output: Path) -> Path:
+    return output.with_name(output.name + ".journal")
+
+
+def settings_of_first_release(output: Path) -> Row | None:
+    """Return the settings of a run that began before journals named the model's weights."""
+    with suppress(OSError, ValueError, KeyError, TypeError), journal_of(output).open("rb") as file:
+        settings = json.loads(file.readline())["settings"]
+        return None if "weights" in settings or not file.readline() else settings
+    return None
+
+
 @contextmanager
-def journalled(output: Path, settings: Mapping[str, Any], *, overwrite: bool = False) -> Iterator[Journal]:
-    """Open or start the journal of `output`, and write `output` itself when the block succeeds."""
-    if output.is_dir() or output.suffix.lower() != ".jsonl":
-        raise InputError(f"The output is a JSON Lines file, so {output} must be a file name that ends in .jsonl.")
-    path = output.with_name(output.name + ".journal")
+def journalled(
+    output: Path, settings: Mapping[str, Any], *, overwrite: bool = False, free: Collection[str] = ()
+) -> Iterator[Journal]:
+    """Open or start the journal of `output`. The `free` settings may differ from those that it began with."""
+    path = journal_of(output)
     header = to_line({"version": VERSION, "settings": settings})
     with _alone(path):
         if output.exists() and not (path.exists() or overwrite):
             raise InputError(f"{output} exists and has no journal to resume. Choose another, or add --overwrite.")
         try:
-            if overwrite or not _resumable(path, json.loads(header), output):
+            if overwrite or not _resumable(path, json.loads(header), output, free):
                 output.unlink(missing_ok=True)
                 with replacing(path) as partial:
                     partial.write_bytes(header)
@@ -73,10 +83,7 @@ def journalled(output: Path, settings: Mapping[str, Any], *, overwrite: bool = F
             raise InputError(f"{path} is damaged. Add --overwrite to start again.") from None
         with path.open("r+b") as file:
             file.readline()
-            yield (journal := Journal(file))
-            if not output.exists():  # a finished output may have been edited since
-                with replacing(output) as partial, partial.open("wb") as ordered:
-                    ordered.writelines(journal.lines())
+            yield Journal(file)
 
 
 @contextmanager
@@ -92,7 +99,7 @@ def _alone(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _resumable(path: Path, wanted: Row, output: Path) -> bool:
+def _resumable(path: Path, wanted: Row, output: Path, free: Collection[str]) -> bool:
     """Say whether a journal holds work to keep, and refuse one whose work was done under other settings."""
     if not path.exists():
         return False
@@ -104,10 +111,9 @@ def _resumable(path: Path, wanted: Row, output: Path) -> bool:
     if reasons.total() == reasons["error"]:
         return False
     before, now = stored["settings"], wanted["settings"]
-    if "rewriting" not in before:  # it was started before rewriting had helpers, and goes on with them
-        now.pop("rewriting", None)
+    compared = [key for key in before | now if key not in free and (key in before or key not in _ADDED_LATER)]
     if changed := [
-        f"{key} ({before.get(key)} → {now.get(key)})" for key in before | now if before.get(key) != now.get(key)
+        f"{key} ({before.get(key)} → {now.get(key)})" for key in compared if before.get(key) != now.get(key)
     ]:
         raise InputError(
             f"{output} was started with other settings: {listing(changed)}. "

@@ -7,12 +7,12 @@ from typing import Any
 
 from dlmsteer.engine.updates import Commit, Frame
 from dlmsteer.files.tables import Row
-from dlmsteer.tasks.results import Attempt, Result
+from dlmsteer.tasks.results import Attempt, Outcome, Result
 
 VERSION = 1
 
 
-def to_record(result: Result, columns: Row) -> Row:
+def to_record(result: Result) -> Row:
     """An input column whose name is taken, such as `output`, is kept as `input_output`."""
     record: Row = {
         "version": VERSION,
@@ -27,15 +27,14 @@ def to_record(result: Result, columns: Row) -> Row:
     }
     if result.rewrite_status:
         record["rewrite_status"] = result.rewrite_status
-    if result.attempts is not None:
-        record["attempts"] = [asdict(attempt) for attempt in result.attempts]
-    if result.trace is not None:
-        record["trace"] = [asdict(commit) for commit in result.trace]
+    for name in ("attempts", "passages", "trace"):
+        if (entries := getattr(result, name)) is not None:
+            record[name] = [asdict(entry) for entry in entries]
     if result.frames:
         record["frames"] = [vars(frame) for frame in result.frames]
-    for name, value in columns.items():
+    for name, value in result.columns.items():
         free = name
-        while free in record or (free != name and free in columns):
+        while free in record or (free != name and free in result.columns):
             free = f"input_{free}"
         record[free] = _finite(value)
     return record
@@ -45,7 +44,7 @@ def from_record(record: Row) -> Result:
     """An input column may be called `trace` or `frames`, so those count only if they have the right shape."""
     same = {name: record[name] for name in ("index", "sample", "task", "target", "input", "finish_reason", "error")}
     details: dict[str, Any] = {"rewrite_status": record.get("rewrite_status") if record["task"] == "rewrite" else None}
-    for name, kind in (("trace", Commit), ("frames", Frame), ("attempts", Attempt)):
+    for name, kind in (("trace", Commit), ("frames", Frame), ("attempts", Attempt), ("passages", Outcome)):
         with suppress(KeyError, TypeError):
             details[name] = tuple(kind(**each) for each in record[name]) if isinstance(record[name], list) else None
     return Result(text=record["output"], **same, **details)

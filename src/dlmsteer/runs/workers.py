@@ -100,4 +100,4 @@ class _Worker:
 
     def __call__(self, chunk: dict[str, int]) -> list[dict[str, str]]:
         events = self._task.run(self._requests[chunk["start"] : chunk["stop"]])
-        return [{"json": json.dumps(to_record(event.result, {}))} for event in events if event.result]
+        return [{"json": json.dumps(to_record(event.result))} for event in events if event.result]

@@ -44,6 +44,7 @@ class _Veto(Control):
     pattern: regex.Pattern[str]
     backbone: Backbone
     reach: int  # tokens to read on each side
+    limited = False  # a ban holds whatever asks for the word
 
     def allows(self, token: int, context: TokenContext) -> bool:
         def matches(tokens: list[int]) -> int:

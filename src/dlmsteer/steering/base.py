@@ -1,6 +1,6 @@
 """What a steering method is, and the points at which it may act on the loop. docs/extending.md is their manual."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple, Self
@@ -69,7 +69,8 @@ class Control:
     What it must know of a row is in each hook's arguments. So rows can join, leave and fork without its help.
     """
 
-    limited = True  # whether the floor applies to its bias
+    limited = True  # whether it gives way: its bias to the floor, and its vetoes to what another control insists on
+    insists_on: Collection[int] = ()  # token ids
     shifts: Mapping[int, Tensor] = MappingProxyType({})  # by layer: what to add to the residual stream, [hidden]
 
     def bias(self, view: View, logits: Tensor) -> Tensor | None:

@@ -53,7 +53,8 @@ class Controls:
         return steered
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        return all(control.allows(token, context) for control in self.members)
+        is_wanted = any(token in control.insists_on for control in self.members)
+        return all((is_wanted and control.limited) or control.allows(token, context) for control in self.members)
 
     def importance(self, view: View) -> Tensor:
         """Return g [rows, length]. Each control's counts equally, whatever its scale."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dlmsteer.backbones.base import Backbone
+from dlmsteer.backbones.loading import weights_digest
 from dlmsteer.config import resolve
 from dlmsteer.config.groups import LENGTH_SETTINGS
 from dlmsteer.config.presets import Values
@@ -37,7 +38,11 @@ class Task(ABC):
 
         Settings that are switched off are left out, so that a run can be resumed by a release that has more.
         """
-        model = {"model": self.vocabulary.name, "dtype": self.backbone.precision}
+        model = {
+            "model": self.vocabulary.name,
+            "weights": weights_digest(self.vocabulary.name),
+            "dtype": self.backbone.precision,
+        }
         return model | {"trace": self.runner.trace, "task": self.name} | self.config.changed()
 
 

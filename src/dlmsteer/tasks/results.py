@@ -1,6 +1,6 @@
 """What goes into a task, and what comes out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,6 +42,15 @@ class Attempt:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What became of one passage of a rewrite."""
+
+    source: str
+    text: str
+    status: str  # as `Result.rewrite_status`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Result:
     """One output. If it failed, `text` is None and `error` says why."""
 
@@ -57,6 +66,8 @@ class Result:
     frames: tuple[Frame, ...] | None = None
     rewrite_status: str | None = None  # already, reached, closer or kept; None where nothing was checked
     attempts: tuple[Attempt, ...] | None = None
+    passages: tuple[Outcome, ...] | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the input row's others
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,19 +1,25 @@
 """Matching the names of classes, labels and columns as people type them."""
 
+import re
 import unicodedata
 from collections.abc import Iterable
 
 from dlmsteer.errors import InputError, listing
 
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")
+
 
 def fold(name: str) -> str:
-    """Reduce a name to what matters: not letter case, Unicode form, outer spaces or a final full stop."""
-    return unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
+    """Reduce a name to what matters: not letter case, Unicode form, outer spaces, a final full stop or ".0"."""
+    folded = unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(folded)) else folded
 
 
 def choose(name: str, choices: Iterable[str], what: str) -> str:
     """Return the choice that `name` means, in the choice's own spelling."""
     choices = list(choices)
+    if name in choices:
+        return name
     for choice in choices:
         if fold(choice) == fold(name):
             return choice

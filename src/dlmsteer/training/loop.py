@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from dlmsteer.backbones.hardware import pick_device, pick_dtype, trainable_attention
 from dlmsteer.errors import InputError, first_line, require_extra
-from dlmsteer.files.disk import replacing, require_new_folder
+from dlmsteer.files.disk import replacing, require_new_folder, writing
 from dlmsteer.training.muon import Muon
 from dlmsteer.training.plans import Plan
 
@@ -99,9 +99,11 @@ class Loop:
         """Save the model and its tokenizer in the checkpoint's place."""
         if self.is_main:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            for part in parts:
-                part.save_pretrained(self._path.parent)
-            self._path.unlink(missing_ok=True)
+            with writing(self._path.parent):
+                for part in parts:
+                    part.save_pretrained(self._path.parent)
+            for path in (self._path, *self._path.parent.glob(f".{CHECKPOINT}.*")):
+                path.unlink(missing_ok=True)
         self._accelerator.wait_for_everyone()
 
     def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:

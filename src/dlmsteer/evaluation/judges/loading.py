@@ -23,6 +23,7 @@ class JudgeSpec:
     hypothesis: str = "This text is {}."
     rubric: str | None = None
     url: str | None = None
+    key_env: str | None = None  # the environment variable that holds the key
 
     def load(self, seen_classes: Sequence[str], device: str | None = None) -> Judge:
         """A judge with no classes of its own, and none given, chooses among the `seen_classes`."""
@@ -30,7 +31,7 @@ class JudgeSpec:
         if self.name.startswith("llm:"):
             self._refuse("label_map")
             return self._llm(classes)
-        self._refuse("rubric", "url")
+        self._refuse("rubric", "url", "key_env")
         if self.name.startswith("qed:"):
             self._refuse("label_map", "classes")
             return QedJudge(self.name.removeprefix("qed:"))
@@ -52,7 +53,7 @@ class JudgeSpec:
             rubric = Rubric(self._enough(classes), read_text(Path(self.rubric)).strip())
         else:
             raise InputError(f"An LLM judge needs --rubric: a text file of your criteria, or {listing(RUBRICS)}.")
-        return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, cache_folder() / "verdicts")
+        return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, self.key_env, cache_folder() / "verdicts")
 
     def _enough(self, classes: tuple[str, ...]) -> tuple[str, ...]:
         if len(classes) < 2:

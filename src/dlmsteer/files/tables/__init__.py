@@ -1,6 +1,17 @@
-"""Streaming the rows of users' tables, as they really save them."""
+"""Reading users' tables as they really save or hold them, and writing ours."""
 
 from dlmsteer.files.tables.cells import Row, cell_text, check_text
-from dlmsteer.files.tables.reading import LABEL_COLUMNS, TEXT_COLUMNS, Table, read_table
+from dlmsteer.files.tables.reading import LABEL_COLUMNS, TEXT_COLUMNS, Table, read_table, table_of
+from dlmsteer.files.tables.workbooks import in_sheet
 
-__all__ = ["LABEL_COLUMNS", "TEXT_COLUMNS", "Row", "Table", "cell_text", "check_text", "read_table"]
+__all__ = [
+    "LABEL_COLUMNS",
+    "TEXT_COLUMNS",
+    "Row",
+    "Table",
+    "cell_text",
+    "check_text",
+    "in_sheet",
+    "read_table",
+    "table_of",
+]

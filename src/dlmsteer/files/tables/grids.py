@@ -1,6 +1,5 @@
-"""Formats in which the header must be found: CSV, TSV and xlsx."""
+"""From a grid of cells to rows: finding the header, and naming the columns."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -8,76 +7,23 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import fastexcel
-
-from dlmsteer.errors import InputError, first_line, listing, warn
-from dlmsteer.files.disk import open_text
-from dlmsteer.files.tables.cells import MAX_TEXT_CHARACTERS, Row, cell_text, is_blank
+from dlmsteer.errors import InputError, listing, warn
+from dlmsteer.files.tables.cells import Row, cell_text, is_blank
 from dlmsteer.text.names import fold
 
 Cells = Sequence[Any]
 
-_LOOKAHEAD = 50  # rows searched for the header
+LOOKAHEAD = 50  # rows searched for the header
+UNNAMED = re.compile(r"\(column \d+\)")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?")
 
 
-def read_workbook(path: Path, known: Collection[str]) -> Iterator[Row]:
-    """Read the sheet with the best header."""
-    try:
-        book = fastexcel.read_excel(path)
-        sheets = {
-            name: book.load_sheet(name, header_row=None, dtypes="string").to_polars() for name in book.sheet_names
-        }
-    except fastexcel.FastExcelError as error:
-        raise InputError(f"Cannot read {path} as a workbook: {first_line(error)}") from None
-    merit = {name: _find_header(sheet.head(_LOOKAHEAD).rows(), known)[0] for name, sheet in sheets.items()}
-    best, *rivals = (name for name in sheets if merit[name] == max(merit.values()))
-    if rivals:
-        warn(f"Reading only the sheet {best!r} of {path}, not {listing(rivals)}.")
-    return _rows_under_header(sheets[best].iter_rows(), path, known)
+def repeat_of(name: str, number: int = 2) -> str:
+    """Return what a column is called when the header has its name again."""
+    return f"{name} (repeat {number})"
 
 
-def read_delimited(path: Path, known: Collection[str]) -> Iterator[Row]:
-    """Read with the separator that gives the best header."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_CHARACTERS))
-    with open_text(path) as file:
-        head = [line[:10_000] for line in islice(file, _LOOKAHEAD)]
-
-    def merit(separator: str) -> tuple[int, int]:
-        return _find_header([next(csv.reader([line], delimiter=separator)) for line in head], known)[0]
-
-    separator = max("\t,;|" if path.suffix.lower() == ".tsv" else ",\t;|", key=merit)
-    quoted = True
-    if separator == "\t":  # spreadsheets quote their TSV, but most programs write quotation marks as they are
-        try:
-            cells = chain.from_iterable(_split(path, separator, quoted=True))
-            quoted = not any("\n" in cell and "\t" in cell for cell in cells)  # that would be swallowed rows
-        except InputError:
-            quoted = False
-    return _rows_under_header(_split(path, separator, quoted=quoted), path, known)
-
-
-def _split(path: Path, separator: str, *, quoted: bool) -> Iterator[Cells]:
-    with open_text(path) as file:
-        reader = csv.reader(
-            file, delimiter=separator, quotechar='"' if quoted else None, skipinitialspace=True, strict=True
-        )
-        done = 0
-        try:
-            for cells in reader:
-                done = reader.line_num
-                if not (
-                    len(cells) == 1 and re.fullmatch(r"```\w*", cells[0])
-                ):  # the fence of a table pasted from a chat
-                    yield cells
-        except csv.Error as error:
-            raise InputError(
-                f"{path}, line {done + 1}: {error}. Check the quotation marks there: "
-                'a cell that starts with " must end with one, and those inside it are doubled.'
-            ) from None
-
-
-def _find_header(rows: Sequence[Cells], known: Collection[str]) -> tuple[tuple[int, int], int]:
+def find_header(rows: Sequence[Cells], known: Collection[str]) -> tuple[tuple[int, int], int]:
     """Return the header's merit and index. It is the first full row, or one with known names before or after a title.
 
     Known names alone cannot decide, since data holds words such as "review" too.
@@ -87,36 +33,69 @@ def _find_header(rows: Sequence[Cells], known: Collection[str]) -> tuple[tuple[i
         return (0, 0), 0
     usual = max(widths, key=lambda width: (widths[width], width))
     full = [i for i, cells in enumerate(filled) if len(cells) >= usual and not cells[0].endswith(":")] or [0]
-    named = (i for i, cells in enumerate(filled) if len(cells) >= min(usual, 2) and {*cells} & {*known})
-    index = next(named, full[0])
+    named = [i for i, cells in enumerate(filled) if {*cells} & {*known}]
+    index = next((i for i in named if len(filled[i]) >= min(usual, 2)), full[0])
     if index > full[0] and filled[index - 1]:
         index = full[0]
+    if index not in named and index - 1 in named and len(rows[index - 1]) >= usual:  # some columns have no name
+        index -= 1
     return (len({*filled[index]} & {*known}), min(len(filled[index]), usual)), index
 
 
-def _rows_under_header(rows: Iterator[Cells], path: Path, known: Collection[str]) -> Iterator[Row]:
-    head = list(islice(rows, _LOOKAHEAD))
+def rows_under_header(
+    rows: Iterator[Cells], path: Path, known: Collection[str], separator: str | None = None
+) -> Iterator[Row]:
+    """Where cells were split at a `separator`, check that it has not cut a text or joined rows."""
+    head = list(islice(rows, LOOKAHEAD))
     if not head:
         return
-    _, start = _find_header(head, known)
-    names = [cell_text(cell) for cell in head[start]]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"The header of {path} repeats {listing(repeated)}. Give each column its own name.")
+    _, start = find_header(head, known)
+    names = _names(head[start], head[start + 1 :], is_split=separator is not None)
     last: Row | None = None
+    merged = []
     for number, cells in enumerate(chain(head[start + 1 :], rows), start + 2):
         if not all(map(is_blank, cells[len(names) :])):
             raise InputError(
-                f"{path}, row {number} has more cells than the header ({listing(names)}). "
-                "Put quotation marks around text that contains the separator."
+                f"{path}, row {number} has more cells than the header ({listing(filter(None, names))}). "
+                "Put quotation marks around text that contains the separator, or give the last column a name."
             )
         if all(map(is_blank, cells)):
             continue
+        if separator and _holds_rows(cells, separator):
+            merged.append(number)
         if last is not None:
             yield last
         last = {name: cell for name, cell in zip(names, chain(cells, [""] * len(names)), strict=False) if name}
+    if merged:
+        warn(f'{path}, row {listing(merged, 5)} looks like several rows in one cell. Check for a stray " at its start.')
     if last is None:
         return
     if len(last) > 1 and _TOTAL.fullmatch(fold(cell_text(next(iter(last.values()))))):
         warn(f"Skipped the row of totals at the end of {path}.")
     else:
         yield last
+
+
+def _names(header: Cells, below: Sequence[Cells], is_split: bool) -> list[str]:
+    """Give each column a name of its own. One with neither name nor values gets none, and is left out."""
+    below = [cells for cells in below if not all(map(is_blank, cells))]
+    uses = Counter(place for cells in below for place, cell in enumerate(cells) if not is_blank(cell))
+    given = [cell_text(cell) for cell in header]
+    while is_split and given and not given[-1] and 2 * uses[len(given) - 1] <= len(below):
+        given.pop()  # a final separator, and a cell past it has been pushed there
+    names = []
+    for place, name in enumerate(given):
+        if not name:
+            names.append(f"(column {place + 1})" if uses[place] else "")
+        else:
+            names.append(repeat_of(name, given[: place + 1].count(name)) if name in given[:place] else name)
+    return names
+
+
+def _holds_rows(cells: Cells, separator: str) -> bool:
+    """Say whether every line of a row could be a row itself. In prose, a space follows a comma."""
+    lines = separator.join(cells).rstrip(separator).split("\n")
+    if len(lines) == 1 or len(cells) == 1:
+        return False
+    tight = re.compile(rf"{re.escape(separator)}(?=[^ ])")
+    return all(len(tight.findall(line)) >= len(cells) - 1 for line in lines)

@@ -1,7 +1,8 @@
-"""Formats whose rows name their own columns: JSON, JSON Lines, Parquet and plain lines."""
+"""Formats whose rows name their own columns: JSON, JSON Lines and Parquet."""
 
 import json
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,6 @@ from dlmsteer.files.tables.cells import Row
 from dlmsteer.text.names import fold
 
 
-def read_lines(path: Path, known: Collection[str]) -> Iterator[Row]:
-    with open_text(path) as file:
-        for line in file:
-            yield {"text": line.strip()}
-
-
 def _parse_json(text: str, path: Path, line: int = 1) -> Any:
     try:
         return json.loads(text, parse_constant=lambda _: None)
@@ -29,6 +24,9 @@ def _parse_json(text: str, path: Path, line: int = 1) -> Any:
         raise InputError(
             f"{where} is not valid JSON: {error.msg}, but found {repr(found) if found else 'the end'}."
         ) from None
+    except (RecursionError, ValueError) as error:
+        cause = "is nested too deeply" if isinstance(error, RecursionError) else "has a number with too many digits"
+        raise InputError(f"The JSON from line {line} of {path} {cause}. Put that value in quotation marks.") from None
 
 
 def _as_row(value: Any, where: str) -> Row:
@@ -48,7 +46,7 @@ def read_json_lines(path: Path, known: Collection[str]) -> Iterator[Row]:
 
 def read_json(path: Path, known: Collection[str]) -> Iterator[Row]:
     """Read a list of rows, a list of values per column, or a list of texts per class."""
-    data = _parse_json(read_text(path), path)
+    data = _from_pandas(_parse_json(read_text(path), path), known)
     if isinstance(data, dict) and all(isinstance(values, list) for values in data.values()):
         if len(data) == 1 and not all(isinstance(value, str) for value in chain(*data.values())):
             [data] = data.values()
@@ -60,6 +58,23 @@ def read_json(path: Path, known: Collection[str]) -> Iterator[Row]:
         raise InputError(f"{path} must hold a list of objects, or an object with a list of texts per class.")
     for number, value in enumerate(data, 1):
         yield _as_row(value, f"{path}, item {number}")
+
+
+def _from_pandas(data: Any, known: Collection[str]) -> Any:
+    """Turn each layout of pandas' `to_json` into a list of rows, and leave any other as it is."""
+    if not (isinstance(data, dict) and data):
+        return data
+    if data.keys() == {"schema", "data"}:
+        return data["data"]
+    if data.keys() - {"index"} == {"columns", "data"}:
+        with suppress(TypeError, ValueError):
+            return [dict(zip(map(str, data["columns"]), cells, strict=True)) for cells in data["data"]]
+    if not all(isinstance(each, dict) for each in data.values()):
+        return data
+    inner = list(dict.fromkeys(chain(*data.values())))
+    if all(map(str.isdigit, data)) or any(fold(key) in known for key in inner):
+        return list(data.values())
+    return [{name: cells.get(key) for name, cells in data.items()} for key in inner]
 
 
 def _has_label_column(lists: dict[str, list[Any]]) -> bool:

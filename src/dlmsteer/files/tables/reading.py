@@ -1,14 +1,20 @@
 """Opening a table of any format, and finding its columns."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from dlmsteer.errors import InputError, listing
 from dlmsteer.files.tables.cells import Row, is_blank
-from dlmsteer.files.tables.grids import read_delimited, read_workbook
-from dlmsteer.files.tables.keyed import read_json, read_json_lines, read_lines, read_parquet
+from dlmsteer.files.tables.delimited import read_delimited, read_lines
+from dlmsteer.files.tables.frames import frame_rows
+from dlmsteer.files.tables.grids import repeat_of
+from dlmsteer.files.tables.keyed import read_json, read_json_lines, read_parquet
+from dlmsteer.files.tables.workbooks import Sheet, read_workbook
+from dlmsteer.files.tables.writing import unescaped
 from dlmsteer.text.names import fold
 
 TEXT_COLUMNS = ("text", "prompt", "sentence", "input", "content", "message", "review", "comment", "body", "smiles")
@@ -30,9 +36,9 @@ _READERS: dict[str, Callable[[Path, Collection[str]], Iterator[Row]]] = {
 
 @dataclass(frozen=True)
 class Table:
-    """Column names, and the non-empty rows, which can be read once."""
+    """Column names, and the rows, which can be read once."""
 
-    path: Path
+    name: str  # for messages
     columns: list[str]
     rows: Iterator[Row]
 
@@ -41,7 +47,9 @@ class Table:
         for name in names:
             matches = [column for column in self.columns if fold(column) == fold(name)]
             if len(matches) > 1 and name not in matches:
-                raise InputError(f"{self.path} has several columns that {name!r} may mean: {listing(matches)}.")
+                raise InputError(f"Several columns of {self.name} may be {name!r}: {listing(matches)}.")
+            if matches and repeat_of(matches[0]) in self.columns:
+                raise InputError(f"The header of {self.name} repeats {matches[0]}. Give each column its own name.")
             if matches:
                 return matches[0] if len(matches) == 1 else name
         return None
@@ -52,7 +60,7 @@ class Table:
         if found is None:
             wanted = f"obvious column for {flag}" if given is None else f"column {given!r}"
             raise InputError(
-                f"{self.path} has no {wanted}. Its columns are: {listing(self.columns)}. Name one with {flag}."
+                f"There is no {wanted} in {self.name}. Its columns are: {listing(self.columns)}. Name one with {flag}."
             )
         return found
 
@@ -60,8 +68,28 @@ class Table:
         return self.column(given, TEXT_COLUMNS, "--text-column")
 
 
-def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:
-    """Open a table. The `expected` column names, with the obvious ones, tell a header from a title."""
+def table_of(source: Any, expected: Iterable[str | None] = ()) -> Table | None:
+    """Open a path, a data frame or a sequence of rows, and return None for anything else.
+
+    A table in memory keeps its empty rows, so that results line up with it.
+    """
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, os.PathLike):
+        return read_table(source, expected)
+    if (rows := frame_rows(source)) is not None:
+        head = list(islice(rows, _LOOKAHEAD))
+        if not head:
+            raise InputError("The data frame has no rows.")
+        return Table("the data frame", _columns(head), chain(head, rows))
+    if isinstance(source, Sequence) and source and all(isinstance(row, Mapping) for row in source):
+        return Table("the list of rows", _columns(source), map(dict, source))
+    return None
+
+
+def read_table(file: os.PathLike[str], expected: Iterable[str | None] = ()) -> Table:
+    """Open a file's non-empty rows. The `expected` column names, with the obvious ones, tell a header from a title."""
+    path = Path(file)
     if not path.is_file():
         raise InputError(f"{path} is a folder, not a table." if path.is_dir() else f"{path} does not exist.")
     suffix = path.suffix.lower()
@@ -73,8 +101,17 @@ def read_table(path: Path, expected: Iterable[str | None] = ()) -> Table:
             "Save it as CSV, JSON Lines or Parquet, which have no limit."
         )
     known = {fold(name) for name in (*TEXT_COLUMNS, *LABEL_COLUMNS, *expected) if name}
-    rows = (row for row in _READERS[suffix](path, known) if not all(map(is_blank, row.values())))
+    found = read_workbook(path, known, file.name) if isinstance(file, Sheet) else _READERS[suffix](path, known)
+    rows = (row for row in found if not all(map(is_blank, row.values())))
     head = list(islice(rows, _LOOKAHEAD))
     if not head:
         raise InputError(f"{path} has no rows of data.")
-    return Table(path, list(dict.fromkeys(chain.from_iterable(head))), chain(head, rows))
+    columns, everything = _columns(head), chain(head, rows)
+    if suffix in (".csv", ".tsv") and {"version", "finish_reason"} <= {*columns}:  # a run file
+        plain = ({unescaped(name): unescaped(cell) for name, cell in row.items()} for row in everything)
+        return Table(str(path), [*map(unescaped, columns)], plain)
+    return Table(str(path), columns, everything)
+
+
+def _columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(rows)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from dlmsteer.engine.updates import Commit
-from dlmsteer.tasks.results import Attempt, Event, Request, extend_trace, failure, result_of
+from dlmsteer.tasks.results import Attempt, Event, Outcome, Request, extend_trace, failure, result_of
 from dlmsteer.tasks.rewriting.candidates import Contest, overall_status
 from dlmsteer.tasks.rewriting.documents import assembled
 from dlmsteer.tasks.rewriting.goal import Goal
@@ -24,7 +24,15 @@ def final_event(request: Request, contests: Sequence[Contest], goal: Goal, trace
     trace: list[Commit] = []
     for contest in contests:
         extend_trace(trace, contest.winner.trace if contest.winner else ())
-    details = {"trace": tuple(trace), "attempts": tuple(_attempts(contests))} if traced else {}
+    passages = (
+        Outcome(
+            source=join(each.source), text=join(each.winner.pieces if each.winner else each.source), status=each.status
+        )
+        for each in contests
+    )
+    details = (
+        {"trace": tuple(trace), "attempts": tuple(_attempts(contests)), "passages": tuple(passages)} if traced else {}
+    )
     reason, status = "stop" if text.strip() else "empty", overall_status(contests)
     return Event.of(result_of(request, "rewrite", text, reason, rewrite_status=status, **details))
 

@@ -1,0 +1,17 @@
+"""Results as a data frame."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dlmsteer.files.tables.frames import make_frame
+from dlmsteer.runs.records import to_record
+from dlmsteer.tasks.results import Result
+
+
+def to_frame(results: Iterable[Result], library: str = "polars") -> Any:
+    """Return a row for each result, with a run file's columns and the input's others.
+
+    `library` is "polars", "pandas" or "pyarrow".
+    """
+    rows = [{name: cell for name, cell in to_record(each).items() if name != "version"} for each in results]
+    return make_frame(rows, library)
