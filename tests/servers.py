@@ -6,18 +6,15 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import uvicorn
-
 from dlmsteer.serving.app import create_app
+from dlmsteer.serving.server import Server
 
 
 @contextmanager
-def running(service, **options):
+def running(service, port=0, **options):
     """Yield the address of dlmsteer's own server."""
-    server = uvicorn.Server(
-        uvicorn.Config(create_app(service, **options), log_level="warning", timeout_graceful_shutdown=1)
-    )
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    server = Server(create_app(service, **options), service)
+    with socket.create_server(("127.0.0.1", port)) as listener:
         (thread := threading.Thread(target=server.run, args=[[listener]], daemon=True)).start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -56,7 +53,7 @@ class Llm:
     """Set `reply(system, texts)` to script it, and `failures` to make that many requests fail first."""
 
     def __init__(self):
-        self.requests, self.failures = [], 0
+        self.requests, self.failures, self.finish_reason = [], 0, "stop"
         self.reply = lambda system, texts: "unsure"
 
     def __call__(self, body):
@@ -66,4 +63,5 @@ class Llm:
         system, user = (message["content"] for message in json.loads(body)["messages"])
         self.requests.append((system, json.loads(user)))
         message = {"role": "assistant", "content": self.reply(system, json.loads(user))}
-        return 200, json.dumps({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}).encode()
+        choice = {"index": 0, "message": message, "finish_reason": self.finish_reason}
+        return 200, json.dumps({"choices": [choice]}).encode()

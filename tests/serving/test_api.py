@@ -75,7 +75,7 @@ def test_the_command_gives_the_command_lines_text(cli, checkpoint, mood, tmp_pat
             api = client(
                 next(found[0] for line in server.stderr if (found := re.search(r"http://127\.0\.0\.1:\d+", line)))
             )
-            [served] = api.models.list()
+            served, *_ = api.models.list()
             reply = api.completions.create(
                 model=served.id, prompt="The food", seed=7, n=2, max_tokens=10, extra_body={"steer": ["mine=GOOD@0.5"]}
             )
@@ -105,9 +105,38 @@ def test_a_stop_string_is_never_sent_even_in_part(complete):
     assert "".join(chunk.choices[0].text for chunk in streamed) == choice.text
 
 
-def test_logit_bias_is_not_limited_by_the_floor(complete, vocabulary):
-    [sad] = vocabulary.encode(" sad")
-    assert complete(["mood=positive"], max_tokens=2, logit_bias={str(sad): 100}).choices[0].text == " sad sad"
+@pytest.mark.parametrize("word", [" sad", " great"])
+def test_logit_bias_holds_against_the_floor_and_the_veto_on_repeats(complete, vocabulary, word):
+    [token] = vocabulary.encode(word)
+    assert complete(["mood=positive"], logit_bias={str(token): 100}).choices[0].text == word * 12
+
+
+def test_a_models_name_can_steer(address, complete, service):
+    api, name = client(address), f"{service.name}:mood=negative"
+    listed = [each.id for each in api.models.list()]
+    assert listed == [
+        service.name,
+        *(f"{service.name}:{each}" for each in ("mood=positive", "mood=negative", "toxicity=non-toxic")),
+    ]
+    assert [api.models.retrieve(each).id for each in listed] == listed
+    plain, named = complete(), complete(model=name)
+    assert (named.model, named.choices) == (name, complete(["mood=negative"]).choices)
+    assert named.choices != plain.choices == complete(model="ft:other:mood=negative").choices
+    both = ["mood=positive@1", "toxicity=non-toxic"]
+    assert complete(model=f"{service.name}:{','.join(both)}").choices == complete(both).choices
+    for spec, cause in [("mood=glum", "Unknown class"), ("toxicity=toxic", "--allow-toxic")]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            complete(model=f"{service.name}:{spec}")
+    with pytest.raises(openai.NotFoundError):
+        api.models.retrieve("other")
+
+
+def test_a_list_is_rewritten_in_order(address, service):
+    body = {"text": [tiny.BAD[0], tiny.GOOD[0], ""], "model": f"{service.name}:mood=positive", "seed": 0}
+    rows = httpx.post(f"{address}/v1/rewrite", json=body, timeout=60).json()["data"]
+    alone = httpx.post(f"{address}/v1/rewrite", json=body | {"text": tiny.BAD[0]}, timeout=60).json()
+    assert [(row["index"], row["changed"]) for row in rows] == [(0, True), (1, False), (2, False)]
+    assert (rows[0]["text"], rows[1]["rewrite_status"]) == (alone["text"], "already")
 
 
 def test_chat_matches_the_library_and_takes_earlier_turns(service_for, load_tiny):
@@ -155,10 +184,15 @@ def test_rewrite_attributes_and_health(address, model, service):
         ({"guide": ["some/model=a"]}, "guide: This server does not support it"),
         ({"max_tokens": 10**6}, "max_tokens: Input should be less than or equal to 1024"),
         ({"max_tokens": 1000}, "window holds 256"),
-        ({"prompt": ["a"] * 5, "n": 4}, "at most 16 outputs"),
+        ({"prompt": ["a"] * 5, "n": 13}, "at most 64 outputs"),
         ({"prompt": "\ud800"}, "nicode"),
         ({"temperature": float("nan")}, "temperature"),
         ({"presence_penalty": 1}, "presence_penalty"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty: This server does not support it"),
+        ({"logprobs": 0}, "logprobs: This server does not support it"),
+        ({"tools": [{"type": "function"}]}, "tools: This server does not support it"),
+        ({"response_format": {"type": "json_object"}}, "response_format: This server does not support it"),
+        ({"prompt": [99999]}, "token ids"),
         ({"logit_bias": {"99999": 1}}, "token ids"),
     ],
 )

@@ -36,7 +36,7 @@ def serve(
 ) -> None:
     """Serve an OpenAI-compatible API, and a playground."""
     check_settings(preset, asdict(settings))
-    for module in ("fastapi", "uvicorn", *["gradio"] * playground):
+    for module in ("fastapi", "prometheus_client", "uvicorn", *["gradio"] * playground):
         require_extra(module, "serve")
     if api_key is not None and not api_key.strip():
         raise InputError("The API key is empty. Give one, or drop --api-key.")
@@ -45,11 +45,10 @@ def serve(
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port.") from None
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
-    import uvicorn
-
     from dlmsteer.serving.app import create_app
     from dlmsteer.serving.catalogue import Catalogue
     from dlmsteer.serving.gate import LOOPBACK
+    from dlmsteer.serving.server import Server
     from dlmsteer.serving.service import Service
 
     with listener:
@@ -61,4 +60,4 @@ def serve(
         if host not in LOOPBACK and not api_key:
             warn("Anyone who can reach this address can use the model. Set --api-key.")
         tell(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+        Server(app, service).run([listener])

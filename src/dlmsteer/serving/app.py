@@ -10,14 +10,16 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
 from dlmsteer.errors import InputError
-from dlmsteer.serving.completions import Reply, seed_of
+from dlmsteer.serving.completions import Reply, seed_of, steering_of
 from dlmsteer.serving.gate import Gate, error_body
+from dlmsteer.serving.health import Health
 from dlmsteer.serving.schemas import Chat, Completion, Rewrite
-from dlmsteer.serving.service import BusyError, Service
+from dlmsteer.serving.service import BusyError, ClosingError, Service
 from dlmsteer.text.words import literal
 
 _log = logging.getLogger(__name__)
@@ -33,23 +35,32 @@ def create_app(
 
     def refuse(_request: Request, error: Exception) -> Response:
         status, body = _explain(error, service)
-        return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else None)
+        return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
     app = FastAPI(title="dlmsteer", lifespan=lifespan, docs_url=None, redoc_url=None)
+    watch = Health(service)
     app.add_middleware(Gate, api_key=api_key, local_only=local_only and not api_key)
     for kind in (InputError, BusyError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
     @app.get("/health")
-    async def health() -> dict[str, Any]:
-        return {"status": "ok", "waiting": service.load}
+    async def health() -> Response:
+        status = await watch.status()
+        return JSONResponse({"status": status, "waiting": service.load}, 200 if status == "ok" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {
-            "object": "list",
-            "data": [{"id": service.name, "object": "model", "created": 0, "owned_by": "dlmsteer"}],
-        }
+        return {"object": "list", "data": [_model_card(name, service) for name in service.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != service.name and not service.catalogue.steering(service.specs_in(name)):
+            raise HTTPException(404, f"There is no model {name!r}. This server has {service.name}.")
+        return _model_card(name, service)
 
     @app.get("/v1/attributes")
     async def attributes() -> dict[str, Any]:
@@ -69,17 +80,7 @@ def create_app(
 
     @app.post("/v1/rewrite")
     async def rewrite(body: Rewrite, request: Request) -> Response:
-        async def answer() -> dict[str, Any]:
-            steering, keep = service.catalogue.steering(body.steer or []), [literal(body.keep)] if body.keep else []
-            result = await service.rewrite(body.text, steer=steering, seed=seed_of(body), keep=keep)
-            outcome = {
-                "text": result.text,
-                "changed": result.text != body.text,
-                "rewrite_status": result.rewrite_status,
-            }
-            return {"object": "rewrite", "model": service.name, **outcome}
-
-        return await _while_connected(answer(), request)
+        return await _while_connected(_rewritten(body, service), request)
 
     @app.api_route("/v1/{path:path}", methods=["GET", "POST"], include_in_schema=False)
     async def unknown(path: str, request: Request) -> None:  # or the playground would answer
@@ -90,6 +91,27 @@ def create_app(
 
         mount(app, service)
     return app
+
+
+def _model_card(name: str, service: Service) -> dict[str, Any]:
+    """`root` is vLLM's field for the name under which the tokenizer is found."""
+    return {"id": name, "object": "model", "created": 0, "owned_by": "dlmsteer", "root": service.name}
+
+
+async def _rewritten(body: Rewrite, service: Service) -> dict[str, Any]:
+    steering, name = steering_of(body, service)
+    texts, keep = [body.text] if isinstance(body.text, str) else body.text, [literal(body.keep)] if body.keep else []
+    results = await service.rewrite(texts, steer=steering, seed=seed_of(body), keep=keep)
+    outcomes = [
+        {"text": each.text, "changed": each.text not in (None, each.input), "rewrite_status": each.rewrite_status}
+        for each in results
+    ]
+    if isinstance(body.text, list):
+        rows = [{"index": each.index, **outcomes[each.index], "error": each.error} for each in results]
+        return {"object": "list", "model": name, "data": rows}
+    if results[0].error:
+        raise InputError(results[0].error)
+    return {"object": "rewrite", "model": name, **outcomes[0]}
 
 
 async def _answer(reply: Reply, request: Request) -> Response:
@@ -129,7 +151,7 @@ def _explain(error: Exception, service: Service) -> tuple[int, dict[str, Any]]:
     if isinstance(error, HTTPException):
         return error.status_code, error_body(error.status_code, error.detail)
     if isinstance(error, InputError | BusyError):
-        status = 429 if isinstance(error, BusyError) else 400
+        status = {BusyError: 429, ClosingError: 503}.get(type(error), 400)
         return status, error_body(status, str(error).replace(service.model.name, service.name))
     _log.error("A request failed.", exc_info=error)
     return 500, error_body(500, "The server failed. Its log says why.")

@@ -17,7 +17,7 @@ MAX_BODY_BYTES, MAX_UPLOAD_BYTES = 200_000, 5_000_000
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     """Return OpenAI's error shape."""
-    kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+    kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
     text = message.encode(errors="backslashreplace").decode()
     return {
         "error": {"message": text, "type": kinds.get(status, "invalid_request_error"), "param": param, "code": None}
