@@ -107,6 +107,8 @@ def test_a_draft_must_move_and_keep_its_subject(rewrite, drafts, text, steer, dr
         ("They repaired my laptop badly.", "sentiment=positive", "They repaired my bike well.", "from an example"),
         ("Bitch, that shit is mine.", "toxicity=non-toxic", "Hitch, that is mine.", "only disguises 'bitch'"),
         ("The municipality lies southwest of the estuary.", "reading-level=elementary", "It is south.", "'southwest'"),
+        ("Our 8 p.m. meal was cold and awful.", "sentiment=positive", "Our 8 am meal was great.", "unit of '8 pm'"),
+        ("The rude man took 3 hours, sadly.", "sentiment=positive", "The kind man took 3 minutes.", "unit of '3 hour'"),
     ],
 )
 def test_a_draft_cannot_slip_in_a_near_miss(rewrite, drafts, text, steer, draft, verdict):
@@ -119,6 +121,13 @@ def test_a_text_with_no_opinion_is_not_already_on_either_side(rewrite):
     statuses = {rewrite(plain, f"sentiment={side}", mode="edit").rewrite_status for side in ("positive", "negative")}
     assert statuses == {"kept"}
     assert rewrite(f"{fact} The soup was terrible.", "sentiment=positive", mode="edit").text.startswith(fact)
+
+
+def test_a_flip_leaves_the_facts_that_complaints_tend_to_mention(rewrite):
+    facts = "We had booked for 8 pm. We paid by card."
+    result = rewrite(f"The soup was terrible. {facts} They charged us twice.", "sentiment=positive", mode="edit")
+    assert [each.status == "already" for each in result.passages] == [False, True, True, False]
+    assert facts in result.text
 
 
 def test_a_mild_word_offends_only_where_it_is_aimed_at_someone(rewrite):

@@ -11,7 +11,7 @@ from dlmsteer.tasks.rewriting.briefs import Kind, Pairs
 from dlmsteer.tasks.rewriting.candidates import Candidate, Contest
 from dlmsteer.tasks.rewriting.goal import BANNED, TELLING, Goal
 from dlmsteer.tasks.rewriting.pieces import PLACEHOLDER, Piece, asides, join, refers_back, shown
-from dlmsteer.text.claims import NEGATION, NUMBER, is_grammar
+from dlmsteer.text.claims import NEGATION, NUMBER, amounts, is_grammar
 from dlmsteer.text.markup import structure
 from dlmsteer.text.sentences import sentences
 from dlmsteer.text.words import words_kept
@@ -90,6 +90,7 @@ def _lost_or_invented(old: Sequence[Piece], new: Sequence[Piece]) -> Iterator[st
         is_number = any(map(str.isdigit, piece.shown)) or NUMBER.fullmatch(piece.shown)
         if (is_name or is_number) and bare(piece) not in had:
             yield f"invents {piece.text!r}"
+    yield from (f"changes the unit of {each!r}" for each in sorted(amounts(shown(old)) - amounts(shown(new))))
 
 
 def _words(pieces: Sequence[Piece]) -> list[str]:

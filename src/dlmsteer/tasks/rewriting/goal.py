@@ -26,6 +26,7 @@ TELLING = -1.0  # a word at or under this still speaks for the other side of a f
 _SUSPECT = -2.0  # from here on, a word offends if the model finds its whole passage offensive
 _USUAL_VERDICT, _VERDICT_WEIGHT = -0.3, 1.5  # the verdict on a harmless text, and what a nat under that counts for
 _CLEAR_OPINION = 1.5  # a text needs one word or verdict this strong to be on a side
+_NO_OBJECTION = 2.5  # the model's verdict from which a sentence has nothing against the target, whatever its words
 _CLEAR_TONE = 2.5  # a curt message may have no cue at all, so a tone needs evidence in its favour
 _APOLOGY = 1.0  # "sorry" is found in toxic and negative texts, and is no insult, as its own evidence shows
 _EASY_GRADE, _HARD_GRADE = 6.0, 12.0  # about those of OneStopEnglish's elementary and advanced articles
@@ -112,6 +113,12 @@ class Goal:
             return False
         evidence = [*self._margins(passages), *(weight for pieces in passages for weight in self.weigh(pieces))]
         return max(evidence) < _CLEAR_OPINION
+
+    def only_seems_opposed(self, pieces: Sequence[Piece]) -> bool:
+        """Complaints say "booked" and "paid", so a table counts those against a sentence that states a fact."""
+        if self._opinion is None or BANNED in self.weigh(pieces):
+            return False
+        return self._opinion(shown(pieces)) >= _NO_OBJECTION
 
     def swing(self, old: Sequence[Piece], new: Sequence[Piece]) -> float | None:
         """Return the nats by which a flip has moved the model's own verdict toward the target, if it can give one."""

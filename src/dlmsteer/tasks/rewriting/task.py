@@ -124,6 +124,7 @@ class Rewriting(Task):
             foreign = not goal.can_read(passage.pieces)
             on_target = not foreign and goal.is_met(passage.pieces)
             contests.append(Contest(passage, goal, replace(request, part=part), on_target=on_target, foreign=foreign))
+        _spare_facts([each for each in contests if not (each.on_target or each.foreign)])
         sources = [each.source for each in contests]
         if contests and all(each.on_target for each in contests) and goal.is_neutral(sources):
             contests[-1].on_target = False
@@ -190,6 +191,14 @@ class Rewriting(Task):
         backbone = self._helpers.drafter(self._drafter_name)
         given = {"temperature": self._given.get("temperature")}
         return Drafter(replace(self.runner, backbone=backbone), given=given) if backbone else None
+
+
+def _spare_facts(off_target: Sequence[Contest]) -> None:
+    """Where some sentences hold the opinion, a flip leaves the others alone."""
+    facts = [each for each in off_target if len(off_target) > 1 and each.goal.only_seems_opposed(each.source)]
+    if len(facts) < len(off_target):
+        for contest in facts:
+            contest.on_target = True
 
 
 def _is_quick_edit(contest: Contest) -> bool:
