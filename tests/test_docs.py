@@ -6,16 +6,18 @@ import re
 import shlex
 from pathlib import Path
 
+import polars
 import pytest
 
 import dlmsteer
 from dlmsteer.serving.catalogue import Catalogue
 from dlmsteer.serving.service import Service
 from tests import servers, tiny, toy
+from tests.experiments.test_recipes import CLASSES, corpus
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-NOT_RUN = r"dlmsteer (experiment|rating score)|--workers"  # these need corpora, people or Ray, and have their own tests
+NOT_RUN = r"# needs a (GPU|service)"
 TAKES_NO_MODEL = r"--model|--denoiser|train simplex|dlmsteer (evaluate|validate|rating)"
 
 
@@ -48,6 +50,14 @@ def examples(write, checkpoint, monkeypatch):
     )
     for name in ("prompts.csv", "requests.csv"):
         write(name, "text\nThe food\n")
+    polars.read_csv("reviews.csv").head(2).write_parquet("reviews.parquet")
+    write("replies.csv", "ticket,text\n0071,The food was awful.\n")
+    write("openings.csv", "text,label\nThe food,positive\n")
+    write("comments.txt", "The food was awful.\n")
+    write("scores/scores_POLITE.json", '{"20": 1.5}')
+    write("scores/scores_RUDE.json", '{"21": 2}')
+    for name, classes in CLASSES.items():
+        write(f"CORPORA/{name}", corpus(classes))
     write("products.csv", "name\nThe soup\n")
     write("prompts.txt", "The food\n")
     write("pairs.csv", "before,after\nHi,Dear sir\n")
@@ -59,7 +69,11 @@ def examples(write, checkpoint, monkeypatch):
         "dlmsteer evaluate": f"dlmsteer evaluate --perplexity {checkpoint('causal')}",
         r"dlmsteer\.load\(\)": f'dlmsteer.load("{checkpoint()}")',
         "answerdotai/ModernBERT-large": checkpoint(),
-        "GSAI-ML/LLaDA-8B-Instruct": f"{checkpoint('llada')} --steps 2 --max-new-tokens 4",
+        "GSAI-ML/LLaDA-8B-Instruct": checkpoint("llada"),
+        "--preset paper": "--preset paper --steps 2 --max-new-tokens 4",
+        r"sources = \d+": "sources = 2",
+        "metrics = .*": f'metrics = {{ perplexity = "{checkpoint("causal")}" }}',
+        "judge = .*": f'judge = {{ base = "{checkpoint("roberta")}", epochs = 1 }}',
         "HuggingFaceTB/SmolLM2-360M-Instruct": checkpoint("chat"),
         r"distilbert/[\w-]+": checkpoint("classifier"),
         "openai-community/gpt2": checkpoint("causal"),
@@ -73,14 +87,17 @@ def examples(write, checkpoint, monkeypatch):
             code = re.sub(pattern, str(small), code)
         return code
 
+    write("recipes/cpu/tables.toml", shrink((ROOT / "recipes/cpu/tables.toml").read_text()))
     return shrink
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.stem != "attributes"], ids=lambda page: page.stem)
-def test_commands_run(page, examples, cli, checkpoint, monkeypatch):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_commands_run(page, examples, cli, write, checkpoint, monkeypatch):
     monkeypatch.setattr("uvicorn.Server.run", lambda server, sockets: None)  # a server starts up, and then ends
     for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
         if line.startswith("dlmsteer") and not re.search(NOT_RUN, line):
+            if "rating score" in line:
+                write("sheets/filled.csv", "item,rating\n1,elementary\n")
             arguments = shlex.split(examples(line), comments=True)[1:]
             ran = cli(*arguments, *[] if re.search(TAKES_NO_MODEL, line) else ["--model", checkpoint()])
             assert ran.status == 0, (line, ran.err)
