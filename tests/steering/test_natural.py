@@ -66,6 +66,30 @@ def test_a_cue_is_not_negated(model, predict, token):
     assert (plain.text, negated.text) == (" wonderful", " a")
 
 
+@pytest.mark.parametrize(
+    ("before", "drawn", "allowed"),
+    [
+        ("It is in the U.S", ".", True),
+        ("It is in the U.S.A", ".", False),
+        ("It was sad. S", ".", False),
+        ("It was sad.", " S", True),
+        ("It was sad.", "S", False),
+        ("It was sad!", "*", False),
+        ('He said "sad.', '"', True),
+        ("It cost 3.", "5", True),
+    ],
+)
+def test_a_full_stop_must_end_something(real_model, predict, before, drawn, allowed):
+    [wanted] = real_model._backbone.vocabulary.encode(drawn)
+
+    def edit(logits, rows, columns):
+        logits[:, wanted] = 1000
+
+    predict(real_model, edit)
+    [result] = real_model.generate(before, steer="sentiment=negative", max_new_tokens=1)
+    assert (result.text == drawn) == allowed
+
+
 def test_evidence_is_capped_and_a_negated_cue_counts_against(vocabulary, token):
     weights = cues(dlmsteer.fit({"a": ["x"], "b": ["y"]}, vocabulary.name)["a"].table, "a", 8).weights * 0
     weights[[token("awful"), token("terrible"), token("rude")]] = 7

@@ -1,5 +1,7 @@
 """A paced bias that places cues as the class's own writers do: as seldom, not always the same, and not negated."""
 
+import re
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,7 +11,7 @@ from dlmsteer.attributes import habits
 from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.config import Config
-from dlmsteer.steering.base import TokenContext, View
+from dlmsteer.steering.base import TokenContext, View, until_mask
 from dlmsteer.steering.endings import Endings
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 from dlmsteer.text.claims import NEGATION
@@ -19,6 +21,16 @@ _RESTING = 0.4  # nats against the others, for each unit of weight, since the mo
 _CUE = 2.0  # the weight from which a token is a cue
 _ENOUGH, _HOLD = 4.0, 4.0  # the weight that a text should have before it ends, and the nats against ending without
 _NEGATED_TOKENS = 3
+# A full stop that ends nothing. Once an encoder has written one, it runs on: "S.A.R.I.M." or "a pity....\\Rating".
+_FALSE_STOP = re.compile(
+    r"""
+    (?:\b\w\.\ ?){3}                            # a third initial
+    | [a-z][.!?:]\ [A-Z]\.                      # an initial where a sentence should begin
+    | [a-z.!?][.!?][^\sa-z.!?,;:"”'’)\]]        # no space after the end
+    """,
+    re.VERBOSE,
+)
+_STOP_TOKENS = 6  # on each side, in which one is looked for
 
 
 class NaturalBias(PacedBias):
@@ -56,11 +68,22 @@ class NaturalBias(PacedBias):
         return bias[view.owners] + _HOLD * self._endings.hold(view, lacking[view.owners])
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        """Refuse to bring a negation and a cue together, as in "not terrible"."""
+        is_unnatural = self._is_negated_cue(token, context) or self._stops_falsely(token, context)
+        return not is_unnatural and super().allows(token, context)
+
+    def _stops_falsely(self, token: int, context: TokenContext) -> bool:
+        def count(tokens: list[int]) -> int:
+            return len(_FALSE_STOP.findall("".join(self.backbone.token_texts[each] for each in tokens)))
+
+        left, right = until_mask(context.before[::-1][:_STOP_TOKENS])[::-1], until_mask(context.after[:_STOP_TOKENS])
+        return not self.backbone.stop_ids and count([*left, token, *right]) > count(left) + count(right)
+
+    def _is_negated_cue(self, token: int, context: TokenContext) -> bool:
+        """Say whether it brings a negation and a cue together, as in "not terrible"."""
         before, after = context.before[-_NEGATED_TOKENS:], context.after[:_NEGATED_TOKENS]
         if token in self._cues and any(map(self._negates, before)):
-            return False
-        return not (self._negates(token) and self._cues.intersection(after)) and super().allows(token, context)
+            return True
+        return self._negates(token) and not self._cues.isdisjoint(after)
 
     def _negates(self, token: int | None) -> bool:
         text = "" if token is None else self.backbone.token_texts[token].strip()
