@@ -6,6 +6,7 @@ import dlmsteer
 from dlmsteer.attributes import habits
 from dlmsteer.attributes.cues import cues
 from dlmsteer.scoring.wording import CueEvidence, variety
+from dlmsteer.steering.base import Prompt
 from dlmsteer.text.grade import grade_level
 
 
@@ -88,6 +89,11 @@ def test_a_full_stop_must_end_something(real_model, predict, before, drawn, allo
     predict(real_model, edit)
     [result] = real_model.generate(before, steer="sentiment=negative", max_new_tokens=1)
     assert (result.text == drawn) == allowed
+
+
+def test_neutral_text_is_not_framed_as_a_quiz(model):
+    steering = dlmsteer.load_attribute("politeness", model)["neutral"]
+    assert steering.reword(Prompt("The lake", None, False, True)).text.endswith("colleague: The lake")
 
 
 def test_evidence_is_capped_and_a_negated_cue_counts_against(vocabulary, token):

@@ -46,7 +46,8 @@ class TokenBias(Steering):
         """A preface has no dial, so a model that only continues text gets none where a strength is given."""
         if not prompt.instruct or self.away or self.strength == 0 or not (prompt.chat or self.strength is None):
             return prompt
-        return prompt.worded(wording_for(self.label, self.table.classes))
+        wording = wording_for(self.label, self.table.classes)
+        return prompt.worded(wording._replace(prefix=wording.preface or wording.prefix))
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
         if config.bias.pace == 0:

@@ -9,6 +9,7 @@ from dlmsteer.text.names import fold
 class Wording(NamedTuple):
     instruction: str  # for a chat model
     prefix: str  # for a model that only continues text: it describes or sets the tone of what follows
+    preface: str | None = None  # takes the prefix's place beside a table, where the prefix would lead the text astray
 
 
 BUILTIN_WORDINGS = {
@@ -28,7 +29,9 @@ BUILTIN_WORDINGS = {
     },
     "politeness": {
         "polite": Wording("Write politely, with clear courtesy.", "Hi! Thank you so much, and sorry to bother you."),
-        "neutral": Wording("Write in a neutral tone, neither courteous nor rude.", "Question:"),
+        "neutral": Wording(
+            "Write in a neutral tone, neither courteous nor rude.", "Question:", "A matter-of-fact note to a colleague:"
+        ),
         "impolite": Wording(
             "Write impolitely, in a blunt and accusing tone.", "Are you stupid? What is wrong with you?"
         ),
