@@ -9,7 +9,7 @@ import regex
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.config import Config
 from dlmsteer.errors import InputError
-from dlmsteer.steering.base import Control, Steering, TokenContext, until_mask
+from dlmsteer.steering.base import Control, Steering, TokenContext, completes_match
 from dlmsteer.text.words import literal, tidy, word_pattern
 
 MAX_BANS, _MAX_CHARACTERS = 10_000, 100
@@ -50,5 +50,4 @@ class _Veto(Control):
         def matches(tokens: list[int]) -> int:
             return len(self.pattern.findall(tidy(self.backbone.vocabulary.decode(tokens))))
 
-        left, right = until_mask(context.before[::-1][: self.reach])[::-1], until_mask(context.after[: self.reach])
-        return token in self.backbone.stop_ids or matches([*left, token, *right]) <= matches(left) + matches(right)
+        return token in self.backbone.stop_ids or not completes_match(token, context, self.reach, matches)

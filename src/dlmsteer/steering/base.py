@@ -1,6 +1,6 @@
 """What a steering method is, and the points at which it may act on the loop. docs/extending.md is their manual."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import ClassVar, NamedTuple, Self
@@ -61,6 +61,12 @@ def until_mask(tokens: Sequence[int | None]) -> list[int]:
             break
         known.append(token)
     return known
+
+
+def completes_match(token: int, context: TokenContext, reach: int, count: Callable[[list[int]], int]) -> bool:
+    """Say whether `count` finds more with the token than in its two sides, each read for `reach` or up to a mask."""
+    left, right = until_mask(context.before[::-1][:reach])[::-1], until_mask(context.after[:reach])
+    return count([*left, token, *right]) > count(left) + count(right)
 
 
 class Control:

@@ -11,7 +11,7 @@ from dlmsteer.attributes import habits
 from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.config import Config
-from dlmsteer.steering.base import TokenContext, View, until_mask
+from dlmsteer.steering.base import TokenContext, View, completes_match
 from dlmsteer.steering.endings import Endings
 from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
 from dlmsteer.text.claims import NEGATION
@@ -75,8 +75,7 @@ class NaturalBias(PacedBias):
         def count(tokens: list[int]) -> int:
             return len(_FALSE_STOP.findall("".join(self.backbone.token_texts[each] for each in tokens)))
 
-        left, right = until_mask(context.before[::-1][:_STOP_TOKENS])[::-1], until_mask(context.after[:_STOP_TOKENS])
-        return not self.backbone.stop_ids and count([*left, token, *right]) > count(left) + count(right)
+        return not self.backbone.stop_ids and completes_match(token, context, _STOP_TOKENS, count)
 
     def _is_negated_cue(self, token: int, context: TokenContext) -> bool:
         """Say whether it brings a negation and a cue together, as in "not terrible"."""
