@@ -130,14 +130,15 @@ def predict(monkeypatch):
     """predict(model, edit) lets `edit(logits, rows, columns)` change a model's logits in place."""
 
     def install(model, edit):
-        original = model._backbone.logits
+        backbone = model._backbone.packed  # a tiny model is its own
+        original = backbone.logits
 
         def edited(inputs, attention, rows, columns, **options):
             logits = original(inputs, attention, rows, columns, **options)
             edit(logits, rows, columns)
             return logits
 
-        monkeypatch.setattr(model._backbone, "logits", edited)
+        monkeypatch.setattr(backbone, "logits", edited)
 
     return install
 

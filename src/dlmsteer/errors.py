@@ -62,3 +62,8 @@ def require_extra(module: str, extra: str) -> None:
         raise InputError(
             f"This needs {module}, from the '{extra}' extra. In a clone of dlmsteer, run: pip install '.[{extra}]'"
         )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Say whether a device ran out. CUDA's error is known by name, since torch may not be loaded; MPS's has no type."""
+    return type(error).__name__ == "OutOfMemoryError" or str(error).startswith("MPS backend out of memory")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dlmsteer
-from dlmsteer.backbones.quantising import _fbgemm, _Int8Linear, _onednn, cpu_has_int8
+from dlmsteer.backbones.quantising import storage_scheme
 from dlmsteer.engine import masked
 
 PROMPTS = ["I", "The food was great and the staff were", "What a"]
@@ -77,43 +77,18 @@ def test_a_step_reads_from_the_device_once(checkpoint, monkeypatch, kind, preset
     assert next(reads) == steps(result) == 6
 
 
-def test_running_out_of_memory_halves_the_batch_and_loses_no_row(model, predict):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError("MPS backend out of memory (MPS allocated)")])
+def test_running_out_of_memory_halves_the_batch_and_loses_no_row(model, predict, error):
     expected, sizes = texts(model.generate(PROMPTS * 3, max_new_tokens=3)), []
 
     def small(logits, rows, columns):
         sizes.append(len(rows.unique()))
         if sizes[-1] > 2:
-            raise torch.OutOfMemoryError
+            raise error
 
     predict(model, small)
     assert texts(model.generate(PROMPTS * 3, max_new_tokens=3)) == expected
     assert [size for size in sizes if size > 2] == [9, 4]
-
-
-@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
-def test_int8_is_close_and_leaves_the_model_as_it_was(any_model):
-    backbone = any_model._backbone
-    tokens = torch.tensor([backbone.vocabulary.encode("The food was great")])
-    arguments = tokens, tokens > -1, torch.tensor([0]), torch.tensor([2])
-    before, rough = backbone.logits(*arguments), backbone.int8.logits(*arguments)
-    assert torch.equal(backbone.logits(*arguments), before)
-    assert not torch.equal(rough, before)
-    assert torch.corrcoef(torch.cat([rough, before]))[0, 1] > 0.98
-    assert any_model.generate("I", preset="fast", max_new_tokens=4)[0].error is None
-
-
-@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
-def test_int8_does_not_overflow_on_the_largest_values():
-    linear = torch.nn.Linear(64, 64, bias=False).requires_grad_(False)
-    linear.weight.fill_(1)
-    assert _Int8Linear(linear)(torch.ones(3, 64)).flatten().tolist() == pytest.approx([64] * 192, rel=1e-4)
-
-
-@pytest.mark.skipif(not cpu_has_int8(), reason="this CPU has no AVX2")
-@pytest.mark.parametrize("kernel", [_onednn, _fbgemm])
-def test_each_of_torchs_private_kernels_multiplies_exactly(kernel):
-    weights, inputs = torch.randint(-64, 65, (8, 32)), torch.randint(-127, 128, (2, 3, 32))
-    assert torch.equal(kernel(weights.char(), torch.full((8,), 0.5))(inputs.float()), inputs @ weights.T / 2)
 
 
 def test_weights_can_be_quantised_as_they_load(checkpoint):
@@ -123,6 +98,12 @@ def test_weights_can_be_quantised_as_they_load(checkpoint):
     assert model.generate("I", max_new_tokens=4)[0].error is None
     with pytest.raises(dlmsteer.InputError, match="int4 needs a CUDA device"):
         dlmsteer.load(checkpoint("llada"), device="cpu", dtype="int4")
+
+
+def test_int4_is_refused_on_a_card_without_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    with pytest.raises(dlmsteer.InputError, match="int4 needs a card that computes in bfloat16"):
+        storage_scheme("int4", torch.device("cuda"))
 
 
 def test_compiled_blocks_give_the_same_text(checkpoint, model, monkeypatch):

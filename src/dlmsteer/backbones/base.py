@@ -9,13 +9,13 @@ import torch
 import transformers
 from torch import Tensor
 
-from dlmsteer.backbones import hooks
+from dlmsteer.backbones import hooks, linear
 from dlmsteer.backbones.batching import by_length
 from dlmsteer.backbones.cache import CachePool
 from dlmsteer.backbones.packing import Packing, Pattern, Query
 from dlmsteer.backbones.prefixes import Prefixes
-from dlmsteer.backbones.quantising import int8_twin
 from dlmsteer.backbones.tensors import padded, upload
+from dlmsteer.backbones.twins import twin_of
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.config.groups import LengthConfig
 
@@ -24,6 +24,8 @@ _UNSTATED_WINDOW = 8192  # for models with no position embeddings
 _CPU_STEP_TOKENS = 512  # from here on, a CPU's matrix products get little faster
 _CPU_STEP_WEIGHTS = 1.5e11  # tokens times weights, which a CPU gets through in a second or two
 _CPU_CACHE_BYTES = 1e9
+_CHEAP_TOKENS = 6
+_PACKED_WEIGHTS = 2e7, 2.5e9  # a smaller model gains nothing, and a larger one's second copy may not fit in memory
 
 
 class Backbone(ABC):
@@ -32,6 +34,7 @@ class Backbone(ABC):
     process = "masked"
     shift: ClassVar[int] = 0  # position i is predicted by the output at i - shift
     block: int | None = None  # attention is causal between blocks of this size, from position 0; None: it is two-way
+    is_packed = False
     paper_strength: ClassVar[float] = 0.5  # λ
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
@@ -39,12 +42,13 @@ class Backbone(ABC):
         self.vocabulary = vocabulary
         self.shape = module.config.get_text_config()
         self.shape.use_cache = False  # we keep our own
-        self.first_position = 0
+        self.first_position, self.weights = 0, module.num_parameters()
+        self.packer: linear.Packer | None = None  # how `packed` stores the weights; None: it does not
         self.cache, self.prefixes = CachePool(), Prefixes(self.block or 1)
         self.can_cache = self._can_pack()
         if self.can_cache:
             module.set_attn_implementation(hooks.ATTENTION)
-        hooks.install(module, module.base_model, self.layers)
+        hooks.install(module.base_model, self.layers)
 
     def _can_pack(self) -> bool:
         """Caching and packing both need the model to let us compute its attention."""
@@ -116,7 +120,12 @@ class Backbone(ABC):
         """How many tokens of one caller a step should compute: enough to be efficient, while others wait for it."""
         if self.device.type != "cpu":
             return _PADDED_TOKENS
-        return min(_PADDED_TOKENS, max(_CPU_STEP_TOKENS, int(_CPU_STEP_WEIGHTS / self.module.num_parameters())))
+        return min(_PADDED_TOKENS, max(_CPU_STEP_TOKENS, int(_CPU_STEP_WEIGHTS / self.weights)))
+
+    @property
+    def cheap_tokens(self) -> int:
+        """How many tokens a pass computes in little more time than one, which goes on reading the weights."""
+        return 1 if self.device.type == "cpu" and not self.is_packed else _CHEAP_TOKENS
 
     @cached_property
     def held_tokens(self) -> int:
@@ -166,13 +175,31 @@ class Backbone(ABC):
     @cached_property
     def int8(self) -> "Backbone":
         """This model in int8, where that is faster: on an x86 CPU. Elsewhere, itself."""
-        twin = int8_twin(self.module)
-        return self if twin is self.module else type(self)(twin, self.vocabulary)
+        return self._twin(linear.int8)
+
+    @cached_property
+    def packed(self) -> "Backbone":
+        """This model with packed weights, where that is faster. Its logits differ only by rounding."""
+        least, most = _PACKED_WEIGHTS
+        return self._twin(self.packer) if self.packer and least <= self.weights <= most else self
+
+    def _twin(self, packer: linear.Packer) -> "Backbone":
+        if self.is_packed or (module := twin_of(self.module, packer, fuse=self.can_cache)) is self.module:
+            return self
+        return self.around(module)
+
+    def around(self, module: Any) -> "Backbone":
+        """Return the backbone of this model's packed `module`."""
+        twin = type(self)(module, self.vocabulary)
+        twin.weights, twin.is_packed = self.weights, True
+        return twin
 
     def predict(self, queries: Sequence[Query]) -> Tensor:
         """Return the logits [places, width] at each query's `predicted` columns, in order."""
         if self.can_cache:
-            return self._predict(queries, Packing(queries, self.patterns, self.device))
+            with torch.inference_mode():  # it makes every small call cheaper, but its tensors cannot change later
+                logits = self._predict(queries, Packing(queries, self.patterns, self.device))
+            return logits.clone()
         found: dict[int, Tensor] = {}
         for batch in by_length(range(len(queries)), lambda number: len(queries[number].tokens), _PADDED_TOKENS):
             logits = self._predict([queries[number] for number in batch], None)

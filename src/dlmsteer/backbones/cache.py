@@ -1,11 +1,14 @@
 """Where rows keep their keys and values between passes.
 
 A row holds one slot of a page. Attention reads a page's slots as one tensor, with no copy, whichever rows hold them.
+The rows of a page may all begin alike. That opening's entries then lie elsewhere, once.
 """
 
 import math
 import threading
 import weakref
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,32 +23,41 @@ def size_class(length: int) -> int:
     return max(_SMALLEST_SLOT, math.ceil(length / step) * step)
 
 
+class Opening(NamedTuple):
+    """The first columns of a slot that no longer changes."""
+
+    slot: "Slot"
+    length: int
+
+    def layer(self, number: int) -> tuple[Tensor, Tensor]:
+        return self.slot.read(number, 0, self.length)
+
+
 class Page:
     """Slots of one `capacity`. Its tensors are made in its first pass, when their shapes are known."""
 
-    def __init__(self, capacity: int, size: int | None = None) -> None:
+    def __init__(self, capacity: int, size: int | None = None, opening: Opening | None = None) -> None:
         self.capacity, self.size = capacity, size or max(1, _PAGE_TOKENS // capacity)
+        self.opening, self.start = opening, opening.length if opening else 0  # the first column that it stores
         self.free = set(range(self.size))
-        self._layers: list[tuple[Tensor, Tensor]] = []  # keys and values, each [slots, heads, capacity, head size]
+        self.layers: list[tuple[Tensor, Tensor]] = []  # keys and values, each [slots, heads, capacity, head size]
         self._lock = threading.Lock()
 
     def layer(self, number: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Return a layer's storage, which fits `keys` and `values` [tokens, heads, head size]."""
         with self._lock:
-            if number == len(self._layers):
-                self._layers.append((self._storage(keys), self._storage(values)))
-            return self._layers[number]
+            if number == len(self.layers):
+                self.layers.append((self._storage(keys), self._storage(values)))
+            return self.layers[number]
 
+    @torch.inference_mode()
     def take(self) -> int:
         """Empty the first free slot and return it. A NaN that was left there would spread, even from under a mask."""
         with self._lock:
             self.free.remove(index := min(self.free.copy()))
-            for tensor in self.tensors():
+            for tensor in chain(*self.layers):
                 tensor[index].zero_()
             return index
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for pair in self._layers for tensor in pair]
 
     def _storage(self, like: Tensor) -> Tensor:
         """Free slots stay untouched, and so take no memory on a CPU."""
@@ -62,14 +74,24 @@ class Slot:
         self.page, self.index = page, page.take()
         weakref.finalize(self, page.free.add, self.index)
 
-    @torch.no_grad()
+    def read(self, number: int, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """Return a layer's keys and values [heads, columns, head size] for the columns from `start` to `stop`."""
+        page = self.page
+        own = slice(max(0, start - page.start), max(0, stop - page.start))
+        keys, values = (each[self.index, :, own] for each in page.layers[number])
+        if page.opening and start < page.start:
+            first_keys, first_values = page.opening.slot.read(number, start, min(stop, page.start))
+            return torch.cat([first_keys, keys], dim=1), torch.cat([first_values, values], dim=1)
+        return keys, values
+
+    @torch.inference_mode()
     def copy_from(self, source: "Slot", length: int) -> None:
-        """Take over the entries of the first `length` columns."""
-        tensors = source.page.tensors()
-        for number, pair in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
-            keys, values = (each[source.index, :, :length] for each in pair)  # [heads, length, head size]
+        """Take over the entries of the first `length` columns, but for those of its page's opening."""
+        own = slice(length - self.page.start)
+        for number in range(len(source.page.layers)):
+            keys, values = source.read(number, self.page.start, length)
             own_keys, own_values = self.page.layer(number, keys.transpose(0, 1), values.transpose(0, 1))
-            own_keys[self.index, :, :length], own_values[self.index, :, :length] = keys, values
+            own_keys[self.index, :, own], own_values[self.index, :, own] = keys, values
 
 
 class CachePool:
@@ -77,11 +99,12 @@ class CachePool:
         self._pages: weakref.WeakSet[Page] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def slot(self, length: int) -> Slot:
-        """Return an empty slot for up to `length` columns, in the fullest page that has one."""
-        capacity = size_class(length)
+    def slot(self, length: int, opening: Opening | None = None) -> Slot:
+        """Return a slot for up to `length` columns, empty after the `opening`, in the fullest page that has one."""
+        capacity = size_class(length - (opening.length if opening else 0))
         with self._lock:
-            usable = [page for page in self._pages if page.capacity == capacity and page.free]
-            page = min(usable, key=lambda page: len(page.free)) if usable else Page(capacity)
+            alike = [page for page in self._pages if (page.capacity, page.opening) == (capacity, opening)]
+            usable = [page for page in alike if page.free]
+            page = min(usable, key=lambda page: len(page.free)) if usable else Page(capacity, opening=opening)
             self._pages.add(page)
             return Slot(page)

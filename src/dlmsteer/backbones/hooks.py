@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -39,14 +40,17 @@ def passing(current: Pass) -> Iterator[Pass]:
         _CURRENT.reset(token)
 
 
-def install(module: Any, trunk: torch.nn.Module, layers: torch.nn.ModuleList) -> None:
+def install(trunk: torch.nn.Module, layers: torch.nn.ModuleList) -> None:
     """Outside `passing`, the module behaves as it did. A copy of it keeps its hooks."""
-    if getattr(module, "_dlmsteer_hooks", False):
-        return
-    module._dlmsteer_hooks = True
-    trunk.register_forward_hook(_select)
+    _hook_once(trunk, _select)
     for number, layer in enumerate(layers):
-        layer.register_forward_hook(partial(_visit, number))
+        _hook_once(layer, partial(_visit, number))
+
+
+def _hook_once(module: Any, hook: Callable[..., None]) -> None:
+    if not getattr(module, "_dlmsteer_hook", False):
+        module._dlmsteer_hook = True
+        module.register_forward_hook(hook)
 
 
 def _select(_module: Any, _arguments: Any, output: Any) -> None:
@@ -60,7 +64,15 @@ def _visit(number: int, _module: Any, _arguments: Any, output: Any) -> None:
         current.visit(number, output[0] if isinstance(output, tuple) else output)
 
 
-def _attend(
+def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Compute a fused layer's attention. The tensors are [batch, length, heads, head size]."""
+    if (current := _CURRENT.get()) and current.packing:
+        return current.packing.attend(queries[0], keys[0], values[0], scale)[None]
+    queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
+    return scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+
+
+def _attend_for_stock(
     module: torch.nn.Module, query: Tensor, keys: Tensor, values: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     if (current := _CURRENT.get()) and current.packing:
@@ -76,5 +88,5 @@ def _mask(**options: Any) -> Tensor | None:
     return sdpa_mask(**options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
 
 
-AttentionInterface.register(ATTENTION, _attend)
+AttentionInterface.register(ATTENTION, _attend_for_stock)
 AttentionMaskInterface.register(ATTENTION, _mask)

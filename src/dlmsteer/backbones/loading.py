@@ -10,10 +10,12 @@ from typing import Any
 import transformers
 from safetensors import SafetensorError, safe_open
 
+from dlmsteer.backbones import linear
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.families import family_of, require_family
 from dlmsteer.backbones.hardware import pick_device, pick_dtype
-from dlmsteer.backbones.quantising import QUANTISED, compile_feed_forward, cpu_has_int8, shrink_to_int8, storage_scheme
+from dlmsteer.backbones.quantising import QUANTISED, compile_feed_forward, storage_scheme
+from dlmsteer.backbones.twins import shrink_to_int8
 from dlmsteer.backbones.vocabulary import Vocabulary
 from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.text.names import choose, fold
@@ -109,14 +111,16 @@ def load_backbone(
     backbone = family(module if options["device_map"] is not None else module.to(target), vocabulary)
     if compile:
         compile_feed_forward(backbone.layers)
+    else:
+        backbone.packer = linear.half if fold(str(dtype or "auto")) == "auto" else linear.exact
     return backbone
 
 
 def load_compact(vocabulary: Vocabulary, device: str | None) -> Backbone:
     """Load a helper. On a CPU that can, it is kept only in int8, which takes a quarter of the memory and less time."""
-    if pick_device(device).type != "cpu" or not cpu_has_int8():
+    if pick_device(device).type != "cpu" or not linear.cpu_can_pack():
         return load_backbone(vocabulary, device=device)
     load = partial(load_backbone, vocabulary, device=device, dtype="bfloat16")
     backbone = load()
-    shrink_to_int8(backbone.module, reopen=lambda: load().module)
-    return backbone
+    shrink_to_int8(backbone.module, reopen=lambda: load().module, fuse=backbone.can_cache)
+    return backbone.around(backbone.module)

@@ -57,10 +57,24 @@ class Packing:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """Compute the next layer's attention. All tensors are [tokens, heads, head size]."""
         layer, self._calls = self._calls, self._calls + 1
+        arguments = layer, self._patterns[layer], queries, keys, values, scale
+        if len(self._blocks) == 1 and self._blocks[0].is_in_order:
+            return self._blocks[0].attend(*arguments)
         output = queries.new_empty(*queries.shape[:2], values.shape[2])
         for block in self._blocks:
-            block.attend(layer, self._patterns[layer], queries, keys, values, scale, output)
+            output[block.on(queries.device).sources] = block.attend(*arguments)
         return output
+
+
+class _Layout(NamedTuple):
+    """Where a block's tokens lie. A lane is a row of its padded batch, which is [lanes, width]."""
+
+    grid: Tensor  # for each cell of the batch: the place of its token in the packed sequence
+    sources: Tensor  # for each real token: that place,
+    cells: Tensor  # its cell,
+    slots: Tensor  # and its slot and column in the page
+    columns: Tensor
+    masks: Mapping[Pattern, Tensor]  # [lanes, 1, width, keys], for the patterns that hide any of the keys read
 
 
 class _Block:
@@ -69,6 +83,7 @@ class _Block:
     def __init__(self, members: Sequence[tuple[Query, int]], patterns: set[Pattern], device: torch.device) -> None:
         first = members[0][0].slot
         self._page: Page | None = first.page if first else None
+        start = self._page.start if self._page else 0
         lanes = [query.slot.index if query.slot else number for number, (query, _) in enumerate(members)]
         self._slots = slice(min(lanes), max(lanes) + 1)  # those in between that sit this pass out are computed idly
 
@@ -76,61 +91,77 @@ class _Block:
         sources: list[Sequence[int]] = [[] for _ in range(size)]  # per lane: its tokens' places in the packed sequence
         columns: list[Sequence[int]] = [[] for _ in range(size)]
         lengths = [1] * size
-        for (query, start), lane in zip(members, (lane - self._slots.start for lane in lanes), strict=True):
-            sources[lane], columns[lane] = range(start, start + len(query.computed)), query.computed
+        for (query, place), lane in zip(members, (lane - self._slots.start for lane in lanes), strict=True):
+            sources[lane], columns[lane] = range(place, place + len(query.computed)), query.computed
             lengths[lane] = len(query.tokens)
-        grid, real = padded(sources, 0), padded(sources, -1) >= 0  # [lanes, width]
+        grid, real = padded(sources, 0), padded(sources, -1) >= 0
         column_grid = padded(columns, min(each[0] for each in columns if each))
-        real_lanes, ranks = real.nonzero(as_tuple=True)
         self._shape = grid.shape
-        self._grid: Tensor | slice = upload(grid.flatten(), device)
-        self._real = [upload(each, device) for each in (grid[real], real_lanes, ranks, column_grid[real])]
-        start = int(grid[0, 0])
-        if real.all() and torch.equal(grid.flatten(), torch.arange(start, start + grid.numel())):
-            self._grid = slice(start, start + grid.numel())  # the tokens lie as the batch needs them, so none is copied
+        # If so, the block's tokens open the packed sequence just as the batch needs them, and none is copied.
+        self.is_in_order = bool(real.all()) and torch.equal(grid.flatten(), torch.arange(grid.numel()))
 
-        self._masks: dict[Pattern, tuple[slice, Tensor | None]] = {}
-        keys = torch.arange(max(lengths))
+        self._spans: dict[Pattern, slice] = {}  # the keys that are read, as the page counts them
+        masks, keys = {}, torch.arange(max(lengths))
         for pattern in patterns:  # a local layer reads only the keys that some query can reach
             allowed = pattern.allows(column_grid[:, :, None], keys) & (keys < torch.tensor(lengths)[:, None, None])
             used = allowed.any(dim=(0, 1)).nonzero()[:, 0]
-            span = slice(int(used[0]), int(used[-1]) + 1)
-            self._masks[pattern] = (
-                span,
-                None if allowed[:, :, span].all() else upload(allowed[:, None, :, span], device),
-            )
+            low, high = 0 if start else int(used[0]), int(used[-1]) + 1
+            self._spans[pattern] = slice(low, high - start)
+            if not allowed[:, :, low:high].all():
+                masks[pattern] = allowed[:, None, :, low:high]
+        cells, slots = real.flatten().nonzero()[:, 0], real.nonzero()[:, 0] + self._slots.start
+        self._layout = _Layout(grid.flatten(), grid[real], cells, slots, column_grid[real] - start, masks)
+        self._copies: dict[torch.device, _Layout] = {}
+        self.on(device)
+
+    def on(self, device: torch.device) -> _Layout:
+        """A model's layers may lie on several devices."""
+        if device not in self._copies:
+            grid, sources, cells, slots, columns = (upload(each, device) for each in self._layout[:5])
+            masks = {pattern: upload(mask, device) for pattern, mask in self._layout.masks.items()}
+            self._copies[device] = _Layout(grid, sources, cells, slots, columns, masks)
+        return self._copies[device]
 
     def attend(
-        self,
-        layer: int,
-        pattern: Pattern,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        scale: float | None,
-        output: Tensor,
-    ) -> None:
-        (size, width), (span, mask) = self._shape, self._masks[pattern]
-        sources, lanes, ranks, columns = (each.to(queries.device) for each in self._real)
+        self, layer: int, pattern: Pattern, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
+    ) -> Tensor:
+        """Return the attention of the block's real tokens, in the order of their `sources`."""
+        (size, width), span, layout = self._shape, self._spans[pattern], self.on(queries.device)
+        as_they_lie = self.is_in_order and len(queries) == size * width
         if self._page:
-            all_keys, all_values = (each[self._slots] for each in self._page.layer(layer, keys, values))
-            own = self._grid if isinstance(self._grid, slice) else sources
-            all_keys[lanes, :, columns], all_values[lanes, :, columns] = keys[own], values[own]
+            all_keys, all_values = self._page.layer(layer, keys, values)
+            for stored, new in ((all_keys, keys), (all_values, values)):
+                stored[layout.slots, :, layout.columns] = new if as_they_lie else new[layout.sources]
+            all_keys, all_values = all_keys[self._slots, :, span], all_values[self._slots, :, span]
         else:
-            all_keys, all_values = self._batched(keys), self._batched(values)
+            padded_pair = (keys, values) if as_they_lie else (keys[layout.grid], values[layout.grid])
+            all_keys, all_values = (each.unflatten(0, self._shape)[:, span].transpose(1, 2) for each in padded_pair)
         # Heads that share their keys are stacked as more queries of one head, so that no key is copied.
-        sharing = queries.shape[1] // keys.shape[1]
-        stacked = self._batched(queries).reshape(size, keys.shape[1], sharing * width, -1)
-        if mask is not None:
-            mask = (mask if 1 in (sharing, width) else mask.repeat(1, 1, sharing, 1)).to(queries.device)
-        result = scaled_dot_product_attention(stacked, all_keys[:, :, span], all_values[:, :, span], mask, scale=scale)
-        result = result.reshape(size, queries.shape[1], width, -1).transpose(1, 2)  # [lanes, width, heads, head size]
-        if isinstance(self._grid, slice):
-            output[self._grid].view_as(result).copy_(result)
+        heads, sharing = queries.shape[1], queries.shape[1] // keys.shape[1]
+        stacked = (queries if as_they_lie else queries[layout.grid]).view(size, width, heads, -1).transpose(1, 2)
+        stacked = stacked.reshape(size, keys.shape[1], sharing * width, -1)
+        if (mask := layout.masks.get(pattern)) is not None and 1 not in (sharing, width):
+            mask = mask.repeat(1, 1, sharing, 1)
+        if self._page and self._page.opening:
+            result = _attend_after(self._page.opening.layer(layer), stacked, all_keys, all_values, mask, scale)
         else:
-            output[sources] = result[lanes, ranks]
+            result = scaled_dot_product_attention(stacked, all_keys, all_values, mask, scale=scale)
+        result = result.reshape(size, heads, width, -1).transpose(1, 2).flatten(0, 1)
+        return result if as_they_lie else result[layout.cells]
 
-    def _batched(self, packed: Tensor) -> Tensor:
-        """From [tokens, heads, head size] to [lanes, heads, width, head size]."""
-        grid = self._grid if isinstance(self._grid, slice) else self._grid.to(packed.device)
-        return packed[grid].unflatten(0, self._shape).transpose(1, 2)
+
+def _attend_after(
+    opening: tuple[Tensor, Tensor],
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+) -> Tensor:
+    """Attend to an opening's keys and values [heads, columns, head size], read once for all lanes, and to their own."""
+    first_keys, first_values = opening
+    queries = queries * (scale or queries.shape[-1] ** -0.5)  # [lanes, heads, queries, head size]
+    scores = torch.cat([torch.einsum("lhqd,hkd->lhqk", queries, first_keys), queries @ keys.mT], dim=-1)
+    weights = (scores if mask is None else scores.masked_fill_(~mask, -torch.inf)).softmax(dim=-1)
+    on_opening, on_own = weights.split([first_keys.shape[1], keys.shape[2]], dim=-1)
+    return (on_own @ values).add_(torch.einsum("lhqk,hkd->lhqd", on_opening, first_values))

@@ -11,7 +11,7 @@ import typer
 from dlmsteer.cli import attributes, evaluating, serving, training, writing
 from dlmsteer.cli.display import tell
 from dlmsteer.cli.help import GroupedCommand
-from dlmsteer.errors import InputError, SteeringWarning
+from dlmsteer.errors import InputError, SteeringWarning, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -62,7 +62,7 @@ def main(arguments: list[str] | None = None) -> None:
             tell(f"Error: {error}", "red")
             sys.exit(2)
         except RuntimeError as error:
-            if type(error).__name__ != "OutOfMemoryError":  # by name, since torch may not be loaded
+            if not is_out_of_memory(error):
                 raise
             tell("Error: The device is out of memory. Lower --batch-size, or try --device-map auto.", "red")
             sys.exit(2)

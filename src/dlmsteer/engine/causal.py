@@ -1,15 +1,23 @@
 """Masked diffusion where attention is causal between blocks. A finished block's cache entries are then exact."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
+import torch
+from torch import Tensor
+
+from dlmsteer.backbones.cache import Opening, Slot
 from dlmsteer.backbones.packing import Query
-from dlmsteer.backbones.prefixes import Prefix
-from dlmsteer.engine.masked import MaskedRow
+from dlmsteer.backbones.prefixes import Prefix, Tokens
+from dlmsteer.engine.guessing import Foreseen, guess
+from dlmsteer.engine.masked import MaskedRow, unmask
 from dlmsteer.engine.row import Step
 
 
 class BlockCausalRow(MaskedRow):
     _final = 0  # how many columns have their final entries in the slot
+    foreseen: Sequence[Foreseen] = ()  # the first is for the next step. Each later one holds if the guesses go on right
 
     def _plan_pass(self, *, first: bool) -> Sequence[int]:
         """A model that predicts from the position before a mask has no need to read it."""
@@ -17,25 +25,115 @@ class BlockCausalRow(MaskedRow):
 
     def _move_on(self, step: Step) -> bool:
         if self.slot:
-            self._final = self._block[0] - self._block[0] % (self.backbone.block or 1)
-            if self.steps == 1 and not self.job.controls.shifts:
-                self.backbone.prefixes.keep(Prefix(self.tokens[: self._final], self.slot))
+            self._final = self._whole_blocks(self._block[0])
+            if self.steps == 1 and self._shares:
+                self.backbone.prefixes.add(Prefix(self.prompt, self.slot))
+        guessed_right = step.memory and step.memory[0].after == self.tokens[self._block[0]]
+        self.foreseen = step.memory if guessed_right else ()
         return super()._move_on(step)
+
+    def fork(self, branch: int) -> Self:
+        twin = super().fork(branch)
+        twin.foreseen = ()  # its slot lacks the guesses' entries
+        return twin
 
     @property
     def cost(self) -> int:
-        prefix = self._shared_prefix()
+        if self.foreseen:
+            return 0
+        prefix = self._known_prefix()
         return super().cost - (len(prefix.tokens) if prefix else 0)
 
+    @property
+    def held(self) -> int:
+        opening = self.slot.page.opening if self.slot else self._opening(self.prompt)
+        return self.size - (opening.length if opening else 0)
+
+    @property
+    def stepper(self) -> Callable[[Sequence[Any]], Mapping[Any, Step]]:
+        return _advance
+
+    @property
+    def prompt(self) -> Tokens:
+        """The part of it whose entries another row could take over."""
+        return self.tokens[: self._whole_blocks(self.job.editable[0] - self.backbone.shift)]
+
+    @property
+    def may_take_over(self) -> bool:
+        return self._shares and not self.slot
+
     def query(self) -> Query:
-        if prefix := self._shared_prefix():
-            self.slot, self._final = self.backbone.cache.slot(self.size), len(prefix.tokens)
+        if prefix := self._known_prefix():
+            self._final = len(prefix.tokens)
+            self.slot = self._new_slot()
             self.slot.copy_from(prefix.slot, self._final)
             self._computed = self._plan_pass(first=True)
         return super().query()
 
-    def _shared_prefix(self) -> Prefix | None:
+    def guesses(self, most: int) -> list[int]:
+        """Return tokens that may come next, where the model writes one at a time."""
+        if self.backbone.block != 1 or not self.job.config.masking.cache:
+            return []
+        position = self._block[0]
+        return guess(self.tokens[:position], self.job.editable[0], min(most, self.job.editable[-1] - position))
+
+    @property
+    def _shares(self) -> bool:
         """Shifts to the residual stream change the entries, so a row that has them shares none."""
-        if self.slot or not self.job.config.masking.cache or self.job.controls.shifts:
-            return None
-        return self.backbone.prefixes.longest(self.tokens[: self._block[0] - self.backbone.shift])
+        return self.job.config.masking.cache and not self.job.controls.shifts
+
+    def _whole_blocks(self, length: int) -> int:
+        return length - length % (self.backbone.block or 1)
+
+    def _known_prefix(self) -> Prefix | None:
+        return self.backbone.prefixes.longest(self.prompt) if self.may_take_over else None
+
+    def _new_slot(self) -> Slot:
+        return self.backbone.cache.slot(self.size, self._opening(self.tokens[: self._final]))
+
+    def _opening(self, tokens: Tokens) -> Opening | None:
+        return self.backbone.prefixes.opening(tokens) if self._shares else None
+
+
+def _advance(rows: Sequence[BlockCausalRow]) -> dict[MaskedRow, Step]:
+    """Rows that have their logits already go first, with no pass. New rows wait for one that has their prompt."""
+    ahead: dict[MaskedRow, Sequence[Foreseen]] = {}
+
+    def recall(ready: Sequence[BlockCausalRow]) -> Tensor:
+        ahead.update({row: row.foreseen[1:] for row in ready})
+        return torch.stack([row.foreseen[0].logits for row in ready])
+
+    def predict(going: Sequence[BlockCausalRow]) -> Tensor:
+        backbone, queries = going[0].backbone, [row.query() for row in going]
+        guesses = [row.guesses(backbone.cheap_tokens // len(going) - 1) for row in going]
+        queries = list(map(_with_guesses, queries, guesses))
+        logits = backbone.predict(queries)
+        if not any(guesses):
+            return logits
+        parts = logits.split([len(query.predicted) for query in queries])
+        ahead.update(
+            {row: list(map(Foreseen, own, part[1:])) for row, own, part in zip(going, guesses, parts, strict=True)}
+        )
+        return torch.stack([part[0] for part in parts])
+
+    if ready := [row for row in rows if row.foreseen]:
+        steps = unmask(ready, recall)
+    else:
+        new = [row for row in rows if row.may_take_over]
+        waits = dict(zip(new, rows[0].backbone.prefixes.should_wait([row.prompt for row in new]), strict=True))
+        steps = unmask([row for row in rows if not waits.get(row)], predict)
+    return {row: replace(step, memory=ahead.get(row)) for row, step in steps.items()}
+
+
+def _with_guesses(query: Query, guesses: Sequence[int]) -> Query:
+    """Put the guesses before the query's one mask, and ask for the logits at each of them too."""
+    if not guesses:
+        return query
+    *text, mask = query.tokens
+    end = len(text) + len(guesses)
+    return replace(
+        query,
+        tokens=[*text, *guesses, mask],
+        predicted=range(len(text), end + 1),
+        computed=range(query.computed[0], end),
+    )

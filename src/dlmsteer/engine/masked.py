@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, islice
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -80,9 +80,12 @@ class MaskedRow(Row):
     def fork(self, branch: int) -> Self:
         twin = super().fork(branch)
         if self.slot:
-            twin.slot = self.backbone.cache.slot(self.size)
+            twin.slot = self._new_slot()
             twin.slot.copy_from(self.slot, len(self._visible))
         return twin
+
+    def _new_slot(self) -> Slot:
+        return self.backbone.cache.slot(self.size)
 
     @property
     def cost(self) -> int:
@@ -109,17 +112,24 @@ class MaskedRow(Row):
 
     def query(self) -> Query:
         if self.job.config.masking.cache and not self.slot:
-            self.slot = self.backbone.cache.slot(self.size)
+            self.slot = self._new_slot()
         mask = self.backbone.mask_id
         tokens = [mask if (token := self.tokens[position]) is None else token for position in self._visible]
         predicted = [self._columns[position] for position in self.waiting]
         return Query(tokens, predicted, self._computed, self.slot, self.job.controls.shifts)
 
 
-def unmask(rows: Sequence[MaskedRow]) -> dict[MaskedRow, Step]:
-    """One pass for all rows, draws for each group that is steered and sampled alike, and one read from the device."""
+M = TypeVar("M", bound=MaskedRow)
+
+
+def unmask(rows: Sequence[M], predict: Callable[[Sequence[M]], Tensor] | None = None) -> dict[MaskedRow, Step]:
+    """One pass for all rows, draws for each group that is steered and sampled alike, and one read from the device.
+
+    `predict` returns the logits at the rows' waiting places, if those do not come from their queries alone.
+    """
     groups = grouped(rows, lambda row: (row.controls, row.job.config))
-    logits = rows[0].backbone.predict([row.query() for row in chain(*groups)])
+    rows = list(chain(*groups))
+    logits = predict(rows) if predict else rows[0].backbone.predict([row.query() for row in rows])
     parts = logits.split([sum(len(row.waiting) for row in group) for group in groups])
     proposals = [_Proposal(group, part) for group, part in zip(groups, parts, strict=True)]
     fetched = iter(download(*chain(*(proposal.wanted for proposal in proposals))))

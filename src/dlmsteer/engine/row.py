@@ -47,8 +47,13 @@ class Work(ABC):
     """What the scheduler knows of a row."""
 
     backbone: Backbone
-    size: int  # the tokens that it holds
+    size: int  # its tokens
     done: bool = False
+
+    @property
+    def held(self) -> int:
+        """The tokens for which it needs memory of its own."""
+        return self.size
 
     @property
     @abstractmethod
@@ -58,7 +63,10 @@ class Work(ABC):
     @property
     @abstractmethod
     def stepper(self) -> Callable[[Sequence[Any]], Mapping[Any, Step]]:
-        """The function that works out its next step, together with all rows that name the same one."""
+        """The function that works out its next step, together with all rows that name the same one.
+
+        It may leave some of them out, which are then offered again.
+        """
 
     @abstractmethod
     def apply(self, step: Step) -> Update: ...

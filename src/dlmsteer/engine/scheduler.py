@@ -14,7 +14,7 @@ import torch
 
 from dlmsteer.engine.row import Step, Work, grouped
 from dlmsteer.engine.updates import Update
-from dlmsteer.errors import InputError
+from dlmsteer.errors import InputError, is_out_of_memory
 
 R = TypeVar("R", bound=Work)
 
@@ -146,7 +146,7 @@ class Scheduler:
         if caller.batch_size:
             has_room = len(everyones) < caller.batch_size
         else:
-            own, held = (row.size + sum(each.size for each in rows) for rows in (caller.started, everyones))
+            own, held = (row.held + sum(each.held for each in rows) for rows in (caller.started, everyones))
             within_share = own <= row.backbone.held_tokens or not caller.started
             has_room = not everyones or (held <= _ALL_TOKENS and within_share)
         if has_room:
@@ -160,7 +160,7 @@ class Scheduler:
             with torch.no_grad():
                 steps = rows[0].stepper(rows)
         except Exception as error:
-            if len(rows) > 1 and isinstance(error, torch.OutOfMemoryError):
+            if len(rows) > 1 and is_out_of_memory(error):
                 self._most_rows = len(rows) // 2
             elif len(rows) > 1:
                 for row in rows:
@@ -172,7 +172,8 @@ class Scheduler:
                 callers[rows[0]].failure = error
             return
         for row in rows:
-            self._deliver(row, steps[row], callers[row])
+            if row in steps:
+                self._deliver(row, steps[row], callers[row])
 
     def _deliver(self, row: Work, step: Step, caller: _Caller) -> None:
         try:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
+from dlmsteer.backbones import linear
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.backbones.classifier import Classifier
 from dlmsteer.backbones.hardware import trainable_attention
-from dlmsteer.backbones.quantising import int8_twin
 from dlmsteer.backbones.tensors import true_indexes
+from dlmsteer.backbones.twins import twin_of
 from dlmsteer.backbones.vocabulary import Vocabulary
 
 
@@ -58,7 +59,7 @@ class Reader:
     @cached_property
     def _int8(self) -> Classifier:
         twin = copy(self.classifier)
-        twin.model = int8_twin(self._model)
+        twin.model = twin_of(self._model, linear.int8)
         return twin
 
     def leanings(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:

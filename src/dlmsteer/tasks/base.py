@@ -14,6 +14,7 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.updates import Update
 from dlmsteer.errors import InputError
 from dlmsteer.tasks.results import Event, Request
+from dlmsteer.text.names import fold
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
@@ -26,7 +27,10 @@ class Task(ABC):
     def __init__(self, runner: Runner, preset: str, given: Values, defaults: Values | None = None) -> None:
         """`defaults` are this task's changes to the tuned presets."""
         self.config = resolve(preset, given, runner.backbone, defaults)
-        self.backbone = runner.backbone.int8 if self.config.sampling.int8 else runner.backbone
+        if self.config.sampling.int8:
+            self.backbone = runner.backbone.int8
+        else:  # `paper` never changes, not even by rounding
+            self.backbone = runner.backbone if fold(preset) == "paper" else runner.backbone.packed
         self.vocabulary, self.runner = self.backbone.vocabulary, replace(runner, backbone=self.backbone)
 
     @abstractmethod
