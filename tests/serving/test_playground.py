@@ -196,6 +196,9 @@ def test_an_upload_that_a_restart_or_a_reload_loses_gets_a_note(visit, write, se
         page = visit(address)
         upload(page, write("mine.csv", csv(["text", "label"], MOODS)))
         expect(page.get_by_label("merry")).to_be_visible()
+        page.get_by_role("tab", name="Cues").click()  # they come last, so the restart then cuts off no answer
+        expect(page.locator("#cues")).to_contain_text(re.compile("happy|sad"))
+        page.get_by_role("tab", name="Rewrite").click()
     with servers.running(service_for("modernbert"), port=port):
         rewrite(page, "so sad")
         expect(page.locator("#rewrite-notes")).to_contain_text("Upload your file again")

@@ -11,6 +11,7 @@ import gradio as gr
 from dlmsteer import InputError, Steering
 from dlmsteer.errors import collecting_warnings
 from dlmsteer.serving.catalogue import Catalogue
+from dlmsteer.serving.orders import raise_failure
 from dlmsteer.serving.playground import views
 from dlmsteer.serving.playground.uploads import Upload
 from dlmsteer.serving.service import BusyError, Service
@@ -102,8 +103,7 @@ class Handlers:
             boosts: list[dict[int, float]] = [{}, {}]
             async with aclosing(order.follow()) as events:
                 async for side, event in events:
-                    if event.result and event.result.error:
-                        raise InputError(event.result.error)
+                    raise_failure(event)
                     boosts[side] |= {commit.position: commit.boost for commit in event.commits}
                     shown[side] = views.draft(_SIDES[side], opening, event, boosts[side])
                     yield [*shown, ""]
