@@ -110,6 +110,11 @@ def test_a_helper_is_kept_only_in_int8(load_tiny):
     assert correlation(helper.predict(QUERIES), stock.predict(QUERIES)) > 0.98
 
 
+def test_a_wide_layer_keeps_its_outputs_in_order():
+    stock, inputs = torch.nn.Linear(8, 20_000).requires_grad_(False), torch.randn(1, 3, 8)
+    torch.testing.assert_close(linear.PackedLinear(stock, linear.exact)(inputs), stock(inputs))
+
+
 def test_int8_does_not_overflow_on_the_largest_values():
     product = linear.int8(torch.ones(64, 64))
     assert product(torch.ones(3, 64)).flatten().tolist() == pytest.approx([64] * 192, rel=1e-4)

@@ -1,9 +1,12 @@
 """Options that several commands share, in groups."""
 
 import functools
+import gc
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, is_dataclass, make_dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args
 
@@ -119,6 +122,7 @@ class ModelOptions:
 
     def load(self) -> "dlmsteer.Model":
         """The weights load when they are first needed, so that mistakes show before that wait."""
+        _import_libraries()
         return dlmsteer.load(**asdict(self), lazy=True)
 
 
@@ -184,3 +188,12 @@ def _flag(name: str, setting: Setting) -> tuple[str, Any, None]:
 
 # A flag for each setting. None leaves the choice to the preset.
 SettingOptions: Any = make_dataclass("SettingOptions", [_flag(*each) for each in SETTINGS.items()])
+
+
+def _import_libraries() -> None:
+    """torch and transformers make a million objects that stay. Searching them for garbage would take two seconds."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import_module("dlmsteer.api")
+        gc.freeze()
+        gc.enable()
