@@ -23,7 +23,7 @@ _PADDED_TOKENS = 4096
 _UNSTATED_WINDOW = 8192  # for models with no position embeddings
 _CPU_STEP_TOKENS = 512  # from here on, a CPU's matrix products get little faster
 _CPU_STEP_WEIGHTS = 1.5e11  # tokens times weights, which a CPU gets through in a second or two
-_CPU_CACHE_BYTES = 1e9
+_CPU_CACHE_BYTES = 5e8
 _CHEAP_TOKENS = 6
 _PACKED_WEIGHTS = 2e7, 2.5e9  # a smaller model gains nothing, and a larger one's second copy may not fit in memory
 
