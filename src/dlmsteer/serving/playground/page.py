@@ -56,7 +56,7 @@ def _lay_out(page: gr.Blocks, service: Service) -> None:
             name = gr.Dropdown(list(catalogue.attributes), value=first, label="Attribute", filterable=False)
             label = gr.Radio(catalogue.classes(first), value=toward, label="Toward")
             presets = list(dict.fromkeys(["fast", "default", "best", own_preset]))
-            preset = gr.Radio(presets, value=own_preset, label="Preset", info="best takes about three times as long")
+            preset = gr.Radio(presets, value=own_preset, label="Preset", info="best takes about four times as long")
             with gr.Accordion("Your own attribute, and strength", open=False):
                 strength = gr.Slider(0, 2, value=0, step=0.05, label="Strength λ", info="0 chooses it for you")
                 file = gr.File(label="A table of texts and labels, or a saved attribute", height=170)
