@@ -120,6 +120,39 @@ def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, mo
     assert Path("out/report.html").read_text() == page
 
 
+def test_methods_are_compared_with_a_baseline_against_each_prompts_own_class(checkpoint, write, tmp_path):
+    write("mine.jsonl", corpus(["good", "bad"]))
+    write("prompts.csv", "text,label\nThe food was,Good\nThe room was,bad\nThe staff,bad\n")
+    recipe = f"""
+        models = ["{checkpoint()}"]
+        [tasks.drift]
+        corpus = "mine.jsonl"
+        prompts = "prompts.csv"
+        against = true
+        baseline = "plain"
+        samples = 4
+        metrics = {{ perplexity = "{checkpoint("causal")}" }}
+        settings = {{ max_new_tokens = 4 }}
+        judge = {{ base = "{checkpoint("roberta")}", epochs = 1 }}
+        [methods.plain]
+        steer = "none"
+        [methods.again]
+        steer = "none"
+        [methods.ours]
+        preset = "paper"
+        strength = 5.0
+    """
+    results = run_recipe(read_recipe(write("r.toml", recipe)), tmp_path / "out", [tmp_path], "cpu", print)
+    write_report(results, tmp_path / "out")
+    plain, again, ours = results["runs"]
+    assert {target: each["n"] for target, each in plain["scores"]["by_target"].items()} == {"bad": 4, "good": 8}
+    assert "paired" not in plain
+    assert again["paired"]["intervals"]["perplexity"] == [0, 0]  # unpaired, it would be wide
+    gap = ours["scores"]["perplexity"] - plain["scores"]["perplexity"]
+    assert ours["paired"]["perplexity"] == pytest.approx(gap) != 0
+    assert "Differences from plain" in (tmp_path / "out/report.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -131,6 +164,7 @@ def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, mo
         ("[tasks.a]\ncorpus = 'a'\n[methods.b]\nlambda = 1", "Unknown setting 'lambda'"),
         ("[tasks.a]\ncorpus = 'a'\n[methods.b]\nsweep = { clip = [nan] }", "clip must be"),
         ("[tasks.a]\ncorpus = 'a'\n[methods.b]\ntasks = ['c']", "Unknown task 'c'"),
+        ("[tasks.a]\ncorpus = 'a'\nbaseline = 'c'\n[methods.b]", "Unknown method 'c'"),
     ],
 )
 def test_bad_recipes_are_refused_before_any_work(write, text, cause):

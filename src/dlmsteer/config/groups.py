@@ -109,6 +109,9 @@ class TimingConfig(Group):
     title = "Timesteps"
     ordered = (("time_end", "time_start"),)
 
+    simplex: bool = setting(
+        False, "Run a masked LM as a simplex denoiser, as TTA-Diffusion needs.", processes=_NOT_UNIFORM
+    )
     allocation: str | Callable[..., Any] = setting(
         "constant",
         "How each token gets its timestep.",

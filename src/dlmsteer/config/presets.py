@@ -82,6 +82,12 @@ FAST: Mapping[str, Values] = {
     "uniform denoiser": {"steps": 16},
 }
 
+# The families that `simplex` runs, with what each changes in a simplex denoiser's presets. None is two steps a token.
+SIMPLEX: Mapping[str, Values] = {
+    "encoder": {"steps": None, "block_size": 1, "lookahead": 3, "time_start": 0.4, "time_end": 0.2},
+    "masked denoiser": {"steps": None, "time_start": TELLING_TIMES[1], "time_end": TELLING_TIMES[0]},
+}
+
 
 class SearchPlan(NamedTuple):
     branches: int  # the ways in which each stretch is written

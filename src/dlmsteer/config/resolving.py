@@ -32,6 +32,9 @@ class Config:
             }
         )
 
+    def process(self, model: "Traits") -> str:
+        return "simplex" if self.timing.simplex else model.process
+
     def changed(self) -> dict[str, Any]:
         """Return the settings that differ from their own defaults."""
         values = {name: value for attribute in _GROUPS for name, value in vars(getattr(self, attribute)).items()}
@@ -74,16 +77,22 @@ def check_settings(preset: str, given: Values) -> None:
 
 def resolve(preset: str, given: Values, model: Traits, task_defaults: Values | None = None) -> Config:
     """Lay the `given` settings that are not None over the model's preset."""
-    chosen, values = _chosen(given), _preset(preset, model, task_defaults or {})
+    chosen, process = _chosen(given), model.process
+    if process == "masked" and chosen.get("simplex"):
+        process, values = "simplex", _simplex_preset(preset, model)
+    else:
+        values = _preset(preset, model, task_defaults or {})
+    if not chosen.get("simplex"):
+        chosen.pop("simplex", None)  # switched off, it asks nothing of any model
     for name in chosen:
-        if model.process not in SETTINGS[name].rules.processes:
-            raise InputError(f"This model uses the {model.process} process, which has no use for {name}. Drop it.")
+        if process not in SETTINGS[name].rules.processes:
+            raise InputError(f"This model uses the {process} process, which has no use for {name}. Drop it.")
     if model.block:
         _refuse_two_way_settings(chosen, model.block)
         values["cache"] = model.can_cache  # it is exact
     if "lookahead" in chosen:  # which asks for blocks that grow
         values.pop("whole_canvas", None)
-    if model.process == "masked":
+    if process == "masked":
         if chosen.keys() & presets.REVISION:
             values |= presets.REVISION
         elif idle := [name for name in chosen if SETTINGS[name].group is groups.TimingConfig]:
@@ -117,6 +126,18 @@ def _preset(preset: str, model: Traits, task_defaults: Values) -> dict[str, Any]
     if not model.can_cache:
         values.pop("cache", None)
     return {**values, **task_defaults}
+
+
+def _simplex_preset(preset: str, model: Traits) -> dict[str, Any]:
+    if model.family not in presets.SIMPLEX:
+        raise InputError(
+            "simplex needs a masked language model with no chat template, such as FacebookAI/roberta-base."
+        )
+    name, needs = choose(preset, presets.NAMES, "preset"), presets.SIMPLEX[model.family]
+    if name == "paper":
+        return {**presets.PAPER["simplex"], **needs}
+    length = _preset("default", model, {})["max_new_tokens"]
+    return {**presets.DEFAULT["simplex denoiser"], **needs, "max_new_tokens": length, "int8": name == "fast"}
 
 
 def as_begun(began: Values, preset: str, given: Values) -> dict[str, Any]:

@@ -102,14 +102,14 @@ def allocate(
     controls: Controls,
     clock: Clock,
     *,
-    just_steered: bool = False,
+    just_steered: Sequence[Sequence[int]] | None = None,
 ) -> list[tuple[list[float], Frame | None]]:
     """Return each row's next `times`, and its frame if it wants one. The rows are steered and configured alike.
 
-    If the controls have `just_steered` every editable position, they may reuse that work to find the importance.
+    If the controls have `just_steered` some positions of each row, they may reuse that work to find the importance.
     """
     timing, wants_frames = rows[0].job.config.timing, any(row.wants_frames for row in rows)
-    places = [row.job.editable if just_steered else [] for row in rows]
+    places = just_steered or [[] for _ in rows]
     view = view_of(rows, places, [clock.progress] * len(rows), [each.written for each in texts])
     editable = (view.written & view.readable).cpu()
     importance = torch.zeros(editable.shape)

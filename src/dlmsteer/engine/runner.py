@@ -13,6 +13,7 @@ from dlmsteer.config import Config
 from dlmsteer.engine.causal import BlockCausalRow
 from dlmsteer.engine.jobs import Canvas, Job
 from dlmsteer.engine.masked import MaskedRow
+from dlmsteer.engine.masked_simplex import MaskedSimplexRow
 from dlmsteer.engine.probe import Probe, ProbeRow
 from dlmsteer.engine.revision import RevisingRow
 from dlmsteer.engine.row import Row
@@ -65,6 +66,8 @@ class Runner:
     def row(self, job: Job) -> Row:
         if self.backbone.block:
             return BlockCausalRow(self.backbone, job)
+        if job.config.process(self.backbone) != self.backbone.process:
+            return MaskedSimplexRow(self.backbone, job, frames=self.trace)
         kind = RevisingRow if job.config.masking.revisions else _ROWS[self.backbone.process]
         return kind(self.backbone, job, frames=self.trace)
 

@@ -7,7 +7,8 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from dlmsteer.engine.timed import TimedRow, TimedStep
+from dlmsteer.engine.timed import TimedRow
+from dlmsteer.engine.trained import TrainedRow, TrainedStep
 
 K = 5.0
 
@@ -22,6 +23,15 @@ def noised(tokens: Tensor | None, times: Tensor, noise: Tensor) -> Tensor:
     return noise if tokens is None else noise.scatter_add_(1, tokens[:, None], 2 * K * angles.cos())
 
 
+def evidence(times: Tensor, noise: Tensor) -> Tensor:
+    """Return log p(x_t | the true token) − log p(x_t | another), from the standard normal `noise` on its entry.
+
+    In units of the noise, the true entry stands d = 2·√ᾱ / √(1 − ᾱ) above the rest. Their own noise is averaged out.
+    """
+    lead = 2 / (times.clamp(min=1e-3) * (math.pi / 2)).tan()
+    return lead * (lead / 2 + noise)
+
+
 def embedded(logits: Tensor, embeddings: Tensor) -> Tensor:
     """Return softmax(logits) times the embedding matrix."""
     return logits.softmax(dim=1).to(embeddings.dtype) @ embeddings
@@ -32,9 +42,9 @@ class _Memory(NamedTuple):
     noise_state: Tensor | None  # None: start from the row's key
 
 
-class SimplexRow(TimedRow):
+class SimplexRow(TrainedRow):
     @staticmethod
-    def start_step(rows: Sequence[TimedRow]) -> TimedStep:
+    def start_step(rows: Sequence[TimedRow]) -> TrainedStep:
         return _SimplexStep(rows)
 
     def fork(self, branch: int) -> Self:
@@ -43,7 +53,7 @@ class SimplexRow(TimedRow):
         return twin
 
 
-class _SimplexStep(TimedStep):
+class _SimplexStep(TrainedStep):
     def __init__(self, rows: Sequence[TimedRow]) -> None:
         super().__init__(rows)
         noise = torch.empty(len(self.own), self.backbone.width, device=self.backbone.device)

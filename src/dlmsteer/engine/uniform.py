@@ -13,7 +13,8 @@ from torch import Tensor
 from dlmsteer.backbones.denoiser import Denoiser
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.noise import uniform
-from dlmsteer.engine.timed import TimedRow, TimedStep
+from dlmsteer.engine.timed import TimedRow
+from dlmsteer.engine.trained import TrainedRow, TrainedStep
 
 
 def likelihood(logits: Tensor, noisy: Tensor, kept: Tensor, size: int | Tensor) -> Tensor:
@@ -31,7 +32,7 @@ def posterior(clean: Tensor, noisy: Tensor, t: Tensor, s: Tensor, allowed: Tenso
     return likelihood(prior.log(), noisy, (1 - t) / (1 - s), size)
 
 
-class UniformRow(TimedRow):
+class UniformRow(TrainedRow):
     def __init__(self, backbone: Denoiser, job: Job, *, frames: bool = False) -> None:
         super().__init__(backbone, job, frames=frames)
         choices = backbone.allowed_ids
@@ -41,11 +42,11 @@ class UniformRow(TimedRow):
             self.tokens[position] = choices[int(choice)]
 
     @staticmethod
-    def start_step(rows: Sequence[TimedRow]) -> TimedStep:
+    def start_step(rows: Sequence[TimedRow]) -> TrainedStep:
         return _UniformStep(rows)
 
 
-class _UniformStep(TimedStep):
+class _UniformStep(TrainedStep):
     def __init__(self, rows: Sequence[TimedRow]) -> None:
         super().__init__(rows)
         self.shown = self.view.tokens[self.view.owners, self.view.positions]

@@ -30,10 +30,16 @@ def judge_samples(samples: Sequence[Sample], judge: Judge, *, forced: bool, whol
     return [found[number] if sample.usable else Verdict(None) for number, sample in enumerate(samples)]
 
 
+def on_target(samples: Sequence[Sample], verdicts: Sequence[Verdict], judge: Judge) -> list[bool | None]:
+    """Say of each sample whether it hit its target, or None if it has none."""
+    pairs = zip(_aims(samples, judge), (verdict.label for verdict in verdicts), strict=True)
+    return [aim and label is not None and (label == aim[0]) != aim[1] for aim, label in pairs]
+
+
 def score_verdicts(samples: Sequence[Sample], verdicts: Sequence[Verdict], judge: Judge) -> dict[str, Any]:
     """Return accuracy and its relatives. A sample with a target but no verdict counts as a miss."""
     aims, labels = _aims(samples, judge), [verdict.label for verdict in verdicts]
-    hits = [aim and label is not None and (label == aim[0]) != aim[1] for aim, label in zip(aims, labels, strict=True)]
+    hits = on_target(samples, verdicts, judge)
     confusion = Confusion([aim[0] if aim and not aim[1] else None for aim in aims], labels, judge.classes)
     chances = [_chance(verdict, aim) for verdict, aim in zip(verdicts, aims, strict=True)]
     inputs = [sample.input for sample in samples]

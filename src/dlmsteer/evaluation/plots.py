@@ -43,15 +43,22 @@ def sweep_plot(key: str, curves: Mapping[str, Sequence[tuple[Any, Scores]]]) -> 
 
 
 @matplotlib.rc_context(STYLE)
-def tradeoff_plot(curves: Mapping[str, Sequence[tuple[Any, Scores]]]) -> bytes:
-    """Plot accuracy against perplexity along each method's sweep. The better curve lies up and to the left."""
+def tradeoff_plot(
+    curves: Mapping[str, Sequence[tuple[Any, Scores]]], cost: str = "perplexity", gain: str = "accuracy"
+) -> bytes:
+    """Plot one metric against another along each method's sweep. Each point is marked with its swept value."""
     figure = Figure(figsize=(10, 3.5))
     axes = figure.subplots()
     for name, points in curves.items():
-        (x, *_), (y, low, high) = (_with_bounds([s for _, s in points], each) for each in ("perplexity", "accuracy"))
-        axes.errorbar(x, y, np.abs([y - low, high - y]), marker="o", elinewidth=0.5, label=name)
-    axes.set(xlabel="Perplexity", ylabel="Accuracy")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+        (x, *_), (y, low, high) = (_with_bounds([s for _, s in points], each) for each in (cost, gain))
+        line, *_ = axes.errorbar(x, y, np.abs([y - low, high - y]), marker="o", elinewidth=0.5, label=name)
+        for (value, _), place in zip(points, zip(x, y, strict=True), strict=True):
+            axes.annotate(str(value)[:20], place, (4, 4), textcoords="offset points", color=line.get_color())
+    for axis, metric in ((axes.xaxis, cost), (axes.yaxis, gain)):
+        heading, style = METRICS[metric]
+        axis.set_label_text(heading)
+        if style.endswith("%"):
+            axis.set_major_formatter(PercentFormatter(1))
     figure.legend(frameon=False, loc="outside right center")
     return png(figure)
 

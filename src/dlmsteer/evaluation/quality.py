@@ -14,7 +14,7 @@ from dlmsteer.attributes.corpus import read_texts
 from dlmsteer.evaluation import diagnostics, lexical
 from dlmsteer.evaluation.molecules import Chemistry
 from dlmsteer.evaluation.samples import Sample
-from dlmsteer.evaluation.statistics import estimate, mean, ratio
+from dlmsteer.evaluation.statistics import Statistic, estimate, mean, ratio
 from dlmsteer.scoring.entailment import MutualEntailment
 from dlmsteer.scoring.fluency import Perplexity
 from dlmsteer.scoring.similarity import BertScore, Similarity
@@ -81,12 +81,16 @@ def _lexical(sample: Sample) -> Measures:
     return measures
 
 
+def perplexity(measures: Sequence[Measures]) -> Statistic:
+    loss = ratio(*([row.get(name) or 0 for row in measures] for name in ("loss", "tokens")))
+    return lambda weights: np.exp(loss(weights))
+
+
 def score_quality(samples: Sequence[Sample], measures: Sequence[Measures]) -> dict[str, Any]:
     """Average the measures. Perplexity is pooled over all tokens, and Dist-3 over each target's outputs."""
     names = dict.fromkeys(["dist_1", "dist_2", "degenerate", "grade", *(name for row in measures for name in row)])
-    columns = {name: [row.get(name) for row in measures] for name in [*names, "loss", "tokens"]}
-    loss = ratio(*([value or 0 for value in columns.pop(name)] for name in ("loss", "tokens")))
-    statistics = {"perplexity": lambda weights: np.exp(loss(weights))} | {k: mean(v) for k, v in columns.items()}
+    columns = {name: [row.get(name) for row in measures] for name in names if name not in ("loss", "tokens")}
+    statistics = {"perplexity": perplexity(measures)} | {name: mean(values) for name, values in columns.items()}
     if "fluctuation" in columns:
         surprise = [(row.get("loss") or 0) / count if (count := row.get("tokens")) else None for row in measures]
         statistics["fluctuation_r"] = diagnostics.correlation(columns["fluctuation"], surprise)

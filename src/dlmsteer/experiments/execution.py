@@ -11,7 +11,8 @@ from typing import Any
 
 import dlmsteer
 from dlmsteer.evaluation.diagnostics import curves
-from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
+from dlmsteer.evaluation.judging import judge_samples, on_target, score_verdicts, validate
+from dlmsteer.evaluation.paired import differences
 from dlmsteer.evaluation.quality import Quality, combine, score_quality
 from dlmsteer.evaluation.samples import read_run
 from dlmsteer.experiments.recipe import Cell, Options, Recipe, build
@@ -54,16 +55,31 @@ def run_recipe(
     results = []
     for model_name, cell, path in runs:
         setup = tasks[cell.task]
-        key = digest(path.name, setup.judge_identity, setup.task.judge_on, setup.task.metrics)
+        paired = ["paired"] if setup.task.baseline else []  # only then do the stored scores hold each output's
+        key = digest(path.name, setup.judge_identity, setup.task.judge_on, setup.task.metrics, *paired)
         scores = _stored(folder / "scores" / f"{key}.json", partial(_score, path, setup, meters[cell.task]))
         place = {"model": model_name, "task": cell.task, "method": cell.name, "swept": cell.swept}
         results.append(place | {"run": path.relative_to(folder).as_posix()} | scores)
+    _compare(results, recipe)
     judges = {
         name: {"name": each.judge_name, "validation": _validations(each, [r for r in results if r["task"] == name])}
         for name, each in tasks.items()
         if any(cell.task == name for cell in cells)
     }
     return {"version": VERSION, "recipe": asdict(recipe), "judges": judges, "runs": results}
+
+
+def _compare(results: Sequence[dict[str, Any]], recipe: Recipe) -> None:
+    """Give each run its differences from its task's baseline, at the same point of a sweep."""
+
+    def place(run: dict[str, Any], method: str | None) -> tuple[object, ...]:
+        return run["model"], run["task"], method, str(run["swept"])
+
+    outputs = {place(run, run["method"]): run.pop("each", None) for run in results}
+    for run in results:
+        own, other = (outputs.get(place(run, method)) for method in (run["method"], recipe.tasks[run["task"]].baseline))
+        if own and other and own is not other and own["inputs"] == other["inputs"]:
+            run["paired"] = differences(own["measures"], other["measures"], own["inputs"])
 
 
 def _quality(metrics: Options, workspace: Workspace) -> Quality:
@@ -90,7 +106,8 @@ def _write(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> Path:
     task, method, template = setup.task, cell.method, setup.task.template
     main = {target: setup.steering(method, target, model) for target in setup.targets}
     guide = method.guide and setup.workspace.model(method.guide)
-    pairs = [(each, target) for each in setup.sources for target in main if not (task.rewrite and target == each.label)]
+    skips_own = task.rewrite or task.against
+    pairs = [(each, target) for each in setup.sources for target in main if not (skips_own and target == each.label)]
     rows = [
         {"text": template and Template(template).fill({"text": text}), "source": text, "source_label": label}
         for (text, label, *_), _ in pairs
@@ -131,12 +148,14 @@ def _score(path: Path, setup: TaskSetup, quality: Quality) -> dict[str, Any]:
     scores = combine(score_quality(samples, measures), score_verdicts(samples, verdicts, judge))
     scores |= json.loads(read_text(clock)) if clock.exists() else {}
     forced = None
-    complete = len(setup.targets) == len(judge.classes) and not setup.task.rewrite
+    complete = len(setup.targets) == len(judge.classes) and not (setup.task.rewrite or setup.task.against)
     if complete and setup.task.template and all(len(sample.aims) == 1 for sample in samples):
         forced = score_verdicts(samples, judge_samples(samples, judge, forced=True, whole=whole), judge)
     shown = list(zip(samples, verdicts, strict=True))[:: setup.task.samples][: _SHOWN_SOURCES * len(setup.targets)]
+    rows = [row | {"accuracy": hit} for row, hit in zip(measures, on_target(samples, verdicts, judge), strict=True)]
     return {
         "scores": scores,
+        "each": {"inputs": [sample.input for sample in samples], "measures": rows} if setup.task.baseline else None,
         "forced_choice": forced,
         "curves": curves([sample.frames for sample in samples], measures),
         "words": median(len((sample.output or "").split()) for sample in samples),

@@ -81,6 +81,8 @@ class Stage(Source):
 @dataclass(frozen=True, kw_only=True)
 class TaskSpec(Source):
     rewrite: bool = False  # rewrite each source toward the other classes, instead of generating from it
+    against: bool = False  # generate from each source toward the other classes only
+    baseline: str | None = None  # the method that the others are compared with, output by output
     models: Sequence[str] = ()  # which of the recipe's models run it; empty: all
     attribute: str | None = None  # a ready attribute, in place of a table fitted on the corpus
     table_texts: int | None = None  # count the table from so many texts, if need be from beyond its own part
@@ -187,6 +189,8 @@ def read_recipe(path: Path) -> Recipe:
         choose(recipe.part, ("tune", "test"), "part")
         check_number("seed", recipe.seed, 0, whole=True)
         for name in (name for task in tasks.values() for name in [*task.methods, *task.reference]):
+            _require(name, recipe.methods, "method")
+        for name in (task.baseline for task in tasks.values() if task.baseline):
             _require(name, recipe.methods, "method")
         for name in (name for method in recipe.methods.values() for name in method.get("tasks", [])):
             _require(name, tasks, "task")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dlmsteer.evaluation.formatting import Grid, comparison
+from dlmsteer.evaluation.paired import DIFFERENCES
 from dlmsteer.evaluation.plots import class_plot, sweep_plot, tradeoff_plot
 from dlmsteer.evaluation.trace_plots import trace_figures
 from dlmsteer.experiments.documents import Block, Heading, Picture, Prose, write_html, write_markdown
@@ -43,6 +44,13 @@ def _blocks(results: Mapping[str, Any]) -> Iterator[Block]:
             yield Heading(3, model["name"])
             yield from _methods([run for run in runs if not run["swept"]], recipe["tasks"][task]["reference"])
             yield from _sweeps([run for run in runs if run["swept"]])
+            if paired := {_name(run): run["paired"] for run in runs if "paired" in run}:
+                title = f"Differences from {recipe['tasks'][task]['baseline']}, on the same inputs and seeds"
+                yield comparison(title, "Method", paired, DIFFERENCES)
+
+
+def _name(run: Run) -> str:
+    return run["method"] + (", {} = {}".format(*run["swept"]) if run["swept"] else "")
 
 
 def _methods(runs: Sequence[Run], reference: Mapping[str, str]) -> Iterator[Block]:
@@ -87,5 +95,7 @@ def _sweeps(runs: Sequence[Run]) -> Iterator[Block]:
             yield Picture(f"Sweep over {key}", sweep_plot(key, curves))
             if len(curves) > 1:
                 yield Picture(f"Accuracy against perplexity, as {key} grows", tradeoff_plot(curves))
+        if any(scores.get("qed") for curve in curves.values() for _, scores in curve):
+            yield Picture(f"QED against validity, as {key} grows", tradeoff_plot(curves, "valid", "qed"))
         points = {f"{name}, {key} = {value}": scores for name, curve in curves.items() for value, scores in curve}
         yield comparison(f"Sweep over {key}, each text alone", "Method", points, _HEADLINE)

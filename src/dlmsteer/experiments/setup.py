@@ -10,7 +10,7 @@ from typing import Any
 
 import dlmsteer
 from dlmsteer import Attribute, Model, Steering
-from dlmsteer.attributes.corpus import Example, read_texts
+from dlmsteer.attributes.corpus import Example, read_corpus, read_texts
 from dlmsteer.errors import InputError
 from dlmsteer.evaluation.judges.base import Judge
 from dlmsteer.evaluation.judges.loading import JudgeSpec
@@ -47,6 +47,10 @@ class TaskSetup:
 
     @cached_property
     def sources(self) -> list[Example]:
+        if self.task.prompts and self.task.against:
+            labelled = read_corpus(self.workspace.locate(self.task.prompts), text_column=self.task.prompt_column)
+            sources = [Example(each.text, choose(each.label, self.classes, "class")) for each in labelled]
+            return sources[: self.task.sources]
         if self.task.prompts:
             texts = read_texts(self.workspace.locate(self.task.prompts), self.task.prompt_column)
             return [Example(text, "") for text in texts][: self.task.sources]

@@ -44,8 +44,8 @@ class WordInclusion(Steering):
         return prompt._replace(text=f"This is a story about {' and '.join(self.words)}. {prompt.text}")
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        if backbone.process != "masked":
-            raise InputError(f"This model uses the {backbone.process} process, which cannot be made to include a word.")
+        if (process := config.process(backbone)) != "masked":
+            raise InputError(f"This model uses the {process} process, which cannot be made to include a word.")
         for word in self.words:
             if not backbone.bans[backbone.vocabulary.encode(f" {word}")].isfinite().all():
                 raise InputError(f"{word!r} cannot be included: it is spelt with tokens that this model never writes.")

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from dlmsteer.backbones.base import Backbone
 from dlmsteer.steering.base import Control, TokenContext, View
+from dlmsteer.steering.loops import repeats
 
 # Strengths and evidence are in the units of `attributes.cues`: a strong cue such as "terrible" weighs about 7.
 AUTOMATIC_STRENGTH = 3.0
@@ -43,22 +44,4 @@ class PacedBias(Control):
         return self.weights[view.tokens]
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        """Refuse to repeat three words in a row. Once a cue starts a loop, the model keeps it going with no boost."""
-        if not self._is_wordy(token):
-            return True
-        before = context.before[len(context.before) - min(context.written, _MEMORY) :]
-        before, after = ([each for each in side if self._is_wordy(each)] for side in (before, context.after[:_MEMORY]))
-        text = [*before, token, *after]
-        triples = list(zip(text, text[1:], text[2:], strict=False))
-        own = triples[max(0, len(before) - 2) : len(before) + 1]
-        return not any(triples.count(triple) > 1 and all(map(self._starts_word, triple)) for triple in own)
-
-    def _is_wordy(self, token: int | None) -> bool:
-        """Stops, line breaks and punctuation are passed over. A mask may yet become a word."""
-        if token is None:
-            return True
-        return token not in self.backbone.vocabulary.added and any(map(str.isalnum, self.backbone.token_texts[token]))
-
-    def _starts_word(self, token: int | None) -> bool:
-        """The inner pieces of a word do not count, so that a long name may come back."""
-        return token is not None and self.backbone.token_texts[token].startswith(" ")
+        return not repeats(self.backbone, token, context)

@@ -27,6 +27,7 @@ class Task(ABC):
     def __init__(self, runner: Runner, preset: str, given: Values, defaults: Values | None = None) -> None:
         """`defaults` are this task's changes to the tuned presets."""
         self.config = resolve(preset, given, runner.backbone, defaults)
+        self.process = self.config.process(runner.backbone)
         if self.config.sampling.int8:
             self.backbone = runner.backbone.int8
         else:  # `paper` never changes, not even by rounding

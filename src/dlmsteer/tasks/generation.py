@@ -66,11 +66,11 @@ class Generation(Task):
         self.system, self.chat = system, self.vocabulary.has_chat_template and chat is not False
         self._stops = stop
         length, is_tuned = self.config.length, fold(preset) != "paper"
-        grows = self.backbone.process == "masked" and not self.config.masking.whole_canvas
+        grows = self.process == "masked" and not self.config.masking.whole_canvas
         is_open = given.get("max_new_tokens") is None and not length.wanted_sentences and not defaults
         self._runs_on = is_open and is_tuned and grows and self.backbone.family != "masked denoiser"
         self._endings: list[Steering] = []
-        if self._runs_on or (length.wanted_sentences and is_tuned and self.backbone.process == "masked"):
+        if self._runs_on or (length.wanted_sentences and is_tuned and self.process == "masked"):
             self._endings = [SentenceEnds("", after=length.max_new_tokens if self._runs_on else length.min_new_tokens)]
         self.name = "chat" if self.chat else "continue"
 

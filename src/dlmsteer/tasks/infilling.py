@@ -54,8 +54,8 @@ class Infilling(Task):
     ) -> None:
         self._judges = Judges(runner.backbone, helpers, preset, critic, scorer)
         super().__init__(runner, preset, given, self._judges.defaults)
-        if self._judges.searches and self.backbone.process != "masked":
-            raise InputError(f"The {self.backbone.process} process fills all gaps at once, with no critic or scorer.")
+        if self._judges.searches and self.process != "masked":
+            raise InputError(f"The {self.process} process fills all gaps at once, with no critic or scorer.")
         if self.backbone.block:
             raise InputError(
                 f"{self.vocabulary.name} reads from left to right, so it cannot see the text after a gap. "
@@ -74,7 +74,7 @@ class Infilling(Task):
                     templates.append(_parse(request))
                 except InputError as error:
                     yield failure(request, self.name, error)
-            if self.backbone.process != "masked":
+            if self.process != "masked":
                 yield from self._fill_together(templates)
                 continue
             while templates:

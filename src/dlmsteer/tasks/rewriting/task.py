@@ -37,6 +37,8 @@ def rewriting(runner: Runner, preset: str, given: Values, *, mode: str = "auto",
     backbone, mode = runner.backbone, choose(mode, ("auto", "edit", "paraphrase"), "mode")
     if backbone.process != "masked":
         raise InputError(f"Rewriting needs a masked model, and this one uses the {backbone.process} process.")
+    if given.get("simplex"):
+        raise InputError("Rewriting uses the masked process. Drop --simplex.")
     if backbone.block and mode == "edit":
         raise InputError(f"{backbone.vocabulary.name} reads from left to right, so it cannot edit in place.")
     if fold(preset) == "paper" and backbone.vocabulary.has_chat_template:

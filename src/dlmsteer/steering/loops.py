@@ -1,0 +1,30 @@
+"""Telling when a token would start a loop. Once one has begun, a model keeps it going by itself."""
+
+from dlmsteer.backbones.base import Backbone
+from dlmsteer.steering.base import TokenContext
+
+_REACH = 48  # tokens on each side
+
+
+def repeats(backbone: Backbone, token: int, context: TokenContext) -> bool:
+    """Say whether the token would repeat three words in a row of the output."""
+    if not _is_wordy(backbone, token):
+        return False
+    sides = context.before[len(context.before) - min(context.written, _REACH) :], context.after[:_REACH]
+    before, after = ([each for each in side if _is_wordy(backbone, each)] for side in sides)
+    text = [*before, token, *after]
+    triples = list(zip(text, text[1:], text[2:], strict=False))
+    own = triples[max(0, len(before) - 2) : len(before) + 1]
+    return any(triples.count(triple) > 1 and all(_starts_word(backbone, each) for each in triple) for triple in own)
+
+
+def _is_wordy(backbone: Backbone, token: int | None) -> bool:
+    """Stops, line breaks and punctuation are passed over. A mask may yet become a word."""
+    if token is None:
+        return True
+    return token not in backbone.vocabulary.added and any(map(str.isalnum, backbone.token_texts[token]))
+
+
+def _starts_word(backbone: Backbone, token: int | None) -> bool:
+    """The inner pieces of a word do not count, so that a long name may come back."""
+    return token is not None and backbone.token_texts[token].startswith(" ")
