@@ -1,23 +1,17 @@
 """A steered causal model against transformers' unsteered `generate`, in one run: python -m benchmarks.causal"""
 
 import argparse
-import time
 from statistics import median
 
 import transformers
 
 import dlmsteer
+from benchmarks.clock import seconds
 from benchmarks.limits import counting, share_of_bandwidth, share_of_products
 from benchmarks.speed import PROMPTS
 
 LENGTH = 64
 LENGTHS = {"max_new_tokens": LENGTH, "min_new_tokens": LENGTH}
-
-
-def seconds(work, *arguments, **keywords):
-    start = time.perf_counter()
-    work(*arguments, **keywords)
-    return time.perf_counter() - start
 
 
 def main():

@@ -1,7 +1,13 @@
-"""Timing one method within a run."""
+"""Timing a call, and one method within it."""
 
 import time
 from unittest.mock import patch
+
+
+def seconds(work, *arguments, **keywords):
+    start = time.perf_counter()
+    work(*arguments, **keywords)
+    return time.perf_counter() - start
 
 
 def time_with_share(work, owner, method):

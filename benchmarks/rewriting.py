@@ -8,7 +8,6 @@ them. `speed` times single sentences against one greedy paraphrase in transforme
 import argparse
 import json
 import random
-import time
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -17,6 +16,7 @@ from statistics import mean, median
 import transformers
 
 import dlmsteer
+from benchmarks.clock import seconds
 from benchmarks.figures import interval, share
 from benchmarks.rewrite_jobs import JOBS, sources
 from benchmarks.sari import sari
@@ -90,11 +90,6 @@ def score(job, rows, folder):
 
 
 def speed(rows, drafter):
-    def seconds(work, *arguments, **keywords):
-        start = time.perf_counter()
-        work(*arguments, **keywords)
-        return time.perf_counter() - start
-
     model = dlmsteer.load()
     model.rewrite("Send it. Now.", steer="politeness=polite", drafter=drafter)  # loads the helpers
     ours = [seconds(model.rewrite, row.text, steer=f"{row.attribute}={row.label}", drafter=drafter) for row in rows]

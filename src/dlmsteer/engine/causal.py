@@ -97,32 +97,35 @@ class BlockCausalRow(MaskedRow):
 
 def _advance(rows: Sequence[BlockCausalRow]) -> dict[MaskedRow, Step]:
     """Rows that have their logits already go first, with no pass. New rows wait for one that has their prompt."""
+    if ready := [row for row in rows if row.foreseen]:
+        return _from_foreseen(ready)
+    new = [row for row in rows if row.may_take_over]
+    waits = dict(zip(new, rows[0].backbone.prefixes.should_wait([row.prompt for row in new]), strict=True))
+    return _from_pass([row for row in rows if not waits.get(row)])
+
+
+def _from_foreseen(rows: Sequence[BlockCausalRow]) -> dict[MaskedRow, Step]:
+    steps = unmask(rows, lambda ordered: torch.stack([row.foreseen[0].logits for row in ordered]))
+    return {row: replace(steps[row], memory=row.foreseen[1:]) for row in rows}
+
+
+def _from_pass(rows: Sequence[BlockCausalRow]) -> dict[MaskedRow, Step]:
+    """Compute the rows' next logits, and those that would follow their guesses."""
     ahead: dict[MaskedRow, Sequence[Foreseen]] = {}
 
-    def recall(ready: Sequence[BlockCausalRow]) -> Tensor:
-        ahead.update({row: row.foreseen[1:] for row in ready})
-        return torch.stack([row.foreseen[0].logits for row in ready])
-
-    def predict(going: Sequence[BlockCausalRow]) -> Tensor:
-        backbone, queries = going[0].backbone, [row.query() for row in going]
-        guesses = [row.guesses(backbone.cheap_tokens // len(going) - 1) for row in going]
+    def predict(ordered: Sequence[BlockCausalRow]) -> Tensor:
+        backbone, queries = ordered[0].backbone, [row.query() for row in ordered]
+        guesses = [row.guesses(backbone.cheap_tokens // len(ordered) - 1) for row in ordered]
         queries = list(map(_with_guesses, queries, guesses))
         logits = backbone.predict(queries)
         if not any(guesses):
             return logits
         parts = logits.split([len(query.predicted) for query in queries])
-        ahead.update(
-            {row: list(map(Foreseen, own, part[1:])) for row, own, part in zip(going, guesses, parts, strict=True)}
-        )
+        for row, own, part in zip(ordered, guesses, parts, strict=True):
+            ahead[row] = list(map(Foreseen, own, part[1:]))
         return torch.stack([part[0] for part in parts])
 
-    if ready := [row for row in rows if row.foreseen]:
-        steps = unmask(ready, recall)
-    else:
-        new = [row for row in rows if row.may_take_over]
-        waits = dict(zip(new, rows[0].backbone.prefixes.should_wait([row.prompt for row in new]), strict=True))
-        steps = unmask([row for row in rows if not waits.get(row)], predict)
-    return {row: replace(step, memory=ahead.get(row)) for row, step in steps.items()}
+    return {row: replace(step, memory=ahead.get(row)) for row, step in unmask(rows, predict).items()}
 
 
 def _with_guesses(query: Query, guesses: Sequence[int]) -> Query:
