@@ -24,7 +24,9 @@ from dlmsteer.training.plans import SCRATCH, ClassifierPlan
 from dlmsteer.training.scratch import new_config, new_tokenizer
 
 CARD, VERSION = "dlmsteer.json", 1
-_NOISIEST = {"simplex": 0.45, "masked": 0.8, "uniform": 1.0}  # the t/T past which a guide has nothing to read
+# The t/T past which a guide has nothing to read, and the power that skews its times toward 0. A uniform process goes
+# on redrawing tokens to its end, so only what a guide does at low noise lasts.
+_NOISE = {"simplex": (0.45, 1), "masked": (0.8, 1), "uniform": (1.0, 4)}
 
 
 def train_classifier(
@@ -108,7 +110,8 @@ class _Objective(torch.nn.Module):
             return inputs
         fixed = tokens.new_tensor([-1, *denoiser.vocabulary.added])
         places = (~torch.isin(tokens, fixed)).nonzero(as_tuple=True)
-        times = _NOISIEST[denoiser.process] * torch.rand(len(tokens), device=tokens.device)[places[0]]
+        noisiest, power = _NOISE[denoiser.process]
+        times = noisiest * torch.rand(len(tokens), device=tokens.device)[places[0]] ** power
         if denoiser.process == "simplex":
             return inputs.index_put(places, noisy_embeddings(tokens[places], times, table.weight).to(inputs.dtype))
         choices = (
