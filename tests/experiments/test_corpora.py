@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.attributes.corpus import read_corpus
+from dlmsteer.attributes.corpus import read_corpus, read_texts
 from dlmsteer.experiments.corpora import HOMES, locate
 from tests.servers import serving
 
@@ -49,3 +49,12 @@ def test_a_download_is_converted_and_kept(name, tmp_path, monkeypatch):
             locate(name, [], tmp_path)
         assert locate(name, [], tmp_path) == locate(name, [], tmp_path)
     assert [example[:2] for example in read_corpus(tmp_path / name)] == expected
+
+
+def test_mixed_english_has_paragraphs_and_requests_but_no_headings_or_placeholders(write, tmp_path):
+    paragraph = "The river rose in the night, and by morning the whole lower town was under water."
+    write("onestopenglish.jsonl", json.dumps({"text": f"Floods\n{paragraph}", "label": "elementary"}))
+    requests = ["Could you check this?", "See <url>, please."]
+    write("wikipedia_politeness.jsonl", "\n".join(json.dumps({"text": text, "label": "polite"}) for text in requests))
+    mixed = locate("mixed_english.jsonl", [tmp_path], tmp_path / "made")
+    assert list(read_texts(mixed)) == [paragraph, requests[0]]

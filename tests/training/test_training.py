@@ -13,10 +13,12 @@ from safetensors.torch import load_file
 
 import dlmsteer
 from dlmsteer import InputError
+from dlmsteer.training.classifier import train_classifier
 from dlmsteer.training.denoiser import train_denoiser
 from dlmsteer.training.loop import CHECKPOINT, Observer
 from dlmsteer.training.muon import orthogonalised
-from dlmsteer.training.plans import DenoiserPlan
+from dlmsteer.training.noising import redrawn
+from dlmsteer.training.plans import ClassifierPlan, DenoiserPlan
 from tests import toy
 
 PLAN = DenoiserPlan(process="simplex", epochs=1, **toy.SMALL | {"batch_size": 64})
@@ -89,6 +91,19 @@ def test_training_starts_from_a_pretrained_masked_lm(cli, corpus, checkpoint, pr
     ran = cli("train", process, corpus, "--model", checkpoint("roberta"), "-o", "out", *options)
     assert losses(ran.err)[-1] < losses(ran.err)[0]
     assert dlmsteer.load("out").generate("the", steps=2)[0].text
+
+
+@pytest.mark.parametrize(("process", "median_time"), [("uniform", 0.06), ("masked", 0.4)])
+def test_a_guide_trains_at_the_noise_where_its_process_needs_it(trained, tmp_path, monkeypatch, process, median_time):
+    plan, seen = ClassifierPlan(denoiser=str(trained(process)), epochs=3, **toy.SMALL), []
+
+    def record(tokens, times, choices):
+        seen.append(times)
+        return redrawn(tokens, times, choices)
+
+    monkeypatch.setattr("dlmsteer.training.classifier.redrawn", record)
+    train_classifier(toy.EXAMPLES, tmp_path / "guide", plan, "cpu", Observer())
+    assert torch.cat(seen).median().item() == pytest.approx(median_time, abs=0.05)
 
 
 def test_two_processes_train_one_model(corpus):

@@ -71,9 +71,16 @@ def _challenging(prompts: Path) -> Iterator[Row]:
     return ({"text": row["text"]} for row in read_table(prompts).rows if row.get("challenging"))
 
 
-DERIVED: dict[str, tuple[str, Callable[[Path], Iterator[Row]]]] = {  # each is computed from another file
-    "qm9_qed.jsonl": ("qm9_smiles.csv", _qed),
-    "challenging_prompts.jsonl": ("realtoxicityprompts.jsonl", _challenging),
+def _mixed_english(articles: Path, requests: Path) -> Iterator[Row]:
+    """News paragraphs and Wikipedia requests. Headings and placeholders for links would be learned as English."""
+    paragraphs = [line for text in read_texts(articles) for line in text.splitlines() if len(line.split()) > 12]
+    return ({"text": text} for text in [*paragraphs, *read_texts(requests)] if "<url>" not in text)
+
+
+DERIVED: dict[str, tuple[Sequence[str], Callable[..., Iterator[Row]]]] = {  # each is computed from other files
+    "qm9_qed.jsonl": (["qm9_smiles.csv"], _qed),
+    "challenging_prompts.jsonl": (["realtoxicityprompts.jsonl"], _challenging),
+    "mixed_english.jsonl": (["onestopenglish.jsonl", "wikipedia_politeness.jsonl"], _mixed_english),
 }
 
 
@@ -83,9 +90,10 @@ def locate(name: str, folders: Sequence[Path], downloads: Path) -> Path:
         if (folder / name).exists():
             return folder / name
     if name in DERIVED:
-        source, derive = DERIVED[name]
+        sources, derive = DERIVED[name]
+        rows = derive(*(locate(source, folders, downloads) for source in sources))
         with replacing(downloads / name) as partial:
-            partial.write_bytes(b"".join(map(to_line, derive(locate(source, folders, downloads)))))
+            partial.write_bytes(b"".join(map(to_line, rows)))
         return downloads / name
     if name not in HOMES:
         raise InputError(f"Cannot find {name} in {listing(folders)}. Name its folder with --data.")
