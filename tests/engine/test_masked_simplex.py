@@ -78,6 +78,15 @@ def test_bans_hold_for_tokens_that_are_never_drawn_again(denoiser):
     assert not any("was great" in result.text for result in model.generate("", ban="was great", **options))
 
 
+@pytest.mark.parametrize("favourite", [",", " the"])
+def test_tokens_that_are_drawn_together_do_not_stutter(model, predict, favourite):
+    [token] = model._backbone.vocabulary.encode(favourite)
+    predict(model, lambda logits, rows, columns: logits[:, token].fill_(100))
+    [result] = model.generate("I", simplex=True, steps=1, max_new_tokens=4)
+    assert result.text.count(favourite) == 2
+    assert favourite * 2 not in result.text
+
+
 def test_it_fills_gaps_around_fixed_words(denoiser):
     filled = denoiser("masked").infill("the ___{1} was ___{1} and superb", simplex=True, samples=20)
     assert [toy.mood(result.text) for result in filled].count("good") >= 14

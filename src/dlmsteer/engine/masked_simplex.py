@@ -21,7 +21,7 @@ from dlmsteer.engine.row import Step
 from dlmsteer.engine.simplex import evidence
 from dlmsteer.engine.timed import TimedRow, TimedStep, in_step
 from dlmsteer.steering.base import TokenContext
-from dlmsteer.steering.loops import repeats
+from dlmsteer.steering.loops import repeats, stutters
 
 _GROWING = 0.7  # the share of the steps over which the canvas's blocks come in
 _STEPS_A_TOKEN = 2
@@ -32,7 +32,8 @@ class MaskedSimplexRow(TimedRow):
 
     def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
         def allows(token: int, context: TokenContext) -> bool:
-            return job.allows(token, context) and not repeats(backbone, token, context)
+            loops = stutters(backbone, token, context) or repeats(backbone, token, context)
+            return not loops and job.allows(token, context)
 
         super().__init__(
             backbone,

@@ -4,6 +4,7 @@ from dlmsteer.backbones.base import Backbone
 from dlmsteer.steering.base import TokenContext
 
 _REACH = 48  # tokens on each side
+_PAUSES = {",", ";", ":"}
 
 
 def repeats(backbone: Backbone, token: int, context: TokenContext) -> bool:
@@ -16,6 +17,22 @@ def repeats(backbone: Backbone, token: int, context: TokenContext) -> bool:
     triples = list(zip(text, text[1:], text[2:], strict=False))
     own = triples[max(0, len(before) - 2) : len(before) + 1]
     return any(triples.count(triple) > 1 and all(_starts_word(backbone, each) for each in triple) for triple in own)
+
+
+def stutters(backbone: Backbone, token: int, context: TokenContext) -> bool:
+    """Say whether the token would double a pause or a word, as in ",," or "and, and".
+
+    Masks that are filled together all favour the commonest tokens, and a model then takes the run as meant.
+    """
+
+    def spelt(each: int | None) -> str | None:
+        return None if each is None else backbone.token_texts[each].strip()
+
+    sides = reversed(context.before), iter(context.after)
+    if spelt(token) in _PAUSES:
+        return any(spelt(next(side, None)) in _PAUSES for side in sides)
+    nearest = (next((each for each in side if spelt(each) not in _PAUSES), None) for side in sides)
+    return _starts_word(backbone, token) and token in nearest
 
 
 def _is_wordy(backbone: Backbone, token: int | None) -> bool:
