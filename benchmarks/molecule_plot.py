@@ -22,10 +22,10 @@ def main() -> None:
     curves = defaultdict(list)
     for run in json.loads(results.read_text())["runs"]:
         if run["swept"] and run["swept"][0] == "guide_strength":
-            curves[run["method"]].append((f"γ = {run['swept'][1]:g}", run["scores"]))
+            curves[run["method"]].append((f"{run['swept'][1]:g}", run["scores"]))
     for method, points in SLIDES.items():
         for strength, (valid, qed) in points.items():
-            curves[f"{method}, slides"].append((f"γ = {strength}", {"valid": valid / SLIDES_SAMPLES, "qed": qed}))
+            curves[f"{method}, slides"].append((str(strength), {"valid": valid / SLIDES_SAMPLES, "qed": qed}))
     figure.write_bytes(tradeoff_plot(curves, "valid", "qed"))
 
 
