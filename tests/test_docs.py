@@ -69,6 +69,7 @@ def examples(write, checkpoint, monkeypatch):
         "dlmsteer evaluate": f"dlmsteer evaluate --perplexity {checkpoint('causal')}",
         r"dlmsteer\.load\(\)": f'dlmsteer.load("{checkpoint()}")',
         "answerdotai/ModernBERT-large": checkpoint(),
+        "FacebookAI/roberta-base": checkpoint("roberta"),
         "GSAI-ML/LLaDA-8B-Instruct": checkpoint("llada"),
         "--preset paper": "--preset paper --steps 2 --max-new-tokens 4",
         r"sources = \d+": "sources = 2",
