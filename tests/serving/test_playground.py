@@ -138,6 +138,31 @@ def test_writing_again_during_a_run_gives_the_new_text(visit, model, predict):
     expect(page.locator("#steered")).not_to_contain_text("░")
 
 
+def test_rewriting_again_during_a_run_gives_the_new_text(visit, model, predict):
+    began, go = threading.Event(), threading.Event()
+    predict(model, lambda *_: began.set() or (go.wait(30) and None))
+    page = visit()
+    rewrite(page, tiny.BAD[0])
+    assert began.wait(30)
+    rewrite(page, tiny.GOOD[1])
+    go.set()
+    expect(page.locator("#result textarea")).to_have_value(tiny.GOOD[1])
+
+
+def test_a_control_answers_while_the_end_of_a_run_is_still_on_its_way(visit, write):
+    page = visit()
+    held = []
+    page.route("**/queue/data*", lambda route: held.append((route, route.fetch())), times=1)
+    write_from(page, "The hotel")
+    while not held:  # then the server has ended the run's stream, and the page does not know yet
+        page.wait_for_timeout(20)
+    upload(page, write("plain.csv", "text\nso sad\n"))
+    expect(page.locator("#upload-notes")).to_contain_text("plain.csv has only one column")
+    [(route, response)] = held
+    route.fulfill(response=response)
+    expect(page.locator("#steered")).to_contain_text("The hotel")
+
+
 def test_columns_are_picked_on_the_page_and_skipped_rows_are_counted(visit, write):
     page = visit()
     upload(page, write("mine.csv", csv(["<b>words</b>", "feeling"], [*MOODS, *[("so what", "")] * 7])))

@@ -14,9 +14,12 @@ from dlmsteer.text.names import fold
 
 # Visitors who upload the same file share one copy, so no handler may delete it. Gradio sweeps them up this often.
 _KEEP_UPLOADS_SECONDS = 60
-_QUIET: dict[str, Any] = {"api_visibility": "private", "show_progress": "minimal"}
+# Gradio's queue answers all of a page's events on one stream, and an event that joins as the stream ends is never
+# answered. So each control makes a plain request, except the one that shows drafts as they are written.
+_QUIET: dict[str, Any] = {"api_visibility": "private", "show_progress": "minimal", "queue": False}
 # Gradio would refuse a choice that a restarted server has forgotten. The handlers say what happened instead.
 _LATEST: dict[str, Any] = {**_QUIET, "preprocess": False, "trigger_mode": "always_last"}
+_STREAMED: dict[str, Any] = {**_LATEST, "queue": True}
 
 
 def mount(app: FastAPI, service: Service) -> None:
@@ -105,7 +108,7 @@ def _generate_tab(on: Handlers, chosen: list[Any]) -> None:
     notes = _output("generate-notes")
     with gr.Row():
         sides = [_output("steered"), _output("unsteered")]
-    gr.on([button.click, prompt.submit], on.generate, [prompt, length, seed, *chosen], [*sides, notes], **_LATEST)
+    gr.on([button.click, prompt.submit], on.generate, [prompt, length, seed, *chosen], [*sides, notes], **_STREAMED)
 
 
 def _output(name: str) -> gr.HTML:
