@@ -3,7 +3,7 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import dlmsteer
 from dlmsteer import InputError
+from dlmsteer.files.storage import digest
 from dlmsteer.training.classifier import train_classifier
 from dlmsteer.training.denoiser import train_denoiser
 from dlmsteer.training.loop import CHECKPOINT, Observer
@@ -54,6 +55,24 @@ def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
     assert not (tmp_path / "cut" / CHECKPOINT).exists()
     whole, cut = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "cut"))
     assert all(torch.equal(whole[name], cut[name]) for name in whole)
+
+
+def test_a_fraction_of_an_epoch_takes_its_share_of_the_updates_and_the_whole_schedule(tmp_path):
+    def shares(epochs):
+        seen = []
+        train_denoiser(toy.EXAMPLES, tmp_path / str(epochs), replace(PLAN, epochs=epochs), "cpu", Observer(seen.append))
+        return seen
+
+    whole = len(shares(1))
+    assert len(shares(1.5)) == round(1.5 * whole)
+    half = shares(0.5)
+    assert len(half) == round(0.5 * whole) > 1
+    assert half[-1] == pytest.approx(1 - 0.5 / len(half))
+    assert len(shares(0.001)) == 1
+
+
+def test_whole_epochs_make_the_same_plan_however_they_are_spelt():
+    assert digest(asdict(replace(PLAN, epochs=1.0))) == digest(asdict(PLAN))
 
 
 def test_a_failed_first_checkpoint_gives_one_message_and_the_run_restarts(cli, corpus, write, monkeypatch):

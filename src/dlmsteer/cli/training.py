@@ -29,7 +29,9 @@ Join = Annotated[int, Option(help="Join up to this many texts of one label, to l
 class PlanOptions:
     """None leaves the choice to the plan."""
 
-    epochs: Annotated[int | None, Option(help="Passes over the texts. Default: 10, or 3 for a classifier.")] = None
+    epochs: Annotated[
+        float | None, Option(help="Passes over the texts, such as 2 or 0.25. Default: 10, or 3 for a classifier.")
+    ] = None
     max_minutes: Annotated[float | None, Option(help="End sooner, with the schedule fitted to this time.")] = None
     learning_rate: Annotated[float | None, Option(help="The peak. Default: 1e-4, or 6e-3 from scratch.")] = None
     batch_size: Annotated[

@@ -66,7 +66,7 @@ class Loop:
             self._restore(objective, optimisers)
             observer.log(f"Resuming at step {self._step:,}.")
         model = accelerator.prepare_model(objective, device_placement=False)
-        total = plan.epochs * math.ceil(len(lengths) / plan.batch_size / accelerator.num_processes)
+        total = max(1, round(plan.epochs * math.ceil(len(lengths) / plan.batch_size / accelerator.num_processes)))
         peak = plan.learning_rate or (6e-3 if from_scratch else 1e-4)
         half = pick_dtype(None, self.device) == torch.bfloat16
         start, saved = time.monotonic() - 60 * self._minutes, self._minutes
@@ -109,7 +109,7 @@ class Loop:
     def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
         """Yield this process's batches. They come in random order, each of similar lengths."""
         rng, size, processes = random.Random(self.plan.seed), self.plan.batch_size, self._accelerator.num_processes
-        for _ in range(self.plan.epochs):
+        for _ in range(math.ceil(self.plan.epochs)):
             ordered = sorted(range(len(lengths)), key=lambda number: lengths[number] * rng.uniform(0.9, 1.1))
             batches = [ordered[start : start + size] for start in range(0, len(ordered), size)]
             rng.shuffle(batches)

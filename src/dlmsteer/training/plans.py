@@ -13,7 +13,7 @@ SCRATCH = "scratch"  # in a model's place: a new small encoder
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     base: str = SCRATCH
-    epochs: int = 3
+    epochs: float = 3
     max_minutes: float | None = None
     learning_rate: float | None = None  # None: by whether the model is new
     batch_size: int = 16
@@ -25,7 +25,9 @@ class Plan:
     depth: int = 4
 
     def __post_init__(self) -> None:
-        check_number("epochs", self.epochs, 1, 10_000, whole=True)
+        check_number("epochs", self.epochs, 0.001, 10_000)
+        if self.epochs == int(self.epochs):  # a checkpoint knows its plan by its spelling, so 3.0 must read as 3
+            object.__setattr__(self, "epochs", int(self.epochs))
         if self.max_minutes is not None:
             check_number("max_minutes", self.max_minutes, 0.001)
         if self.learning_rate is not None:
@@ -50,7 +52,7 @@ class ClassifierPlan(Plan):
 @dataclass(frozen=True, kw_only=True)
 class DenoiserPlan(Plan):
     process: str | None = None  # None: that of the base, for step reduction
-    epochs: int = 10
+    epochs: float = 10
     batch_size: int = 64
     held_out: float = 0.01
     timesteps: Sequence[int] = (5000,)  # each T in turn, for equal shares of the run
