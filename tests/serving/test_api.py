@@ -3,7 +3,6 @@ import re
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -46,13 +45,6 @@ def held(model, predict):
     predict(model, lambda logits, rows, columns: go.batches.append(len(rows.unique())) or go.wait(20))
     yield go
     go.set()
-
-
-def until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_the_command_gives_the_command_lines_text(cli, checkpoint, mood, tmp_path):
@@ -232,9 +224,9 @@ def test_requests_share_a_batch_though_they_steer_differently(complete, service,
     asked = [{"steer": ["mood=positive"]}, {"steer": ["mood=negative@1"], "max_tokens": 5}, {"prompt": "I"}]
     with ThreadPoolExecutor(4) as pool:
         pool.submit(complete, max_tokens=1)
-        until(lambda: held.batches)
+        servers.until(lambda: held.batches)
         replies = pool.map(lambda options: complete(**options), asked)
-        until(lambda: service.load == 4)
+        servers.until(lambda: service.load == 4)
         held.set()
         together = [reply.choices[0].text for reply in replies]
     assert held.batches[1] == 3
@@ -247,11 +239,11 @@ def test_a_full_queue_is_refused_and_a_disconnect_frees_its_slot(address, comple
     with ThreadPoolExecutor(1) as pool:
         body = {"prompt": "I", "max_tokens": 200, "stream": stream}
         leaving = pool.submit(httpx.post, f"{address}/v1/completions", json=body, timeout=1.5)
-        until(lambda: held.batches)
+        servers.until(lambda: held.batches)
         with pytest.raises(openai.RateLimitError):
             complete()
         assert isinstance(leaving.exception(), httpx.ReadTimeout)
-    until(lambda: service.load == 0)
+    servers.until(lambda: service.load == 0)
     held.set()
     assert complete(max_tokens=2).choices[0].text
     assert len(held.batches) == 3
@@ -268,9 +260,9 @@ def test_a_request_that_fails_in_a_batch_fails_alone(complete, model, service, m
     monkeypatch.setattr(model._backbone, "logits", fragile)
     with ThreadPoolExecutor(3) as pool:
         pool.submit(complete, max_tokens=1)
-        until(lambda: held.batches)
+        servers.until(lambda: held.batches)
         good, bad = (pool.submit(complete, prompt=prompt, max_tokens=1) for prompt in ("I", "#"))
-        until(lambda: service.load == 3)
+        servers.until(lambda: service.load == 3)
         held.set()
     assert good.result().choices[0].finish_reason == "length"
     assert isinstance(bad.exception(), openai.InternalServerError)

@@ -11,7 +11,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from dlmsteer.serving.catalogue import Catalogue
 from dlmsteer.serving.service import Service
 from tests import servers
-from tests.serving.test_api import until
 
 
 def complete(address, **body):
@@ -50,7 +49,7 @@ def test_health_fails_while_the_model_cannot_write(service_for, model, predict, 
     with servers.running(service_for("modernbert"), playground=False) as address:
         assert health(address) == (503, "failing")
         mended.set()
-        until(lambda: health(address) == (200, "ok"))
+        servers.until(lambda: health(address) == (200, "ok"))
 
 
 @pytest.mark.parametrize("has_time", [True, False])
@@ -61,14 +60,14 @@ def test_a_shutdown_finishes_requests_or_says_why_not(service_for, model, predic
     address = stack.enter_context(servers.running(service, playground=False))
     with ThreadPoolExecutor() as pool:
         whole, streamed = (pool.submit(complete, address, stream=stream) for stream in (False, True))
-        until(lambda: service.load == 2)
+        servers.until(lambda: service.load == 2)
         pool.submit(stack.close)
-        until(lambda: service.is_draining)
+        servers.until(lambda: service.is_draining)
         if has_time:
             assert health(address) == (503, "draining")
             assert complete(address).status_code == 503
         else:
-            until(lambda: whole.done() and streamed.done())
+            servers.until(lambda: whole.done() and streamed.done())
         go.set()
     assert streamed.result().text.endswith("data: [DONE]\n\n")
     assert ("shutting down" in streamed.result().text) != has_time

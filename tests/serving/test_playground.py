@@ -154,8 +154,12 @@ def test_a_control_answers_while_the_end_of_a_run_is_still_on_its_way(visit, wri
     held = []
     page.route("**/queue/data*", lambda route: held.append((route, route.fetch())), times=1)
     write_from(page, "The hotel")
-    while not held:  # then the server has ended the run's stream, and the page does not know yet
-        page.wait_for_timeout(20)
+
+    def has_ended_unseen():
+        page.wait_for_timeout(20)  # Playwright runs a route's handler only during its own calls
+        return bool(held)
+
+    servers.until(has_ended_unseen)
     upload(page, write("plain.csv", "text\nso sad\n"))
     expect(page.locator("#upload-notes")).to_contain_text("plain.csv has only one column")
     [(route, response)] = held
