@@ -52,6 +52,12 @@ def test_samples_compute_their_prompt_once_even_if_it_is_not_kept(watched):
     assert cached == model.generate(prompt, system=SYSTEM, samples=4, cache=False, **LENGTH)
 
 
+def test_samples_that_end_at_their_first_step_share_their_prompt_too(watched):
+    model, passes = watched()
+    model.generate("I", system=SYSTEM, regex="yes|no", samples=5)
+    assert sum(40 in query.computed for query in itertools.chain(*passes)) == 1
+
+
 def test_forks_share_the_opening_too(watched):
     model, passes = watched()
     options = {"system": SYSTEM, "preset": "best", "int8": False, "scorer": lambda texts: list(map(len, texts))}

@@ -10,6 +10,7 @@ from torch import Tensor
 from dlmsteer.engine.guessing import Foreseen, guess
 from dlmsteer.engine.processes.masked import MaskedRow, unmask
 from dlmsteer.engine.row import Step
+from dlmsteer.engine.updates import Update
 from dlmsteer.kernels.cache import Opening, Slot
 from dlmsteer.kernels.packing import KEY_STEP, Query
 from dlmsteer.kernels.prefixes import Prefix, Tokens
@@ -23,11 +24,15 @@ class BlockCausalRow(MaskedRow):
         """A model that predicts from the position before a mask has no need to read it."""
         return range(self._final, len(self._visible) - self.backbone.shift)
 
+    def apply(self, step: Step) -> Update:
+        """Other rows may take over the prompt's entries, even if this one ends at its first step."""
+        if self.slot and not (self.steps or step.error) and self._shares:
+            self.backbone.prefixes.add(Prefix(self.prompt, self.slot))
+        return super().apply(step)
+
     def _move_on(self, step: Step) -> bool:
         if self.slot:
             self._final = self._whole_blocks(self._block[0])
-            if self.steps == 1 and self._shares:
-                self.backbone.prefixes.add(Prefix(self.prompt, self.slot))
         guessed_right = step.memory and step.memory[0].after == self.tokens[self._block[0]]
         self.foreseen = step.memory if guessed_right else ()
         return super()._move_on(step)
