@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any
 
 import narwhals.stable.v2 as nw
-import polars as pl
 
 from dlmsteer.errors import InputError
 from dlmsteer.files.disk import as_text
@@ -59,15 +58,17 @@ def _from_values(values: list[Any], library: str) -> Any:
         pandas = import_module("pandas")
         nullable = {int: "Int64", bool: "boolean"}.get(next(iter(kinds), str)) if len(present) < len(values) else None
         return pandas.Series(values, dtype=nullable if is_uniform else object)
-    column = _typed(values) if is_uniform else None
-    if column is None:
-        column = pl.Series([None if value is None else as_text(value) for value in values], dtype=pl.String)
+    column = _polars_column(values, is_uniform)
     return column if library == "polars" else column.to_arrow()
 
 
-def _typed(values: list[Any]) -> pl.Series | None:
-    with suppress(Exception, pl.exceptions.PanicException):
-        column = pl.Series(values, strict=False)
-        is_whole = column.null_count() == sum(value is None for value in values)
-        return column if is_whole and column.dtype != pl.Object else None
-    return None
+def _polars_column(values: list[Any], is_uniform: bool) -> Any:
+    """Values that no one type holds whole become text."""
+    import polars as pl  # it is slow to import
+
+    if is_uniform:
+        with suppress(Exception, pl.exceptions.PanicException):
+            column = pl.Series(values, strict=False)
+            if column.null_count() == sum(value is None for value in values) and column.dtype != pl.Object:
+                return column
+    return pl.Series([None if value is None else as_text(value) for value in values], dtype=pl.String)

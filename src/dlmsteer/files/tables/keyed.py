@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import narwhals.stable.v2 as nw
-import polars as pl
 
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.files.disk import lines_of, read_text
@@ -86,6 +85,8 @@ def _has_label_column(lists: dict[str, list[Any]]) -> bool:
 
 
 def read_parquet(path: Path, known: Known) -> Iterator[Row]:
+    import polars as pl  # it is slow to import
+
     try:
         for batch in pl.scan_parquet(path, glob=False).collect_batches(chunk_size=10_000):
             yield from typed_rows(nw.from_native(batch))

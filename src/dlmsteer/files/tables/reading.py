@@ -14,7 +14,6 @@ from dlmsteer.files.tables.frames import frame_rows
 from dlmsteer.files.tables.grids import repeat_of
 from dlmsteer.files.tables.headers import GIVEN, OBVIOUS, Known, column_key
 from dlmsteer.files.tables.keyed import read_json, read_json_lines, read_parquet
-from dlmsteer.files.tables.workbooks import Sheet, read_workbook
 from dlmsteer.files.tables.writing import unescaped
 
 TEXT_COLUMNS = ("text", "prompt", "sentence", "input", "content", "message", "review", "comment", "body", "smiles")
@@ -22,6 +21,33 @@ LABEL_COLUMNS = ("label", "class", "category", "style", "tone", "sentiment", "le
 
 MAX_UNSTREAMED_BYTES = 200_000_000  # .json and .xlsx files are read whole
 _LOOKAHEAD = 50  # rows in which the keys of JSON objects are looked for
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Stands wherever a table's path does."""
+
+    path: Path
+    name: str
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def in_sheet(source: Any, sheet: str | None) -> Any:
+    if sheet is None:
+        return source
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".xlsx":
+        raise InputError("Only an .xlsx file has sheets. Drop --sheet.")
+    return Sheet(Path(source), sheet)
+
+
+def _read_workbook(path: Path, known: Known, sheet: str | None = None) -> Iterator[Row]:
+    from dlmsteer.files.tables.workbooks import read_workbook  # openpyxl is slow to import
+
+    return read_workbook(path, known, sheet)
+
+
 _READERS: dict[str, Callable[[Path, Known], Iterator[Row]]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
@@ -29,7 +55,7 @@ _READERS: dict[str, Callable[[Path, Known], Iterator[Row]]] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".parquet": read_parquet,
-    ".xlsx": read_workbook,
+    ".xlsx": _read_workbook,
     ".txt": read_lines,
 }
 
@@ -104,7 +130,7 @@ def read_table(file: os.PathLike[str], expected: Iterable[str | None] = ()) -> T
         )
     known = {column_key(name): GIVEN for name in expected if name}
     known |= dict.fromkeys((*TEXT_COLUMNS, *LABEL_COLUMNS), OBVIOUS)
-    found = read_workbook(path, known, file.name) if isinstance(file, Sheet) else _READERS[suffix](path, known)
+    found = _read_workbook(path, known, file.name) if isinstance(file, Sheet) else _READERS[suffix](path, known)
     rows = (row for row in found if not all(map(is_blank, row.values())))
     head = list(islice(rows, _LOOKAHEAD))
     if not head:

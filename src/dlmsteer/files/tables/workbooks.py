@@ -1,13 +1,11 @@
 """Reading one sheet of an xlsx workbook, at a cost that the file's size bounds."""
 
 import datetime
-import os
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -31,25 +29,6 @@ _CELL_COST, _ROW_COST = 10, 100  # in characters, since an empty one takes time 
 _FREE_TAGS, _TAGS_PER_BYTE = 200_000, 5  # a real sheet has under 2 XML tags for each packed byte
 _ADVICE = "Delete its unused rows and columns, or save it as CSV."
 _CODE_FORMAT = re.compile(r'(?:"[^"]*"|\\.|[-0 ()/+])+')  # digits and fixed characters, as in 00000-0000
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """Stands wherever a table's path does."""
-
-    path: Path
-    name: str
-
-    def __fspath__(self) -> str:
-        return os.fspath(self.path)
-
-
-def in_sheet(source: Any, sheet: str | None) -> Any:
-    if sheet is None:
-        return source
-    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".xlsx":
-        raise InputError("Only an .xlsx file has sheets. Drop --sheet.")
-    return Sheet(Path(source), sheet)
 
 
 def read_workbook(path: Path, known: Known, sheet: str | None = None) -> Iterator[Row]:

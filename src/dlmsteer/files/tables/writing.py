@@ -12,9 +12,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import xlsxwriter
-from openpyxl.utils.datetime import to_excel
-
 from dlmsteer.errors import InputError
 from dlmsteer.files.disk import as_text, to_line, writing
 from dlmsteer.files.tables.cells import Row, SheetNumber, TypedRow, source_of
@@ -81,6 +78,8 @@ def _write_parquet(rows: Iterable[Row], path: Path) -> None:
 
 @contextmanager
 def new_workbook(path: Path) -> Iterator[Any]:
+    import xlsxwriter  # it is slow to import, as openpyxl is
+
     with _through_memory(path) as buffer:
         yield (book := xlsxwriter.Workbook(buffer, {"in_memory": True}))
         book.set_properties({"created": datetime.datetime(2000, 1, 1)})  # so that equal rows give equal files
@@ -106,6 +105,8 @@ class _Exact(float):
 
 def _as_number(value: Any) -> SheetNumber | None:
     """Return how a sheet stores a value, unless only text can hold it."""
+    from openpyxl.utils.datetime import to_excel
+
     for kind, style in _TIME_FORMATS.items():
         if isinstance(value, kind):
             fits = not getattr(value, "tzinfo", None) and getattr(value, "year", 1900) >= 1900
