@@ -23,6 +23,7 @@ SLOW_TESTS = (
     "tests/cli/test_generate.py::test_a_killed_run",
     "tests/evaluation/test_metrics.py::test_bertscore",
     "tests/experiments/test_recipes.py",
+    "tests/kernels/test_stored.py::test_writing_a_text",
     "tests/models/test_causal.py::test_the_same_through_a_real_models",
     "tests/models/test_chat.py::test_real_prompts",
     "tests/runs/test_workers.py::test_two_ray_workers",

@@ -1,20 +1,14 @@
 """Packed weights and fused blocks, held to the stock model."""
 
-import time
-
 import pytest
 import torch
 import transformers
 
 import dlmsteer
-from dlmsteer.engine.probe import Blanks, ProbeRow
-from dlmsteer.files.caching import cached
 from dlmsteer.kernels import linear
 from dlmsteer.kernels.fused import FusedLayer
 from dlmsteer.kernels.packing import Query
-from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_compact
-from dlmsteer.rewriting import prompts
 from tests import tiny
 
 pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="this CPU has no AVX2")
@@ -122,8 +116,27 @@ def test_a_wide_layer_keeps_its_outputs_in_order():
 
 
 def test_int8_does_not_overflow_on_the_largest_values():
-    product = linear.int8(torch.ones(64, 64))
-    assert product(torch.ones(3, 64)).flatten().tolist() == pytest.approx([64] * 192, rel=1e-4)
+    spike = torch.eye(64)[:1]  # once rotated, all of its values are equal
+    assert linear.int8(spike.expand(8, -1))(spike.expand(3, -1)).flatten().tolist() == pytest.approx([1] * 24, rel=0.01)
+
+
+def test_int8_of_nothing_is_nothing():
+    assert not linear.int8(torch.randn(8, 64))(torch.zeros(2, 64)).any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "rounds"),
+    [
+        ("auto", {}, True),
+        ("float32", {}, False),
+        ("auto", {"int8": False}, False),
+        ("auto", {"preset": "paper"}, False),
+    ],
+)
+def test_a_masked_lm_generates_in_int8_unless_told_otherwise(load, dtype, options, rounds):
+    model = load("modernbert", dtype)
+    model.generate("I", max_new_tokens=2, **options)
+    assert ("int8" in vars(model._backbone)) == rounds
 
 
 def test_float32_is_rounded_only_when_the_dtype_was_left_open():
@@ -135,7 +148,8 @@ def test_float32_is_rounded_only_when_the_dtype_was_left_open():
 @pytest.mark.parametrize("kernel", [linear._onednn_int8, linear._fbgemm_int8])
 def test_each_of_torchs_private_int8_kernels_multiplies_exactly(kernel):
     weights, inputs = torch.randint(-64, 65, (8, 32)), torch.randint(-127, 128, (2, 3, 32))
-    assert torch.equal(kernel(weights.char(), torch.full((8,), 0.5))(inputs.float()), inputs @ weights.T / 2)
+    found = kernel(weights.char(), torch.full((8,), 0.5))(inputs / 127)
+    assert torch.equal((found * 254).round(), (inputs @ weights.T).float())
 
 
 @pytest.mark.parametrize("kernel", [linear._onednn_float, linear._fbgemm_half])
@@ -177,47 +191,3 @@ def test_a_model_loads_where_torch_cannot_tell_the_cpus_instructions(load, monke
         monkeypatch.delattr(torch.cpu, f"_is_{feature}_supported")
     backbone = load("chat", "auto")._backbone
     assert correlation(backbone.int8.predict(QUERIES), backbone.predict(QUERIES)) > 0.95
-
-
-def test_a_helpers_reading_of_its_instructions_outlasts_the_process(checkpoint, monkeypatch, tmp_path, cli):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    predict, computed = Backbone.predict, []
-    monkeypatch.setattr(
-        Backbone, "predict", lambda self, all_: computed.extend(len(q.computed) for q in all_) or predict(self, all_)
-    )
-    monkeypatch.setattr(prompts, "_MOST_EXAMPLES", 1)
-    monkeypatch.setitem(prompts._WORDS, "draft", prompts._WORDS["draft"] | {"system": "Edit.", "ask": "{text}"})
-    options = {"steer": "formality=formal", "drafter": str(checkpoint("chat")), "reader": "none", "trace": True}
-
-    def run():
-        computed.clear()
-        [result] = dlmsteer.load(checkpoint()).rewrite("It is awful lol.", preset="fast", ban="lol", **options)
-        assert result.error is None
-        return result, max(computed)
-
-    (cold, longest), (warm, shorter) = run(), run()
-    assert (cold, shorter < longest / 3) == (warm, True)
-    for path in (tmp_path / "dlmsteer" / "derived").iterdir():
-        path.write_bytes(path.read_bytes()[:50])
-    assert run() == (cold, longest)
-    assert "derived: 0 files" not in cli("cache").out
-    assert "deleted" in cli("cache", "--clear").out
-    assert "derived: 0 files" in cli("cache").out
-
-
-def test_a_helper_reads_after_an_opening_of_any_length(load_tiny):
-    helper = load_compact(load_tiny("chat")._vocabulary, "cpu")
-    tokens = list(range(10, 50))
-    whole, shared = (ProbeRow(helper, Blanks(tokens, [39], shared)).query() for shared in (0, 21))
-    assert len(shared.computed) == 18
-    assert correlation(helper.predict([shared]), helper.predict([whole])) > 0.995
-
-
-def test_the_cache_drops_what_was_used_longest_ago(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("dlmsteer.files.caching._MOST_BYTES", 2500)
-    made = []
-    for key in "abacab":
-        cached(key, lambda key=key: made.append(key) or torch.zeros(250).numpy())
-        time.sleep(0.02)
-    assert made == [*"abcb"]

@@ -43,7 +43,8 @@ class Generation(Task):
     ) -> None:
         self._search = SearchScores(runner.backbone, helpers, options)
         family, system, chat, stop = runner.backbone.presets, options.system, options.chat, options.stop
-        super().__init__(runner, options, defaults or {**family.generating, **self._search.defaults})
+        rounding = {"int8": True} if family.generates_in_int8 and runner.backbone.may_round else {}
+        super().__init__(runner, options, defaults or {**family.generating, **rounding, **self._search.defaults})
         if (chat or system is not None) and not self.vocabulary.has_chat_template:
             raise InputError(
                 f"{self.vocabulary.name} has no chat template, so it only continues text. "
@@ -145,9 +146,10 @@ class Generation(Task):
         own_text = [] if is_apart else self.vocabulary.encode(tidy(request.text).rstrip(" "))
         start = len(before + tokens) - len(own_text) if tokens != own_text else 0
         variant = float(uniform(derive(row_key(request.noise), -3)))
-        job = Job(
-            canvas, self.config, controls, request.noise, start=start, variant=variant, top=self._top, cursor=cursor
-        )
+        config, controls = self.config, controls.varied if self.options.samples > 1 else controls
+        if controls.suited_temperature and "temperature" not in self.options.given:
+            config = config.replace(temperature=controls.suited_temperature)
+        job = Job(canvas, config, controls, request.noise, start=start, variant=variant, top=self._top, cursor=cursor)
         if self.config.sentences and self.backbone.stop_ids and self.backbone.block:
             job = replace(job, allows=partial(_has_all_sentences, reader))
         return _Writing(request, job, reader)

@@ -6,8 +6,9 @@ kernels are called from this file, and only once `cpu_can_pack` has seen them wo
 
 import logging
 import math
+import operator
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import torch
@@ -17,28 +18,31 @@ from dlmsteer.errors import first_line
 
 _ROTATION = 64  # features that are rotated together
 _PART_ROWS = 64
+_LARGEST = 127  # in int8
 _PART_OUTPUTS = 8192
 _HALF_STEP = 2.0**-24  # float16's smallest. A weight that is off by less is within float32's own error of a sum
 
 Product = Callable[[Tensor], Tensor]
-Packer = Callable[[Tensor], Product]  # takes weights [outputs, inputs], and keeps no reference to them
+# It takes weights [outputs, inputs] that read one input, and keeps no reference to them. The outputs lie side by side.
+Packer = Callable[..., Product]
+Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
+Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
 
 
 def joined(pack: Packer, *linears: torch.nn.Linear) -> Product:
     """Pack layers that read one input as one, whose output is theirs side by side."""
-    weights = [each.weight for each in linears]
-    multiply = _in_parts(pack, torch.cat(weights) if len(weights) > 1 else weights[0])
+    multiply = _in_parts(pack, [each.weight for each in linears])
     if linears[0].bias is None:
         return multiply
     bias = torch.cat([each.bias for each in linears])
     return lambda inputs: multiply(inputs).add_(bias)
 
 
-def _in_parts(pack: Packer, weight: Tensor) -> Product:
+def _in_parts(pack: Packer, weights: Sequence[Tensor]) -> Product:
     """A vocabulary's weights outgrow the processor's caches, and pack nearly three times as fast in parts."""
-    if len(weight) <= 2 * _PART_OUTPUTS:
-        return pack(weight)
-    parts = [pack(each) for each in weight.split(_PART_OUTPUTS)]
+    if sum(map(len, weights)) <= 2 * _PART_OUTPUTS:
+        return pack(*weights)
+    parts = [pack(part) for weight in weights for part in weight.split(_PART_OUTPUTS)]
     return lambda inputs: torch.cat([multiply(inputs) for multiply in parts], dim=-1)
 
 
@@ -89,35 +93,35 @@ def cpu_has(feature: str) -> bool:
     return getattr(torch.cpu, f"_is_{feature}_supported", lambda: False)()
 
 
-def exact(weight: Tensor) -> Product:
+def exact(*weights: Tensor) -> Product:
     """Lose no precision. Weights that were trained in 16 bits still fit in 16, and so are read twice as fast."""
+    weight = torch.cat(weights)
     if weight.dtype == torch.float32 and all(map(_fits_in_half, weight.split(_PART_ROWS))):
         return _fbgemm_half(weight)
     if weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and _onednn_has_bfloat16()):
         return _onednn_float(weight)
-    own = weight.clone()
-    return lambda inputs: torch.nn.functional.linear(inputs, own)
+    return lambda inputs: torch.nn.functional.linear(inputs, weight)
 
 
-def half(weight: Tensor) -> Product:
+def half(*weights: Tensor) -> Product:
     """Round float32 weights to float16, which is eight times as fine as bfloat16. The arithmetic stays in float32."""
-    return _fbgemm_half(weight) if weight.dtype == torch.float32 else exact(weight)
+    return _fbgemm_half(torch.cat(weights)) if weights[0].dtype == torch.float32 else exact(*weights)
 
 
-def int8(weight: Tensor) -> Product:
+def int8(*weights: Tensor, store: Store = operator.call) -> Product:
     """Multiply in int8, with a scale for each token and each output, so that no row of a batch affects another.
 
     torchao's own CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
     """
     has_vnni = cpu_has("vnni")
     kernel = _onednn_int8 if has_vnni or not hasattr(torch, "_make_per_channel_quantized_tensor") else _fbgemm_int8
-    # Without VNNI, pairs of products are added in 16 bits, which only 7-bit weights cannot overflow.
-    multiply = kernel(*_quantised(weight, 127 if has_vnni else 64))
+    quantised = store(lambda: _quantised(weights, adds_pairs=not has_vnni))
+    multiply = kernel(quantised["numbers"], quantised["scales"])
 
     def product(inputs: Tensor) -> Tensor:
         rotated = _rotated(inputs)
-        scales = _scales(rotated, 127)
-        result = multiply(rotated.div_(scales)).mul_(scales)
+        largest = rotated.abs().amax(dim=-1, keepdim=True)  # where this is 0, so is the result
+        result = multiply(rotated.div_(largest)).mul_(largest)
         return result if inputs.dtype == torch.float32 else result.to(inputs.dtype)
 
     return product
@@ -127,21 +131,26 @@ def _fits_in_half(weight: Tensor) -> bool:
     return bool((weight - weight.half()).abs_().max() < _HALF_STEP)
 
 
-def _quantised(weight: Tensor, largest: int) -> tuple[Tensor, Tensor]:
-    """Return whole numbers and each output's scale. Large temporaries would leave holes in the heap, so go by parts."""
-    numbers, scales = torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), 1)
-    for start in range(0, len(weight), _PART_ROWS):
-        part = slice(start, start + _PART_ROWS)
-        rotated = _rotated(weight[part])
-        scales[part] = _scales(rotated, largest)
-        numbers[part] = rotated.div_(scales[part]).round_()
-    return numbers, scales[:, 0]
+def _quantised(weights: Sequence[Tensor], *, adds_pairs: bool) -> Quantised:
+    """Without VNNI, a kernel adds each two neighbours' products in 16 bits. So their sum too must fit in int8.
+
+    Large temporaries would leave holes in the heap, so this goes by parts.
+    """
+    parts = [part for weight in weights for part in weight.split(_PART_ROWS)]
+    sizes = list(map(len, parts))
+    numbers, scales = torch.empty(sum(sizes), parts[0].shape[1], dtype=torch.int8), torch.empty(sum(sizes), 1)
+    for part, own_numbers, own_scales in zip(parts, numbers.split(sizes), scales.split(sizes), strict=True):
+        rotated = _rotated(part)
+        bounded = torch.cat([rotated, rotated[:, :-1:2] + rotated[:, 1::2]], dim=1) if adds_pairs else rotated
+        own_scales[:] = bounded.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20) / _LARGEST
+        own_numbers[:] = rotated.div_(own_scales).round_()
+    return {"numbers": numbers, "scales": scales[:, 0]}
 
 
 def _rotated(rows: Tensor) -> Tensor:
     """Spread outliers over their neighbours, as QuaRot does. With both sides rotated alike, products are unchanged."""
     size = math.gcd(rows.shape[-1], _ROTATION)
-    return torch.mm(rows.float().reshape(-1, size), _hadamard(size)).view(rows.shape)
+    return torch.mm(rows.float().reshape(-1, size), _hadamard(size)).view_as(rows)
 
 
 @cache
@@ -151,10 +160,6 @@ def _hadamard(size: int) -> Tensor:
     while len(signs) < size:
         signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
     return signs / math.sqrt(size)
-
-
-def _scales(rows: Tensor, largest: int) -> Tensor:
-    return rows.abs().amax(dim=-1, keepdim=True).clamp_(min=1e-20).div_(largest)
 
 
 def _onednn_has_bfloat16() -> bool:
@@ -172,15 +177,16 @@ def _fbgemm_half(weight: Tensor) -> Product:
 
 
 def _onednn_int8(weights: Tensor, scales: Tensor) -> Product:
-    """Like `_fbgemm_int8`, the product takes float32 values from -127 to 127."""
+    """Like `_fbgemm_int8`, the product takes float32 values from -1 to 1, and rounds them to steps of 1/127."""
     packed, zeros = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
     # This undoes the inputs' offset. Given that as a zero point, oneDNN would add up the weights on every call.
     correction = -128 * torch.cat([part.sum(dim=1, dtype=torch.int32) for part in weights.split(_PART_ROWS)]) * scales
+    correction /= _LARGEST
 
     def product(inputs: Tensor) -> Tensor:
-        unsigned = inputs.add_(128.5).int().byte()  # rounds down, and is faster than one cast
+        unsigned = inputs.mul_(_LARGEST).add_(128.5).int().byte()  # rounds down, and is faster than one cast
         return torch.ops.onednn.qlinear_pointwise(
-            unsigned, 1.0, 0, packed, scales, zeros, correction, 1.0, 0, torch.float32, "none", [], ""
+            unsigned, 1 / _LARGEST, 0, packed, scales, zeros, correction, 1.0, 0, torch.float32, "none", [], ""
         )
 
     return product
@@ -192,4 +198,5 @@ def _fbgemm_int8(weights: Tensor, scales: Tensor) -> Product:
     packed = torch.ops.quantized.linear_prepack(
         torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
     )
-    return lambda inputs: torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32(inputs, 1.0, 128, packed)
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+    return lambda inputs: multiply(inputs, 1 / _LARGEST, 128, packed)

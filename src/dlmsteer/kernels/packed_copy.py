@@ -10,13 +10,16 @@ from typing import Any
 import torch
 
 from dlmsteer.kernels.fused import FusedLayer, can_fuse
-from dlmsteer.kernels.linear import PackedLinear, Packer, cpu_can_pack, int8
+from dlmsteer.kernels.int8_weights import Int8Weights
+from dlmsteer.kernels.linear import PackedLinear, Packer, cpu_can_pack
 
 _STAGES = 4
 _MOST_THREADS = 8
 
+Packers = Callable[[str], Packer]  # by the name of the part to pack
 
-def packed_copy(module: Any, pack: Packer, *, fuse: bool = False) -> Any:
+
+def packed_copy(module: Any, packers: Packers, *, fuse: bool = False) -> Any:
     """Return a copy that shares all weights but the packed ones, or `module` itself if it is not on an x86 CPU.
 
     `fuse` replaces whole blocks where it can. Those take their attention from `hooks`.
@@ -25,19 +28,21 @@ def packed_copy(module: Any, pack: Packer, *, fuse: bool = False) -> Any:
     if not (on_cpu and cpu_can_pack()) or getattr(module, "is_quantized", False):
         return module
     packed = copy.deepcopy(module, {id(each): each for each in chain(module.parameters(), module.buffers())})
-    _replace(packed, packed, _packable(packed, fuse), pack)
+    _replace(packed, packed, _packable(packed, fuse), packers)
     return packed
 
 
-def shrink_to_int8(module: Any, reopen: Callable[[], Any], *, fuse: bool) -> None:
+def shrink_to_int8(module: Any, reopen: Callable[[], Any], weights: Int8Weights, *, fuse: bool) -> None:
     """Make the module int8 in place, computing the rest in float32.
 
-    What has been read of a mapped file stays in memory until all of it is let go. So the weights are read a part at a
-    time, each from a copy that `reopen` maps anew.
+    What has been read of a mapped file stays in memory until all of it is let go. So once weights have been read, the
+    next part comes from a copy that `reopen` maps anew.
     """
-    names = _packable(module, fuse)
+    names, source, converted = _packable(module, fuse), module, 0
     for stage in range(_STAGES):
-        _replace(module, reopen(), names[stage::_STAGES], int8)
+        if weights.converted > converted:
+            source, converted = reopen(), weights.converted
+        _replace(module, source, names[stage::_STAGES], weights)
     module.float()
 
 
@@ -52,9 +57,9 @@ def _packable(module: Any, fuse: bool) -> list[str]:
     return packable[::-1]  # the projection is the largest, so it should not be left for last
 
 
-def _replace(module: Any, source: Any, names: Sequence[str], pack: Packer) -> None:
+def _replace(module: Any, source: Any, names: Sequence[str], packers: Packers) -> None:
     def packed(name: str) -> torch.nn.Module:
-        part = source.get_submodule(name)
+        part, pack = source.get_submodule(name), packers(name)
         return PackedLinear(part, pack) if isinstance(part, torch.nn.Linear) else FusedLayer(part, pack)
 
     # Packing takes one core. torch warns that it will drop the tensor type that FBGEMM's int8 needs.

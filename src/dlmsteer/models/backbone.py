@@ -12,7 +12,8 @@ from torch import Tensor
 from dlmsteer.files.caching import cached
 from dlmsteer.kernels import hooks, linear
 from dlmsteer.kernels.cache import CachePool, Page, Slot
-from dlmsteer.kernels.packed_copy import packed_copy
+from dlmsteer.kernels.int8_weights import Int8Weights
+from dlmsteer.kernels.packed_copy import Packers, packed_copy
 from dlmsteer.kernels.packing import KEY_STEP, Packing, Pattern, Query
 from dlmsteer.kernels.prefixes import Prefix, Prefixes
 from dlmsteer.kernels.pulling import pulling, with_references
@@ -47,6 +48,7 @@ class Backbone(ABC):
     is_packed = False
     stores_openings = False  # on disk. For a helper on a CPU, reading its instructions is most of a short call
     digest = ""  # of the checkpoint, as it was when it loaded
+    files: object = None  # what its weights were read from
     paper_strength: ClassVar[float] = 0.5  # λ
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
@@ -188,7 +190,7 @@ class Backbone(ABC):
         vocabulary = self.vocabulary
         ordinary = {token for token in vocabulary.ids.values() if self.can_write(vocabulary.texts[token])}
         allowed = (ordinary - vocabulary.added - {self.mask_id}) | self.stop_ids
-        return sorted(token for token in allowed if token < self.width)
+        return sorted(allowed.intersection(range(self.width)))
 
     @cached_property
     def control_ids(self) -> Tensor:
@@ -202,19 +204,29 @@ class Backbone(ABC):
         bans[self.allowed_ids] = 0
         return bans.to(self.device)
 
+    @property
+    def int8_weights(self) -> Int8Weights:
+        is_cached = self.files and self.weights >= _PACKED_WEIGHTS[0]
+        return Int8Weights([self.digest, self.files, self.precision, self.can_cache] if is_cached else None)
+
     @cached_property
     def int8(self) -> "Backbone":
         """This model in int8, where that is faster: on an x86 CPU. Elsewhere, itself."""
-        return self._packed_with(linear.int8)
+        return self._packed_with(self.int8_weights)
 
     @cached_property
     def packed(self) -> "Backbone":
         """This model with packed weights, where that is faster. Its logits differ only by rounding."""
-        least, most = _PACKED_WEIGHTS
-        return self._packed_with(self.packer) if self.packer and least <= self.weights <= most else self
+        (least, most), packer = _PACKED_WEIGHTS, self.packer
+        return self._packed_with(lambda _: packer) if packer and least <= self.weights <= most else self
 
-    def _packed_with(self, packer: linear.Packer) -> "Backbone":
-        if self.is_packed or (module := packed_copy(self.module, packer, fuse=self.can_cache)) is self.module:
+    @property
+    def may_round(self) -> bool:
+        """Whether its precision was left to us, and it is large enough to gain by int8."""
+        return self.packer is linear.half and self.weights >= _PACKED_WEIGHTS[0]
+
+    def _packed_with(self, packers: Packers) -> "Backbone":
+        if self.is_packed or (module := packed_copy(self.module, packers, fuse=self.can_cache)) is self.module:
             return self
         return self.around(module)
 

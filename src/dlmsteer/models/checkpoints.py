@@ -25,6 +25,12 @@ def checkpoint_digest(name: str) -> str:
     return digest([file_digest(path) for path in paths if path not in large], sampled_digest(large))
 
 
+def weight_files(name: str) -> list[tuple[str, int, int]]:
+    """Return each one's path, size and time of change. They tell of an edit that the digest's samples may miss."""
+    paths = [path.resolve() for path in sorted(checkpoint_folder(name).glob(_FILES[0]))]
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+
+
 def sampled_digest(weights: Iterable[Path]) -> str:
     """Hash values from all through each tensor."""
 

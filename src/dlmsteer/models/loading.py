@@ -13,7 +13,7 @@ from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.kernels import linear
 from dlmsteer.kernels.packed_copy import shrink_to_int8
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.checkpoints import checkpoint_digest
+from dlmsteer.models.checkpoints import checkpoint_digest, weight_files
 from dlmsteer.models.families.causal import CausalLM
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.families.registry import family_of, require_family
@@ -106,7 +106,7 @@ def load_backbone(
             "Choose a checkpoint that has its language-model head."
         )
     backbone = family(module if options["device_map"] is not None else module.to(target), vocabulary)
-    backbone.digest = checkpoint_digest(name)
+    backbone.digest, backbone.files = checkpoint_digest(name), weight_files(name)
     if compile:
         compile_feed_forward(backbone.layers)
     else:
@@ -120,7 +120,7 @@ def load_compact(vocabulary: Vocabulary, device: str | None) -> Backbone:
         return load_backbone(vocabulary, device=device)
     load = partial(load_backbone, vocabulary, device=device, dtype="bfloat16")
     backbone = load()
-    shrink_to_int8(backbone.module, reopen=lambda: load().module, fuse=backbone.can_cache)
+    shrink_to_int8(backbone.module, lambda: load().module, backbone.int8_weights, fuse=backbone.can_cache)
     compact = backbone.around(backbone.module)
     compact.stores_openings = compact.block == 1 and compact.can_cache
     return compact

@@ -113,7 +113,7 @@ class Vocabulary:
         start = len(self._plain.decode(context, skip_special_tokens=False))
         return self._plain.decode([*context, *ids], skip_special_tokens=False)[start:]
 
-    @property
+    @cached_property
     def has_chat_template(self) -> bool:
         return bool(self.tokenizer.chat_template)
 

@@ -30,6 +30,7 @@ class FamilyPresets:
     default: Values
     fast: Values = field(default_factory=dict)
     generating: Values = field(default_factory=dict)  # for `generate`
+    generates_in_int8: bool = False  # on a CPU, unless a dtype is given. Only where a blind reading found no loss
     searching: Values | None = None  # under search. None: it may not write prose, which is all that a critic knows
     simplex: Values | None = None  # what it changes in `SIMPLEX`. None: it cannot run as a simplex denoiser
     finishes_sentence: bool = True  # whether a text with no given length runs on to the end of its sentence
@@ -45,12 +46,23 @@ PAPER: Mapping[str, Values] = {
     "uniform": {"steps": 32, "guide_method": "exact", "guide_strength": 1.0},
 }
 
-USUAL_PACE = 0.9  # where the cues alone must carry the class
-PREFACED_PACE = 0.3  # where a preface shows the class too
+
+class Tuning(NamedTuple):
+    """What a table's bias takes where the user and the family leave it open."""
+
+    strength: float  # the most that multiplies a token's weight
+    pace: float
+    temperature: float
+
+
+# By what the prompt says of the class: nothing, its name, or two texts of it.
+CUES_ALONE = Tuning(strength=3.0, pace=0.9, temperature=0.6)
+NAMED = CUES_ALONE._replace(pace=0.3)
+SHOWN = Tuning(strength=1.2, pace=0.3, temperature=0.35)
 
 # What the families of the masked process start from.
 MASKED: Values = {
-    "pace": USUAL_PACE,
+    "pace": CUES_ALONE.pace,
     "floor": 0.002,
     "guide_method": "exact",
     "guide_candidates": 4,

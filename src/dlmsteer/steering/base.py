@@ -93,6 +93,11 @@ class Control:
     shifts: Mapping[int, Tensor] = MappingProxyType({})  # by layer: what to add to the residual stream, [hidden]
     reference: Reference | None = None
     grammar: Grammar | None = None  # what the whole output must follow
+    suited_temperature: float | None = None  # for `generate`, unless the user gives one
+
+    def varied(self) -> Self:
+        """Return the control for one of several samples, which should differ."""
+        return self
 
     def bias(self, view: View, logits: Tensor) -> Tensor | None:
         """Return what to add to the unsteered `logits` [places, vocab], as that shape or as [vocab]."""

@@ -12,14 +12,14 @@ from torch import Tensor
 from dlmsteer.digests import bytes_digest
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.presets import PREFACED_PACE, USUAL_PACE
+from dlmsteer.options.presets import CUES_ALONE, NAMED, SHOWN, Tuning
 from dlmsteer.options.settings import Config
 from dlmsteer.scoring.base import Scorer
 from dlmsteer.scoring.word_choice import CueEvidence
 from dlmsteer.steering.base import Control, FixedBias, Prompt, Steering
 from dlmsteer.steering.drafting import USUAL_STRENGTH, DraftBias
-from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
-from dlmsteer.steering.varied import VariedBias
+from dlmsteer.steering.pacing import PacedBias
+from dlmsteer.steering.prose import ProseBias
 from dlmsteer.styles.carrying import carried
 from dlmsteer.styles.cues import cues, evidence
 from dlmsteer.styles.score_table import ScoreTable
@@ -86,15 +86,21 @@ class TokenBias(Steering):
         if config.pace == 0:
             return FixedBias(self.vector(backbone.width, config.clip, backbone.paper_strength).to(backbone.device))
         weights, scale = cues(self.table, self.label, config.clip)
+        tuning = self._tuning(config)
         # At full push, a given λ makes the bias as large over running text as the paper's is.
-        strength = AUTOMATIC_STRENGTH if self.strength is None else self.strength * scale
+        strength = tuning.strength if self.strength is None else self.strength * scale
         if not (strength and scale):
             return Control()
         signed = _widened(torch.tensor(-weights if self.away else weights, dtype=torch.float32), backbone.width)
-        is_prefaced = config.instruct and self.strength is None and not self.away
-        pace = config.pace or (PREFACED_PACE if is_prefaced else USUAL_PACE)
-        kind = VariedBias if config.pace is None and self.strength is None else PacedBias
-        return kind(signed.to(backbone.device), strength, pace, backbone)
+        arguments = signed.to(backbone.device), strength, config.pace or tuning.pace, backbone
+        is_automatic = config.pace is None and self.strength is None
+        return ProseBias(*arguments, tuning.temperature) if is_automatic else PacedBias(*arguments)
+
+    def _tuning(self, config: Config) -> Tuning:
+        """The more that the prompt says of the class, the less the bias has to."""
+        if not config.instruct or self.strength is not None or self.away:
+            return CUES_ALONE
+        return SHOWN if self.style.preface and config.pace is None else NAMED
 
 
 def _widened(vector: Tensor, width: int) -> Tensor:

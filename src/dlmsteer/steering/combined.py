@@ -46,6 +46,14 @@ class Controls:
     def reference(self) -> Reference | None:
         return next((control.reference for control in self.members if control.reference), None)
 
+    @cached_property
+    def varied(self) -> "Controls":
+        return Controls([each.varied() for each in self.members], self.floor, [each.varied for each in self.turns])
+
+    @property
+    def suited_temperature(self) -> float | None:
+        return max(filter(None, (control.suited_temperature for control in self.members)), default=None)
+
     def reshape(self, view: View, logits: Tensor) -> Tensor:
         """Return the steered form of `logits` [places, vocab], which are left as they are."""
         limited: list[Tensor] = []

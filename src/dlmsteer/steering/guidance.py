@@ -16,13 +16,13 @@ from dlmsteer.models.classifier import Classifier
 from dlmsteer.models.hardware import trainable_attention
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
-from dlmsteer.options.presets import USUAL_PACE
+from dlmsteer.options.presets import CUES_ALONE
 from dlmsteer.options.settings import Config
 from dlmsteer.options.specs import parse_spec
 from dlmsteer.scoring.base import Scorer
 from dlmsteer.steering.base import Control, Steering, TokenContext, View
 from dlmsteer.steering.guide_input import Reader
-from dlmsteer.steering.pacing import AUTOMATIC_STRENGTH, PacedBias
+from dlmsteer.steering.pacing import PacedBias
 from dlmsteer.styles.style import Style
 
 _PROBES = 96, 6  # texts, and tokens in each
@@ -75,7 +75,8 @@ class Guidance(Steering):
         strength = config.guide_strength if self.strength is None else self.strength
         if config.pace == 0 or not strength:
             return _Exact(self, reader, config)
-        proposer = PacedBias(self.cues(backbone), AUTOMATIC_STRENGTH * strength, config.pace or USUAL_PACE, backbone)
+        pace = config.pace or CUES_ALONE.pace
+        proposer = PacedBias(self.cues(backbone), CUES_ALONE.strength * strength, pace, backbone)
         return _Proposed(self, reader, config, proposer)
 
     def cues(self, backbone: Backbone) -> Tensor:

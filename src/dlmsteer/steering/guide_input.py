@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from dlmsteer.kernels import linear
+from dlmsteer.kernels.int8_weights import Int8Weights
 from dlmsteer.kernels.packed_copy import packed_copy
 from dlmsteer.kernels.tensors import true_indexes
 from dlmsteer.models.backbone import Backbone
@@ -60,7 +60,7 @@ class Reader:
     @cached_property
     def _int8(self) -> Classifier:
         packed = copy(self.classifier)
-        packed.model = packed_copy(self._model, linear.int8)
+        packed.model = packed_copy(self._model, Int8Weights())
         return packed
 
     def leanings(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.options.presets import CUES_ALONE
 from dlmsteer.steering.base import Control, TokenContext, View
 from dlmsteer.steering.loops import repeats
 
-# Strengths and evidence are in the units of `attributes.cues`: a strong cue such as "terrible" weighs about 7.
-AUTOMATIC_STRENGTH = 3.0
+# These are in the units of `styles.cues`: a strong cue such as "terrible" weighs about 7.
 _MOST_STRENGTH = 4.5  # beyond this, a larger λ only makes the push start sooner
 _HEAD_START = 9.0  # the evidence wanted before anything is written
 _FULL_PUSH = 15.0  # the shortfall at which the whole strength applies
@@ -30,7 +30,7 @@ class PacedBias(Control):
 
     @property
     def penalties(self) -> Tensor:
-        return min(self.strength, AUTOMATIC_STRENGTH) * self.weights.clamp(max=0)
+        return min(self.strength, CUES_ALONE.strength) * self.weights.clamp(max=0)
 
     def boosts(self, view: View) -> Tensor:
         """Return [rows, vocab]."""

@@ -20,7 +20,8 @@ _PRESETS = FamilyPresets(
     default={**MASKED, **_WRITING},
     fast=APPROXIMATE,
     generating={"instruct": True, "pace": None},  # shown what kind of text it continues, it needs few cues
-    searching={"refresh": 8, "int8": True},  # the critic makes up for a rougher sampler
+    generates_in_int8=True,
+    searching={},
     simplex={"steps": None, "block_size": 1, "lookahead": 3, "time_start": 0.4, "time_end": 0.2},
 )
 

@@ -4,6 +4,9 @@ import pytest
 
 import dlmsteer
 from dlmsteer.documents.grade import grade_level
+from dlmsteer.engine.processes import masked
+from dlmsteer.engine.sampling import draw
+from dlmsteer.options.presets import CUES_ALONE, SHOWN, VARIED_TEMPERATURE
 from dlmsteer.scoring.word_choice import CueEvidence, variety
 from dlmsteer.steering.base import Prompt
 from dlmsteer.styles.cues import cues
@@ -14,14 +17,39 @@ def token(vocabulary):
     return lambda word: vocabulary.encode(f" {word}")[0]
 
 
-def test_outputs_favour_different_cues(model, mood, predict):
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, SHOWN.temperature),
+        ({"samples": 2}, VARIED_TEMPERATURE),
+        ({"instruct": False}, CUES_ALONE.temperature),
+        ({"temperature": 1.5}, 1.5),
+        ({"pace": 0.9}, 0.85),
+    ],
+)
+def test_a_lone_text_after_a_preface_is_drawn_coldest(model, monkeypatch, options, expected):
+    used = set()
+    monkeypatch.setattr(masked, "draw", lambda *given: used.add(given[1].temperature) or draw(*given))
+    model.generate("It", steer="sentiment=positive", max_new_tokens=2, **options)
+    assert used == {expected}
+
+
+def test_the_bias_is_gentler_where_a_preface_shows_the_class(real_model, predict):
+    predict(real_model, lambda logits, rows, columns: logits.zero_())
+    options = {"steer": "sentiment=negative", "max_new_tokens": 1, "temperature": 0, "trace": True}
+    shown, alone = (real_model.generate("It", instruct=each, **options)[0].trace[0].boost for each in (True, False))
+    assert 2 < shown < alone - 2
+
+
+def test_samples_favour_different_cues_and_lone_texts_the_best(model, mood, predict):
     predict(model, lambda logits, rows, columns: logits.zero_())
 
-    def commonest(**options):
-        results = model.generate("It", steer=mood["good"], samples=40, max_new_tokens=1, temperature=0, **options)
+    def commonest(prompts, **options):
+        results = model.generate(prompts, steer=mood["good"], max_new_tokens=1, temperature=0, **options)
         return Counter(each.text for each in results).most_common(1)[0][1] / len(results)
 
-    assert commonest() < 0.5 and commonest(pace=0.9) == 1
+    assert commonest("It", samples=40) < 0.5
+    assert commonest("It", samples=40, pace=0.9) == commonest(["It"] * 40) == 1
 
 
 def test_a_word_that_the_text_has_gives_way(model, mood, predict, token):
@@ -39,6 +67,8 @@ def test_a_word_that_the_text_has_gives_way(model, mood, predict, token):
     [
         ("It is in the U.S", ".", True),
         ("It is in the U.S.A", ".", False),
+        ("It went to Mr. A", ".", True),
+        ("It went to Mr. A. B", ".", False),
         ("It was sad", " .", False),
         ("It was sad", " (", False),
         ("It was sad.", "1", False),

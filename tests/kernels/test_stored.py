@@ -1,0 +1,151 @@
+"""What is kept on disk to make a later start quicker."""
+
+import shutil
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import dlmsteer
+from dlmsteer.engine.probe import Blanks, ProbeRow
+from dlmsteer.files.caching import cached, cached_arrays, entries
+from dlmsteer.kernels import linear
+from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.loading import load_compact
+from dlmsteer.rewriting import prompts
+from tests.kernels.test_packed_copy import QUERIES, correlation
+
+pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="this CPU has no AVX2")
+
+
+@pytest.fixture
+def start(checkpoint, monkeypatch, tmp_path):
+    """start() loads the copy in `start.folder` anew. It gives its int8 logits, and whether it converted weights."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr("dlmsteer.models.backbone._PACKED_WEIGHTS", (0, 1e9))
+    monkeypatch.setattr(linear, "self_test", lambda: None)
+    convert, calls = linear._quantised, []
+    monkeypatch.setattr(linear, "_quantised", lambda *given, **named: calls.append(1) or convert(*given, **named))
+
+    def start(as_helper=False):
+        calls.clear()
+        model = dlmsteer.load(start.folder, device="cpu", lazy=True)
+        backbone = load_compact(model._vocabulary, "cpu") if as_helper else model._backbone.int8
+        return backbone.predict(QUERIES).tolist(), bool(calls)
+
+    start.folder = shutil.copytree(checkpoint("chat"), tmp_path / "model")
+    return start
+
+
+@pytest.mark.parametrize("as_helper", [False, True])
+def test_weights_are_converted_once(start, as_helper):
+    logits, converted = start(as_helper)
+    assert converted
+    assert start(as_helper) == (logits, False)
+
+
+def test_an_edit_that_the_digest_misses_is_not_served_from_the_cache(start, monkeypatch):
+    monkeypatch.setattr("dlmsteer.models.loading.checkpoint_digest", lambda name: "the same")
+    before, _ = start()
+    path = start.folder / "model.safetensors"
+    weights = {name: each.clone() for name, each in load_file(path).items()}
+    weights["model.layers.0.mlp.down_proj.weight"][0] += 1
+    save_file(weights, path, {"format": "pt"})
+    assert start()[0] != before
+
+
+def test_other_kernels_do_not_read_these_weights(start, monkeypatch):
+    start()
+    monkeypatch.setattr("dlmsteer.kernels.int8_weights.release_digest", lambda part: "later")
+    assert start()[1]
+
+
+def test_a_damaged_cache_is_mended_and_an_unwritable_one_only_costs_time(start, monkeypatch, tmp_path, cli):
+    logits, _ = start()
+    for path in entries("weights"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert [start(), start()] == [(logits, True), (logits, False)]
+    cli("cache", "--clear")
+    assert not entries("weights")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "model" / "config.json"))
+    assert start() == (logits, True)
+
+
+WRITER = """
+import numpy as np
+from dlmsteer.files.caching import cached_arrays, entries
+print(flush=True)
+while True:
+    assert cached_arrays("weights", 1, lambda: {"a": np.ones(10**6)})["a"].sum() == 10**6
+    for path in entries("weights"):
+        if not path.name.startswith("."):
+            path.unlink(missing_ok=True)
+"""
+
+
+def test_two_processes_and_their_kill_leave_no_half_of_an_entry(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER], stdout=subprocess.PIPE) for _ in range(2)]
+    try:
+        assert all(each.stdout.readline() for each in writers)
+        time.sleep(0.5)
+        assert [each.poll() for each in writers] == [None, None]
+    finally:
+        for each in writers:
+            each.kill()
+            each.communicate()
+    assert cached_arrays("weights", 1, lambda: {"a": torch.ones(10**6).numpy()})["a"].sum() == 10**6
+
+
+def test_writing_a_text_imports_no_library_for_tables(checkpoint):
+    program = f"import dlmsteer, sys; dlmsteer.load({str(checkpoint())!r}).generate('I'); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
+    assert "torch" in loaded
+    assert not {"polars", "openpyxl", "xlsxwriter", "openai"}.intersection(loaded)
+
+
+def test_a_helpers_reading_of_its_instructions_outlasts_the_process(checkpoint, monkeypatch, tmp_path, cli):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    predict, computed = Backbone.predict, []
+    monkeypatch.setattr(
+        Backbone, "predict", lambda self, all_: computed.extend(len(q.computed) for q in all_) or predict(self, all_)
+    )
+    monkeypatch.setattr(prompts, "_MOST_EXAMPLES", 1)
+    monkeypatch.setitem(prompts._WORDS, "draft", prompts._WORDS["draft"] | {"system": "Edit.", "ask": "{text}"})
+    options = {"steer": "formality=formal", "drafter": str(checkpoint("chat")), "reader": "none", "trace": True}
+
+    def run():
+        computed.clear()
+        [result] = dlmsteer.load(checkpoint()).rewrite("It is awful lol.", preset="fast", ban="lol", **options)
+        assert result.error is None
+        return result, max(computed)
+
+    (cold, longest), (warm, shorter) = run(), run()
+    assert (cold, shorter < longest / 3) == (warm, True)
+    for path in (tmp_path / "dlmsteer" / "derived").iterdir():
+        path.write_bytes(path.read_bytes()[:50])
+    assert run() == (cold, longest)
+    assert "derived: 0 files" not in cli("cache").out
+    assert "deleted" in cli("cache", "--clear").out
+    assert "derived: 0 files" in cli("cache").out
+
+
+def test_a_helper_reads_after_an_opening_of_any_length(load_tiny):
+    helper = load_compact(load_tiny("chat")._vocabulary, "cpu")
+    tokens = list(range(10, 50))
+    whole, shared = (ProbeRow(helper, Blanks(tokens, [39], shared)).query() for shared in (0, 21))
+    assert len(shared.computed) == 18
+    assert correlation(helper.predict([shared]), helper.predict([whole])) > 0.995
+
+
+def test_the_cache_drops_what_was_used_longest_ago(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("dlmsteer.files.caching._MOST_BYTES", {"derived": 2500})
+    made = []
+    for key in "abacab":
+        cached(key, lambda key=key: made.append(key) or torch.zeros(250).numpy())
+        time.sleep(0.02)
+    assert made == [*"abcb"]
