@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels import linear
+from dlmsteer.kernels.packed_copy import Packers
 from dlmsteer.models.backbone import Backbone, known_ids
 from dlmsteer.options.presets import MASKED, FamilyPresets
 
@@ -77,5 +77,5 @@ class DiffusionGemma(Backbone):
     def _can_pack(self) -> bool:
         return False
 
-    def _packed_with(self, packer: linear.Packer) -> Backbone:
+    def _packed_with(self, packers: Packers) -> Backbone:
         return self
