@@ -91,8 +91,8 @@ def test_prompts_lengths_fixed_words_and_bans(denoiser, process):
 
 
 def test_frames_show_each_tokens_timestep(denoiser, trained):
-    guide = f"{trained('guide')}=good"
-    [result] = denoiser("simplex").generate("", guide=guide, allocation="adaptive", steps=10, trace=True)
+    options = {"guide": f"{trained('guide')}=good", "allocation": "adaptive", "self_condition": "guided"}
+    [result] = denoiser("simplex").generate("", steps=10, trace=True, **options)
     assert "".join(result.frames[-1].tokens).strip() == result.text
     assert sorted(commit.position for commit in result.trace) == list(range(len(result.text.split())))
     frame, next_frame = result.frames[2:4]

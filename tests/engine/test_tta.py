@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch.nn.functional import one_hot
 
+import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.engine.noise import derive, uniform
 from dlmsteer.engine.runner import Runner
@@ -76,3 +77,14 @@ def test_only_a_trained_simplex_denoiser_takes_its_settings(model, setting):
 def test_paper_runs_with_the_fewest_steps_and_keeps_to_bans(denoiser, steps):
     results = denoiser("simplex").generate("", preset="paper", steps=steps, ban="the", samples=4)
     assert all(result.text and "the" not in result.text.split() for result in results)
+
+
+def test_the_default_forgets_the_guide_and_allocates_and_paper_remembers_it(trained):
+    model = dlmsteer.load(trained("simplex"), device="cpu")
+
+    def texts(**options):
+        return model.generate("", guide=f"{trained('guide')}=good", samples=8, steps=8, trace=True, **options)
+
+    assert texts() == texts(self_condition="unguided", allocation="adaptive") != texts(allocation="constant")
+    assert texts() != texts(self_condition="guided")
+    assert texts(preset="paper") == texts(preset="paper", self_condition="guided")

@@ -22,7 +22,10 @@ _PRESETS = {  # by the process that it was trained for
         simplex={"steps": None, "time_start": TELLING_TIMES[1], "time_end": TELLING_TIMES[0]},
         finishes_sentence=False,
     ),
-    "simplex": FamilyPresets(default=SIMPLEX, fast={"steps": 16}),
+    # A step that reads the guided prediction repeats itself. One that does not forgets, which allocation limits.
+    "simplex": FamilyPresets(
+        default={**SIMPLEX, "self_condition": "unguided", "allocation": "adaptive"}, fast={"steps": 16}
+    ),
     "uniform": FamilyPresets(
         default={"steps": 64, "time_power": 2.0, "guide_method": "first-order", "guide_strength": 2.0},
         fast={"steps": 16},
