@@ -105,10 +105,10 @@ class _Exact(float):
 
 def _as_number(value: Any) -> SheetNumber | None:
     """Return how a sheet stores a value, unless only text can hold it."""
-    from openpyxl.utils.datetime import to_excel
-
     for kind, style in _TIME_FORMATS.items():
         if isinstance(value, kind):
+            from openpyxl.utils.datetime import to_excel
+
             fits = not getattr(value, "tzinfo", None) and getattr(value, "year", 1900) >= 1900
             return SheetNumber(value, number, style) if fits and (number := to_excel(value)) >= 0 else None
     if isinstance(value, float):
