@@ -61,11 +61,6 @@ def gemma_with(scheduler, **settings):
         diffusers = pytest.importorskip("diffusers")
         schedule = getattr(diffusers, scheduler)(**settings)
         model, _ = gemma(checkpoint)
-        make_mask = model.model.decoder.create_diffusion_decoder_attention_mask
-        # diffusers 0.43 still uses a keyword that transformers 5.27 has renamed.
-        model.model.decoder.create_diffusion_decoder_attention_mask = lambda past_key_values=None, **keywords: (
-            make_mask(**{"cache": past_key_values} | keywords)
-        )
         pipeline = diffusers.DiffusionGemmaPipeline(model, schedule, tiny.tokenizer(chat=True))
         return pipeline, lambda: pipeline("Hi", gen_length=16, num_inference_steps=6, eos_early_stop=False).sequences[0]
 
