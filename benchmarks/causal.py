@@ -20,7 +20,7 @@ def main():
     options = parser.parse_args()
     model = dlmsteer.load(options.model, device="cpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, padding_side="left")
-    stock = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=model._backbone.module.dtype)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=model._backbone.dtype)
 
     def theirs(prompts):
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]

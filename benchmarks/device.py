@@ -27,7 +27,7 @@ from benchmarks.parity import check_parity, checkpoints
 from benchmarks.plain_loop import plain_loop
 from benchmarks.random_dream import SHAPE
 from dlmsteer.kernels.cache import CachePool
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.models.hardware import free_memory, pick_device, unplanned_attention
 
 PROMPT_TOKENS, LENGTH, BLOCK, BATCH = 32, 64, 32, 8

@@ -42,7 +42,7 @@ def plain_step(denoiser, guide, tokens, editable, previous, time):
 
 
 def plain_seconds(model, folder):
-    backbone, dtype = model._backbone, model._backbone.module.dtype
+    backbone, dtype = model._backbone, model._backbone.dtype
     guide = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=dtype).requires_grad_(False)
     prompt = [0, *backbone.vocabulary.encode(PROMPT)]
     tokens = torch.tensor([[*prompt, *[backbone.mask_id] * LENGTH, 2]] * BATCH)

@@ -29,8 +29,7 @@ def least_seconds(work, times=10):
 
 def peak_operations():
     """Return the best rate of a large int8 product, from the kernel alone."""
-    kernel = linear._onednn_int8 if torch.cpu._is_vnni_supported() else linear._fbgemm_int8
-    product = kernel(torch.ones(2048, 2048, dtype=torch.int8), torch.ones(2048))
+    product = linear.int8_kernel()(torch.ones(2048, 2048, dtype=torch.int8), torch.ones(2048))
     inputs = torch.zeros(2048, 2048)
     return 2 * 2048**3 / least_seconds(lambda: product(inputs))
 

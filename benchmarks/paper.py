@@ -42,7 +42,7 @@ def main():
     model = dlmsteer.load(options.model, device="cpu", dtype=options.dtype)
     steering = dlmsteer.load_attribute("sentiment", model)["positive"]
     model.generate(PROMPT, steer=steering, max_new_tokens=2)  # warm up
-    dtype = model._backbone.module.dtype
+    dtype = model._backbone.dtype
     print(f"{torch.get_num_threads()} threads, native bfloat16: {cpu_has_bfloat16()}, {dtype}")
 
     released = plain_rate(dlmsteer.load(options.model, device="cpu", dtype="float32"), steering, RELEASED_BATCH)

@@ -22,7 +22,7 @@ from dlmsteer.experiments.recipe import Stage
 from dlmsteer.experiments.workspace import Workspace
 from dlmsteer.files.corpus import read_corpus
 from dlmsteer.generation.continuing import Generation
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.kernels.tensors import padded
 from dlmsteer.models.batching import by_length
 from dlmsteer.models.classifier import Classifier

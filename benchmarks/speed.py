@@ -81,7 +81,7 @@ def main():
     if options.memory:
         memory(model)
     steering = dlmsteer.load_attribute("sentiment", model)["positive"]
-    in_float32 = model._backbone.module.dtype == torch.float32
+    in_float32 = model._backbone.dtype == torch.float32
     as_released = model if in_float32 else dlmsteer.load(options.model, device="cpu", dtype="float32")
     released = plain = plain_rate(as_released, steering, RELEASED_BATCH)
     if as_released is not model:

@@ -7,7 +7,7 @@ import torch
 
 import dlmsteer
 from dlmsteer.engine.guessing import guess
-from dlmsteer.kernels.packing import Pattern
+from dlmsteer.kernels.queries import Pattern
 
 SYSTEM = "The food was great and the staff were lovely. " * 8
 PROMPTS = ["I", "What a great place, thank you so much!", "A terrible day"]

@@ -62,7 +62,7 @@ def test_work_grows_linearly_with_a_refresh_window(model, monkeypatch):
 @pytest.mark.parametrize("preset", ["default", "fast", "paper"])
 def test_a_step_reads_from_the_device_once(checkpoint, monkeypatch, kind, preset):
     """The meta device holds no data, so any other read fails, as does mixing it with the host's tensors."""
-    model = dlmsteer.load(checkpoint(kind), device="cpu")
+    model = dlmsteer.load(checkpoint(kind), device="cpu", dtype="float32")
     steering = dlmsteer.fit({"a": ["The food"], "b": ["What a"]}, model, min_docs=1)["a"]
     model._backbone.module.to("meta")
     reads, words = itertools.count(), model._vocabulary.encode(" food was great and the staff")

@@ -14,7 +14,7 @@ import torch
 import dlmsteer
 from benchmarks.structured import FLAG, TASKS, TEXT, WHOLE, list_of, record
 from dlmsteer import InputError
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 
 KINDS = ["modernbert", "roberta", "llada", "dream", "causal", "chat", "bd3lm", "llada2", "nemotron"]
 NOTE = record(a=TEXT, n=WHOLE, ok=FLAG)

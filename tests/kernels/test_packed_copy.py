@@ -7,7 +7,7 @@ import transformers
 import dlmsteer
 from dlmsteer.kernels import linear
 from dlmsteer.kernels.fused import FusedLayer
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.models.loading import load_compact
 from tests import tiny
 

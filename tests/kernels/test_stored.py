@@ -47,6 +47,16 @@ def test_weights_are_converted_once(start, as_helper):
     assert start(as_helper) == (logits, False)
 
 
+def test_a_run_in_int8_never_converts_the_checkpoint(start, monkeypatch):
+    monkeypatch.setattr("dlmsteer.models.loading.pick_dtype", lambda *_: torch.bfloat16)
+    model = dlmsteer.load(start.folder, device="cpu", lazy=True)
+    convert, conversions = model._backbone.convert, []
+    model._backbone.convert = lambda: conversions.append(1) or convert()
+    assert (model.generate("I", preset="fast", max_new_tokens=3)[0].error, conversions) == (None, [])
+    assert (model.generate("I", preset="paper", max_new_tokens=3)[0].error, conversions) == (None, [1])
+    assert (model._backbone.stored.dtype, model._backbone.module.dtype) == (torch.float32, torch.bfloat16)
+
+
 def test_an_edit_that_the_digest_misses_is_not_served_from_the_cache(start, monkeypatch):
     monkeypatch.setattr("dlmsteer.models.loading.checkpoint_digest", lambda name: "the same")
     before, _ = start()

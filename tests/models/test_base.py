@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from tests.tiny import SPARE_LOGITS
 
 

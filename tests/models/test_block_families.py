@@ -13,7 +13,7 @@ import dlmsteer
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.documents.words import tidy
 from dlmsteer.engine.noise import derive, row_key
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.steering.bans import word_bans
 from tests import tiny
 

@@ -10,7 +10,7 @@ import transformers
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.models.families.causal import CACHED_TYPES
 from tests import tiny
 

@@ -5,7 +5,7 @@ import torch
 
 from dlmsteer import InputError
 from dlmsteer.engine.runner import Runner
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import GenerateOptions
 from dlmsteer.rewriting.chats.local import LocalChat

@@ -8,7 +8,7 @@ import torch
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.files.storage import Stored
-from dlmsteer.kernels.packing import Pull, Query
+from dlmsteer.kernels.queries import Pull, Query
 from tests import servers
 from tests.tiny import BAD, GOOD
 

@@ -16,6 +16,6 @@ def test_a_guide_is_bridged_for_a_device_that_lacks_embedding_bag(model, checkpo
 
     monkeypatch.setattr(reading, "embedding_bag", on_cpu_only)
     own = model._backbone
-    backbone = SimpleNamespace(vocabulary=own.vocabulary, module=own.module, width=own.width, device="meta")
+    backbone = SimpleNamespace(vocabulary=own.vocabulary, dtype=own.dtype, width=own.width, device="meta")
     reader = reading.Reader(Classifier(str(checkpoint("foreign-classifier")), "cpu", fast=False), backbone)
     assert (reader.embeddings.device.type, len(reader.embeddings)) == ("meta", own.width)

@@ -203,7 +203,7 @@ def load(
         return RemoteModel(os.fspath(model), hardware)
     loaded = Model(os.fspath(model), hardware)
     if not lazy:
-        _ = loaded._backbone
+        _ = loaded._backbone.module
     return loaded
 
 

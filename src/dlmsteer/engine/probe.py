@@ -8,7 +8,7 @@ from torch import Tensor
 from dlmsteer.engine.row import Step, Work
 from dlmsteer.engine.updates import Update
 from dlmsteer.kernels.cache import Opening
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.models.backbone import Backbone
 
 

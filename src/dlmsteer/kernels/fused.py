@@ -6,6 +6,7 @@ With a handful of tokens, a stock block spends as long on its hundred small call
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -42,21 +43,22 @@ class FusedLayer(Module):
         self.queries_keys_values = joined(pack, *parts.queries_keys_values)
         self.attention_output = joined(pack, parts.attention_output)
         self.gate_up, self.down = joined(pack, *parts.gate_up), joined(pack, parts.down)
-        self.head_size, self.heads = parts.head_size, parts.attention_output.in_features // parts.head_size
-        self.scale, self.is_rotary, self.residual = parts.scale, parts.is_rotary, parts.residual
-        all_heads = sum(each.out_features for each in parts.queries_keys_values) // parts.head_size
-        self.key_heads = (all_heads - self.heads) // 2
+        self.head_size, self.scale = parts.head_size, parts.scale
+        self.is_rotary, self.residual = parts.is_rotary, parts.residual
+        query_heads = parts.attention_output.in_features // parts.head_size
+        key_heads = (sum(each.out_features for each in parts.queries_keys_values) // parts.head_size - query_heads) // 2
+        self.heads = query_heads, key_heads, key_heads
 
     def forward(
         self, hidden: Tensor, attention_mask: Tensor | None, position_embeddings: tuple[Tensor, Tensor], **_: Any
     ) -> Tensor:
         projected = self.queries_keys_values(self.attention_norm(hidden))
-        projected = projected.view(*hidden.shape[:2], -1, self.head_size)  # [batch, length, all heads, head size]
-        placed, values = projected.split_with_sizes([self.heads + self.key_heads, self.key_heads], dim=2)
-        placed = _rotary(placed, *position_embeddings) if self.is_rotary else placed
-        queries, keys = placed.split_with_sizes([self.heads, self.key_heads], dim=2)
-        attended = hooks.attend(queries, keys, values, attention_mask, self.scale)
-        hidden = hidden.add(self.attention_output(attended.flatten(2)), alpha=self.residual)
+        projected = projected.view(-1, sum(self.heads), self.head_size)  # [tokens, all heads, head size]
+        if self.is_rotary:
+            _turn(projected.narrow(1, 0, sum(self.heads[:2])), *_angles(*position_embeddings))
+        batch, length = hidden.shape[:2]
+        attended = hooks.attend(projected.split_with_sizes(self.heads, 1), batch, attention_mask, self.scale)
+        hidden = hidden.add(self.attention_output(attended.reshape(batch, length, -1)), alpha=self.residual)
         gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, dim=-1)
         return hidden.add_(self.down(self.activation(gate).mul_(up)), alpha=self.residual)
 
@@ -65,10 +67,17 @@ def can_fuse(layer: Module) -> bool:
     return type(layer).__name__ in _READERS
 
 
-def _rotary(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn each pair of features, half a head apart, by its position's angle (Su et al. 2021)."""
-    first, second = heads.chunk(2, dim=-1)
-    return (heads * cos.unsqueeze(2)).addcmul_(torch.cat([-second, first], dim=-1), sin.unsqueeze(2))
+def _turn(heads: Tensor, cos: Tensor, sin: Tensor) -> None:
+    """Turn each pair of features, half a head apart, by its position's angle (Su et al. 2021), in place."""
+    partners = heads.roll(heads.shape[-1] // 2, -1)
+    heads.mul_(cos).addcmul_(partners, sin)
+
+
+@lru_cache(2)  # by identity. A pass's layers all get the same tensors, or one of two pairs
+def _angles(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Return them as [tokens, 1, head size], with the sign that the first feature of a pair needs."""
+    first, second = sin.chunk(2, dim=-1)
+    return cos.flatten(0, 1)[:, None], torch.cat([-first, second], dim=-1).flatten(0, 1)[:, None]
 
 
 def _modernbert(layer: Any) -> _Parts:

@@ -1,6 +1,6 @@
 """How a pass reaches inside a stock model. The hooks are installed once, and read the calling thread's own pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -75,11 +75,12 @@ def _visit(number: int, _module: Any, _arguments: Any, output: Any) -> None:
         current.visit(number, output[0] if isinstance(output, tuple) else output)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Compute a fused layer's attention. The tensors are [batch, length, heads, head size]."""
+def attend(heads: Sequence[Tensor], batch: int, mask: Tensor | None, scale: float) -> Tensor:
+    """Compute a fused layer's attention. Its queries, keys and values are [batch × length, heads, head size]."""
+    queries, keys, values = heads
     if (current := _CURRENT.get()) and current.packing:
-        return current.packing.attend(queries[0], keys[0], values[0], scale)[None]
-    queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
+        return current.packing.attend(queries, keys, values, scale)
+    queries, keys, values = (each.unflatten(0, (batch, -1)).transpose(1, 2) for each in heads)
     return scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 

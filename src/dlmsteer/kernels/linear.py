@@ -109,29 +109,33 @@ def half(*weights: Tensor) -> Product:
 
 
 def int8(*weights: Tensor, store: Store = operator.call) -> Product:
-    """Multiply in int8, with a scale for each token and each output, so that no row of a batch affects another.
+    """Multiply float32 inputs in int8. Each token and each output has a scale, so no row of a batch affects another.
 
     torchao's own CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
     """
-    has_vnni = cpu_has("vnni")
-    kernel = _onednn_int8 if has_vnni or not hasattr(torch, "_make_per_channel_quantized_tensor") else _fbgemm_int8
-    quantised = store(lambda: _quantised(weights, adds_pairs=not has_vnni))
-    multiply = kernel(quantised["numbers"], quantised["scales"])
+    rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
+    quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
+    multiply = int8_kernel()(quantised["numbers"], quantised["scales"])
 
     def product(inputs: Tensor) -> Tensor:
-        rotated = _rotated(inputs)
-        largest = rotated.abs().amax(dim=-1, keepdim=True)  # where this is 0, so is the result
-        result = multiply(rotated.div_(largest)).mul_(largest)
-        return result if inputs.dtype == torch.float32 else result.to(inputs.dtype)
+        rotated = _rotated(inputs, rotation)
+        largest = rotated.abs().amax(-1, True)  # where this is 0, so is the result
+        return multiply(rotated.div_(largest)).mul_(largest)
 
     return product
+
+
+def int8_kernel() -> Callable[[Tensor, Tensor], Product]:
+    """FBGEMM packs faster, and costs far less a call. But only oneDNN uses AMX, and FBGEMM's type is deprecated."""
+    can_use_fbgemm = hasattr(torch, "_make_per_channel_quantized_tensor")
+    return _fbgemm_int8 if can_use_fbgemm and not cpu_has("amx_tile") else _onednn_int8
 
 
 def _fits_in_half(weight: Tensor) -> bool:
     return bool((weight - weight.half()).abs_().max() < _HALF_STEP)
 
 
-def _quantised(weights: Sequence[Tensor], *, adds_pairs: bool) -> Quantised:
+def _quantised(weights: Sequence[Tensor], rotation: Tensor, *, adds_pairs: bool) -> Quantised:
     """Without VNNI, a kernel adds each two neighbours' products in 16 bits. So their sum too must fit in int8.
 
     Large temporaries would leave holes in the heap, so this goes by parts.
@@ -140,17 +144,16 @@ def _quantised(weights: Sequence[Tensor], *, adds_pairs: bool) -> Quantised:
     sizes = list(map(len, parts))
     numbers, scales = torch.empty(sum(sizes), parts[0].shape[1], dtype=torch.int8), torch.empty(sum(sizes), 1)
     for part, own_numbers, own_scales in zip(parts, numbers.split(sizes), scales.split(sizes), strict=True):
-        rotated = _rotated(part)
+        rotated = _rotated(part.float(), rotation)
         bounded = torch.cat([rotated, rotated[:, :-1:2] + rotated[:, 1::2]], dim=1) if adds_pairs else rotated
         own_scales[:] = bounded.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20) / _LARGEST
         own_numbers[:] = rotated.div_(own_scales).round_()
     return {"numbers": numbers, "scales": scales[:, 0]}
 
 
-def _rotated(rows: Tensor) -> Tensor:
+def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
     """Spread outliers over their neighbours, as QuaRot does. With both sides rotated alike, products are unchanged."""
-    size = math.gcd(rows.shape[-1], _ROTATION)
-    return torch.mm(rows.float().reshape(-1, size), _hadamard(size)).view_as(rows)
+    return rows.reshape(-1, rotation.shape[0]).mm(rotation).view_as(rows)
 
 
 @cache
@@ -177,7 +180,7 @@ def _fbgemm_half(weight: Tensor) -> Product:
 
 
 def _onednn_int8(weights: Tensor, scales: Tensor) -> Product:
-    """Like `_fbgemm_int8`, the product takes float32 values from -1 to 1, and rounds them to steps of 1/127."""
+    """Like `_fbgemm_int8`'s, the product takes float32 values from -1 to 1, and rounds them to steps of 1/127."""
     packed, zeros = torch.ops.onednn.qlinear_prepack(weights, None), torch.zeros(len(weights), dtype=torch.long)
     # This undoes the inputs' offset. Given that as a zero point, oneDNN would add up the weights on every call.
     correction = -128 * torch.cat([part.sum(dim=1, dtype=torch.int32) for part in weights.split(_PART_ROWS)]) * scales
@@ -193,10 +196,9 @@ def _onednn_int8(weights: Tensor, scales: Tensor) -> Product:
 
 
 def _fbgemm_int8(weights: Tensor, scales: Tensor) -> Product:
-    """With AVX2 alone, this is several times as fast as oneDNN for a few rows."""
     zeros = torch.zeros(len(weights), dtype=torch.long)
     packed = torch.ops.quantized.linear_prepack(
         torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
     )
-    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32._op  # with no checks in Python
     return lambda inputs: multiply(inputs, 1 / _LARGEST, 128, packed)

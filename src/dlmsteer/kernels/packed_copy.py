@@ -22,14 +22,16 @@ Packers = Callable[[str], Packer]  # by the name of the part to pack
 def packed_copy(module: Any, packers: Packers, *, fuse: bool = False) -> Any:
     """Return a copy that shares all weights but the packed ones, or `module` itself if it is not on an x86 CPU.
 
-    `fuse` replaces whole blocks where it can. Those take their attention from `hooks`.
+    `fuse` replaces whole blocks where it can. Those take their attention from `hooks`. Beside int8 weights, the rest
+    is computed in float32.
     """
     on_cpu = all(each.is_cpu for each in module.parameters())
     if not (on_cpu and cpu_can_pack()) or getattr(module, "is_quantized", False):
         return module
-    packed = copy.deepcopy(module, {id(each): each for each in chain(module.parameters(), module.buffers())})
+    shared = {id(each): torch.nn.Parameter(each, requires_grad=False) for each in module.parameters()}
+    packed = copy.deepcopy(module, {**shared, **{id(each): each for each in module.buffers()}})
     _replace(packed, packed, _packable(packed, fuse), packers)
-    return packed
+    return packed.float() if isinstance(packers, Int8Weights) else packed
 
 
 def shrink_to_int8(module: Any, reopen: Callable[[], Any], weights: Int8Weights, *, fuse: bool) -> None:

@@ -4,8 +4,7 @@ Every layer but attention treats tokens one by one, so only attention has to kno
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,53 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from dlmsteer.kernels.cache import Page, Slot, size_class
+from dlmsteer.kernels.cache import Page, size_class
+from dlmsteer.kernels.queries import Pattern, Query
+from dlmsteer.kernels.separate_rows import SeparateRows
 from dlmsteer.kernels.tensors import padded, upload
-
-# A kernel adds up what is left over from its vectors and tiles in another order, so separate rows leave none over.
-KEY_STEP = 16
-_QUERY_STEP = 4
-
-
-@dataclass(frozen=True)
-class Query:
-    """What one row asks of a pass. A column is a place in `tokens`."""
-
-    tokens: Sequence[int]
-    predicted: Sequence[int]  # the columns whose logits are wanted
-    computed: Sequence[int]  # the columns that go through the model, rising; the others are read from the `slot`
-    slot: Slot | None = None
-    shifts: Mapping[int, Tensor] = field(default_factory=dict)  # by layer: what to add to the residual stream
-    two_way: int | None = None  # from this column on, each attends as if it were the last
-    pull: "Pull | None" = None
-
-    @property
-    def outlooks(self) -> Sequence[int]:
-        """The column from which each computed one attends."""
-        if self.two_way is None:
-            return self.computed
-        return [column if column < self.two_way else len(self.tokens) - 1 for column in self.computed]
-
-
-class Pull(NamedTuple):
-    """Another row, with the same columns, toward whose hidden states a query's are moved."""
-
-    reference: Query
-    columns: Collection[int]  # that move
-    weights: Mapping[int, float]  # by layer
-    reach: int
-
-
-class Pattern(NamedTuple):
-    """Which columns a layer lets a column attend to."""
-
-    reach: int | None = None  # the furthest; None: any
-    block: int | None = None  # it sees its own block of this size, and earlier ones; None: all
-
-    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
-        distance = (queries - keys).abs()
-        near = torch.ones_like(distance, dtype=torch.bool) if self.reach is None else distance <= self.reach
-        return near if self.block is None else near & (keys // self.block <= queries // self.block)
 
 
 class Packing:
@@ -77,7 +33,7 @@ class Packing:
         for query, start in zip(queries, starts, strict=False):
             members[query.slot.page if query.slot else size_class(len(query.tokens))].append((query, start))
         self._blocks = [
-            _SeparateRows(each)
+            SeparateRows(each)
             if separate and not (isinstance(place, Page) and place.opening)
             else _Block(each, set(patterns), device)
             for place, each in members.items()
@@ -181,82 +137,6 @@ class _Block:
             result = scaled_dot_product_attention(stacked, all_keys, all_values, mask, scale=scale)
         result = result.reshape(size, heads, width, -1).transpose(1, 2).flatten(0, 1)
         return result if as_they_lie else result[layout.cells]
-
-
-class _Plan(NamedTuple):
-    """How separate rows attend under one pattern."""
-
-    tokens: Tensor  # for each stacked query, padding included: its token,
-    heads: Tensor  # and which it is of the heads that share their keys
-    real: Tensor  # [tokens, sharing]: the way back
-    sizes: list[int]  # for each row: how many stacked queries it has,
-    spans: Sequence[tuple[slice, ...]]  # where its keys lie,
-    masks: list[Tensor]  # and what is added to its scores
-
-
-class _SeparateRows:
-    """A block whose rows attend one by one, in shapes that depend on the row alone.
-
-    Padded to another row's length, a row's sums round differently. int8 and bfloat16 then turn a difference in the
-    last bit into a whole step, which grows from layer to layer until it changes the text.
-    """
-
-    def __init__(self, members: Sequence[tuple[Query, int]]) -> None:
-        self._rows = rows = [query for query, _ in members]
-        self._page = rows[0].slot.page if rows[0].slot else None
-        places = [place + step for query, place in members for step in range(len(query.computed))]
-        self._sources, self.is_in_order = torch.tensor(places), places[-1] == len(places) - 1
-        self._slots = torch.tensor([row.slot.index for row in rows if row.slot for _ in row.computed])
-        self._columns = torch.tensor([column for row in rows for column in row.computed])
-        self._plans: dict[Pattern, _Plan] = {}
-
-    def sources(self, device: torch.device) -> Tensor:
-        return self._sources
-
-    def attend(
-        self, layer: int, pattern: Pattern, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
-    ) -> Tensor:
-        """Return the attention of the block's tokens, in the order of their `sources`."""
-        if len(queries) != len(self._sources):
-            queries, keys, values = (each.index_select(0, self._sources) for each in (queries, keys, values))
-        if pattern not in self._plans:
-            self._plans[pattern] = self._plan(pattern, queries.shape[1] // keys.shape[1], queries.dtype)
-        plan = self._plans[pattern]
-        # Heads that share their keys are stacked as more queries of one head: [1, key heads, queries, head size].
-        stacked = queries.unflatten(1, (keys.shape[1], -1)).transpose(1, 2)[plan.tokens, plan.heads]
-        by_row = stacked.transpose(0, 1)[None].split_with_sizes(plan.sizes, dim=2)
-        if self._page:
-            all_keys, all_values = self._page.layer(layer, keys, values)
-            all_keys[self._slots, :, self._columns], all_values[self._slots, :, self._columns] = keys, values
-        else:
-            all_keys, all_values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-        results = [
-            scaled_dot_product_attention(own, all_keys[span], all_values[span], mask, scale=scale)
-            for own, span, mask in zip(by_row, plan.spans, plan.masks, strict=True)
-        ]
-        result = torch.cat(results, dim=2)[0].transpose(0, 1)[plan.real]  # [tokens, sharing, key heads, head size]
-        return result.transpose(1, 2).flatten(1, 2)
-
-    def _plan(self, pattern: Pattern, sharing: int, dtype: torch.dtype) -> _Plan:
-        stacked, real, sizes, spans, masks = list[int](), list[int](), [], [], []
-        for row in self._rows:
-            first, count, length = len(real) // sharing, len(row.computed) * sharing, len(row.tokens)
-            own = [*range(count), *[0] * (-count % _QUERY_STEP)]
-            real += range(len(stacked), len(stacked) + count)
-            stacked += [first * sharing + each for each in own]
-            sizes.append(len(own))
-            if row.slot:
-                reach = length if pattern.reach is None else pattern.reach
-                low, high = max(0, row.computed[0] - reach), min(length, row.computed[-1] + reach + 1)
-                low, high = low - low % KEY_STEP, high + -high % KEY_STEP
-                spans.append((slice(row.slot.index, row.slot.index + 1), slice(None), slice(low, high)))
-            else:
-                low, high = 0, len(row.computed)
-                spans.append((slice(None), slice(None), slice(first, first + high)))
-            columns, keys = torch.tensor(row.outlooks)[torch.tensor(own)[:, None] // sharing], torch.arange(low, high)
-            masks.append(torch.where(pattern.allows(columns, keys) & (keys < length), 0.0, -torch.inf).to(dtype))
-        places = torch.tensor(stacked)
-        return _Plan(places // sharing, places % sharing, torch.tensor(real).view(-1, sharing), sizes, spans, masks)
 
 
 def _attend_after(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dlmsteer.kernels.hooks import LayerVisitor
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 
 
 def with_references(queries: Sequence[Query]) -> list[Query]:

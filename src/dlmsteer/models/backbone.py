@@ -1,7 +1,7 @@
 """The one interface through which the engine asks a model for predictions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
@@ -14,9 +14,11 @@ from dlmsteer.kernels import hooks, linear
 from dlmsteer.kernels.cache import CachePool, Page, Slot
 from dlmsteer.kernels.int8_weights import Int8Weights
 from dlmsteer.kernels.packed_copy import Packers, packed_copy
-from dlmsteer.kernels.packing import KEY_STEP, Packing, Pattern, Query
+from dlmsteer.kernels.packing import Packing
 from dlmsteer.kernels.prefixes import Prefix, Prefixes
 from dlmsteer.kernels.pulling import pulling, with_references
+from dlmsteer.kernels.queries import Pattern, Query
+from dlmsteer.kernels.separate_rows import KEY_STEP
 from dlmsteer.kernels.tensors import padded, upload
 from dlmsteer.models.batching import by_length
 from dlmsteer.models.hardware import free_memory, unplanned_attention
@@ -52,25 +54,36 @@ class Backbone(ABC):
     paper_strength: ClassVar[float] = 0.5  # λ
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
-        self.module = module.eval().requires_grad_(False)
+        self.stored = module  # as it was loaded, which may not be in its `dtype`
+        self.dtype: torch.dtype = module.dtype
+        self.convert: Callable[[], Any] | None = None  # loads it in its `dtype`, if `stored` is in another
         self.vocabulary = vocabulary
         self.shape = module.config.get_text_config()
-        self.shape.use_cache = False  # we keep our own
         self.first_position, self.weights = 0, module.num_parameters()
         self.packer: linear.Packer | None = None  # how `packed` stores the weights; None: it does not
         self.cache, self.prefixes = CachePool(), Prefixes(self.block or 1)
         self.opening = lru_cache(_OPENINGS)(self._read_opening)
         self.can_cache = self._can_pack()
-        if self.can_cache:
-            module.set_attn_implementation(hooks.ATTENTION)
         if self.can_cache and self.device.type == "cuda":  # each page costs a call in every layer
             self.cache.page_tokens = self.held_tokens // _PAGES
-        hooks.install(module.base_model, self.layers)
+        self._prepared(module)
+
+    def _prepared(self, module: Any) -> Any:
+        module.config.get_text_config().use_cache = False  # we keep our own
+        if self.can_cache:
+            module.set_attn_implementation(hooks.ATTENTION)
+        hooks.install(module.base_model, self._layers_of(module))
+        return module.eval().requires_grad_(False)
+
+    @cached_property
+    def module(self) -> Any:
+        """The stock model. To convert it reads all of its weights, which a run in int8 has no need of."""
+        return self._prepared(self.convert()) if self.convert else self.stored
 
     def _can_pack(self) -> bool:
         """Caching and packing both need the model to let us compute its attention."""
-        implementation = self.module.config._attn_implementation
-        return bool(self.module.is_backend_compatible() and implementation in ("sdpa", hooks.ATTENTION))
+        implementation = self.stored.config._attn_implementation
+        return bool(self.stored.is_backend_compatible() and implementation in ("sdpa", hooks.ATTENTION))
 
     @classmethod
     @abstractmethod
@@ -114,17 +127,17 @@ class Backbone(ABC):
 
     @property
     def device(self) -> torch.device:
-        return self.module.device
+        return self.stored.device
 
     @property
     def precision(self) -> str:
-        quantising = getattr(self.module.config, "quantization_config", None)
+        quantising = getattr(self.stored.config, "quantization_config", None)
         if quantising is None:
-            return str(self.module.dtype)
+            return str(self.dtype)
         fields = quantising if isinstance(quantising, dict) else vars(quantising)
         if fields.get("quant_method") == "torchao":
             return type(fields["quant_type"]).__name__
-        return f"{self.module.dtype}, as quantised in the checkpoint"
+        return f"{self.dtype}, as quantised in the checkpoint"
 
     @property
     def width(self) -> int:
@@ -156,7 +169,7 @@ class Backbone(ABC):
         heads = self.shape.num_attention_heads
         head_size = getattr(self.shape, "head_dim", None) or self.shape.hidden_size / heads
         width = head_size * (getattr(self.shape, "num_key_value_heads", None) or heads)
-        size = 2 * self.shape.num_hidden_layers * width * self.module.dtype.itemsize
+        size = 2 * self.shape.num_hidden_layers * width * self.stored.dtype.itemsize
         if (free := free_memory(self.device)) is not None:
             return min(_MOST_HELD, int(_FREE_SHARE * free / size))
         if self.device.type != "cpu":
@@ -171,7 +184,10 @@ class Backbone(ABC):
     @cached_property
     def layers(self) -> torch.nn.ModuleList:
         """The transformer blocks, whose outputs are the residual stream. It is empty if they share their weights."""
-        trunk = self.module.base_model
+        return self._layers_of(self.stored)
+
+    def _layers_of(self, model: Any) -> torch.nn.ModuleList:
+        trunk = model.base_model
         for module in getattr(trunk, "language_model", trunk).modules():  # and not those of a vision tower
             if isinstance(module, torch.nn.ModuleList) and len(module) == self.shape.num_hidden_layers:
                 return module
@@ -207,33 +223,33 @@ class Backbone(ABC):
     @property
     def int8_weights(self) -> Int8Weights:
         is_cached = self.files and self.weights >= _PACKED_WEIGHTS[0]
-        return Int8Weights([self.digest, self.files, self.precision, self.can_cache] if is_cached else None)
+        return Int8Weights([self.digest, self.files, str(self.stored.dtype), self.can_cache] if is_cached else None)
 
     @cached_property
     def int8(self) -> "Backbone":
         """This model in int8, where that is faster: on an x86 CPU. Elsewhere, itself."""
-        return self._packed_with(self.int8_weights)
+        return self._packed_with(self.stored, self.int8_weights)
 
     @cached_property
     def packed(self) -> "Backbone":
         """This model with packed weights, where that is faster. Its logits differ only by rounding."""
         (least, most), packer = _PACKED_WEIGHTS, self.packer
-        return self._packed_with(lambda _: packer) if packer and least <= self.weights <= most else self
+        return self._packed_with(self.module, lambda _: packer) if packer and least <= self.weights <= most else self
 
     @property
     def may_round(self) -> bool:
         """Whether its precision was left to us, and it is large enough to gain by int8."""
         return self.packer is linear.half and self.weights >= _PACKED_WEIGHTS[0]
 
-    def _packed_with(self, packers: Packers) -> "Backbone":
-        if self.is_packed or (module := packed_copy(self.module, packers, fuse=self.can_cache)) is self.module:
+    def _packed_with(self, source: Any, packers: Packers) -> "Backbone":
+        if self.is_packed or (module := packed_copy(source, packers, fuse=self.can_cache)) is source:
             return self
         return self.around(module)
 
     def around(self, module: Any) -> "Backbone":
         """Return the backbone of this model's packed `module`."""
         copy = type(self)(module, self.vocabulary)
-        copy.weights, copy.digest, copy.is_packed = self.weights, self.digest, True
+        copy.weights, copy.digest, copy.dtype, copy.is_packed = self.weights, self.digest, self.dtype, True
         return copy
 
     def _read_opening(self, tokens: tuple[int, ...]) -> Slot:

@@ -89,7 +89,7 @@ def load_backbone(
             device_map = choose(device_map, ("auto", "balanced", "balanced_low_0", "sequential"), "device map")
         if device is not None:
             raise InputError("Give either a device or a device map, not both.")
-    target = pick_device(device)
+    target, is_open = pick_device(device), fold(str(dtype or "auto")) == "auto" and not compile
     options: dict[str, Any] = {"dtype": pick_dtype(dtype, target), "device_map": device_map, "use_safetensors": True}
     if fold(str(dtype)) in QUANTISED:  # layer by layer as it loads, so that the whole need never fit
         require_extra("accelerate", "gpu")
@@ -99,7 +99,10 @@ def load_backbone(
         family = require_family(name, config := _config(name))
         if "quantization_config" in options and config.get("quantization_config"):
             raise InputError(f"{name} is quantised already. Drop --dtype {dtype}.")
-        module, report = family.load_module(name, config, output_loading_info=True, **options)
+        # On a CPU, weights in their own dtype are only mapped, and int8 is made from those.
+        is_mapped = is_open and target.type == "cpu" and not (device_map or config.get("quantization_config"))
+        own = {"dtype": "auto"} if is_mapped else {}
+        module, report = family.load_module(name, config, output_loading_info=True, **options | own)
     if report["missing_keys"]:
         raise InputError(
             f"{name} cannot predict tokens: it lacks the weights {listing(sorted(report['missing_keys']), 3)}. "
@@ -107,10 +110,13 @@ def load_backbone(
         )
     backbone = family(module if options["device_map"] is not None else module.to(target), vocabulary)
     backbone.digest, backbone.files = checkpoint_digest(name), weight_files(name)
+    if is_mapped and module.dtype != options["dtype"]:
+        backbone.dtype = options["dtype"]
+        backbone.convert = partial(family.load_module, name, config, local_files_only=True, **options)
     if compile:
         compile_feed_forward(backbone.layers)
     else:
-        backbone.packer = linear.half if fold(str(dtype or "auto")) == "auto" else linear.exact
+        backbone.packer = linear.half if is_open else linear.exact
     return backbone
 
 

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import torch
 
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.models.backbone import Backbone
 
 _CONTEXT = 160  # tokens of the shared opening that are read

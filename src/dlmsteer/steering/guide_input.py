@@ -27,8 +27,8 @@ class Reader:
         self._shared = self._own.fingerprint == self._source.fingerprint
         self._opening, self._closing = self._own.frame
         self._room = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
-        bridge = None if self._shared else self._bridge(backbone.module.dtype).to(backbone.device)
-        self._model = classifier.model.to(backbone.device, backbone.module.dtype)
+        bridge = None if self._shared else self._bridge(backbone.dtype).to(backbone.device)
+        self._model = classifier.model.to(backbone.device, backbone.dtype)
         self._weights = self._model.get_input_embeddings().weight
         self.cues: dict[str, Tensor] = {}  # by target, kept for `Guidance.cues`
         matrix = self._weights if bridge is None else bridge

@@ -12,8 +12,9 @@ from dlmsteer.engine.processes.masked import MaskedRow, unmask
 from dlmsteer.engine.row import Step
 from dlmsteer.engine.updates import Update
 from dlmsteer.kernels.cache import Opening, Slot
-from dlmsteer.kernels.packing import KEY_STEP, Query
 from dlmsteer.kernels.prefixes import Prefix, Tokens
+from dlmsteer.kernels.queries import Query
+from dlmsteer.kernels.separate_rows import KEY_STEP
 
 
 class BlockCausalRow(MaskedRow):

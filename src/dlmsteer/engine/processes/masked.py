@@ -16,7 +16,7 @@ from dlmsteer.engine.sampling import certainty, draw, log_probs, odds_of
 from dlmsteer.engine.schedule import plan_commits
 from dlmsteer.engine.vetoes import Place, vetted
 from dlmsteer.kernels.cache import Slot
-from dlmsteer.kernels.packing import Pull, Query
+from dlmsteer.kernels.queries import Pull, Query
 from dlmsteer.kernels.tensors import download, upload
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.base import Reference

@@ -10,8 +10,8 @@ from dataclasses import replace
 
 from dlmsteer.engine.jobs import FIXED, Canvas, Job
 from dlmsteer.engine.processes.block_causal import BlockCausalRow
-from dlmsteer.kernels.packing import Query
 from dlmsteer.kernels.prefixes import Tokens
+from dlmsteer.kernels.queries import Query
 from dlmsteer.models.backbone import Backbone
 
 

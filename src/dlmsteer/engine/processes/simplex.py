@@ -13,7 +13,7 @@ from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.noise import derive, uniform
 from dlmsteer.engine.processes.timed import TimedRow, TimedStep, in_step, run_denoiser
 from dlmsteer.engine.row import Step
-from dlmsteer.kernels.packing import Query
+from dlmsteer.kernels.queries import Query
 from dlmsteer.kernels.tensors import upload
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.denoiser import Denoiser

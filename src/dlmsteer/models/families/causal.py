@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from dlmsteer.kernels.packing import Pattern
+from dlmsteer.kernels.queries import Pattern
 from dlmsteer.models.backbone import Backbone, known_ids
 from dlmsteer.options.presets import MASKED, FamilyPresets
 
@@ -58,7 +58,7 @@ class CausalLM(Backbone):
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        listed, vocabulary = self.module.generation_config.eos_token_id, self.vocabulary
+        listed, vocabulary = self.stored.generation_config.eos_token_id, self.vocabulary
         return known_ids(listed, vocabulary.tokenizer.eos_token_id, vocabulary.end_of_turn.token)
 
     @cached_property
@@ -72,4 +72,4 @@ class CausalLM(Backbone):
         return ([] if chat else self.vocabulary.frame[0]), []
 
     def _can_pack(self) -> bool:
-        return self.module.config.model_type in (*CACHED_TYPES, *_WITH_VISION) and super()._can_pack()
+        return self.stored.config.model_type in (*CACHED_TYPES, *_WITH_VISION) and super()._can_pack()

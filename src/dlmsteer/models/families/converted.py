@@ -36,7 +36,7 @@ class Converted(DiffusionDecoder):
 
     @cached_property
     def block(self) -> int | None:  # type: ignore[override]
-        return self.module.config.block_size or None
+        return self.stored.config.block_size or None
 
     @cached_property
     def mask_id(self) -> int:

@@ -52,4 +52,4 @@ class DiffusionDecoder(Backbone):
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        return known_ids(self.module.config.eos_token_id, *map(self.vocabulary.ids.get, _ENDINGS))
+        return known_ids(self.stored.config.eos_token_id, *map(self.vocabulary.ids.get, _ENDINGS))

@@ -30,7 +30,7 @@ class DiffusionGemma(Backbone):
 
     @cached_property
     def block(self) -> int:  # type: ignore[override]
-        return self.module.config.canvas_length
+        return self.stored.config.canvas_length
 
     @property
     def presets(self) -> FamilyPresets:
@@ -43,11 +43,10 @@ class DiffusionGemma(Backbone):
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        listed, vocabulary = self.module.generation_config.eos_token_id, self.vocabulary
+        listed, vocabulary = self.stored.generation_config.eos_token_id, self.vocabulary
         return known_ids(listed, vocabulary.tokenizer.eos_token_id, vocabulary.end_of_turn.token)
 
-    @cached_property
-    def layers(self) -> torch.nn.ModuleList:
+    def _layers_of(self, model: Any) -> torch.nn.ModuleList:
         """Its encoder and decoder share their weights."""
         return torch.nn.ModuleList()
 
@@ -77,5 +76,5 @@ class DiffusionGemma(Backbone):
     def _can_pack(self) -> bool:
         return False
 
-    def _packed_with(self, packers: Packers) -> Backbone:
+    def _packed_with(self, source: Any, packers: Packers) -> Backbone:
         return self

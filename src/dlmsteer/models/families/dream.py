@@ -33,5 +33,5 @@ class Dream(DiffusionDecoder):
 
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
         """It was trained with the tokenizer's start token. The config names another."""
-        start = self.vocabulary.ids.get("<|beginoftext|>", self.module.config.bos_token_id)
+        start = self.vocabulary.ids.get("<|beginoftext|>", self.stored.config.bos_token_id)
         return ([] if chat else [start]), []

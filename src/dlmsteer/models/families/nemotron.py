@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels.packing import Pattern, Query
+from dlmsteer.kernels.queries import Pattern, Query
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.families.decoder import DiffusionDecoder
 from dlmsteer.options.presets import MASKED, FamilyPresets
@@ -48,7 +48,7 @@ class Nemotron(DiffusionDecoder):
 
     @cached_property
     def block(self) -> int:  # type: ignore[override]
-        return self.module.config.block_size
+        return self.stored.config.block_size
 
     @cached_property
     def patterns(self) -> list[Pattern]:
