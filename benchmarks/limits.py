@@ -7,7 +7,8 @@ from unittest.mock import patch
 
 import torch
 
-from dlmsteer.kernels import linear
+from dlmsteer.kernels import int8
+from dlmsteer.kernels.cpu import cpu_has
 
 
 @dataclass
@@ -29,7 +30,8 @@ def least_seconds(work, times=10):
 
 def peak_operations():
     """Return the best rate of a large int8 product, from the kernel alone."""
-    product = linear.int8_kernel()(torch.ones(2048, 2048, dtype=torch.int8), torch.ones(2048))
+    kernel = int8.in_place if cpu_has("vnni") else int8.laid_out
+    product = kernel(torch.ones(2048, 2048, dtype=torch.int8), torch.ones(2048))
     inputs = torch.zeros(2048, 2048)
     return 2 * 2048**3 / least_seconds(lambda: product(inputs))
 
@@ -45,7 +47,7 @@ def counting(backbone):
     """Yield the demand of the passes of `backbone.int8`, as they are made."""
     demand, predict = Demand(), backbone.int8.predict
     blocks = sum(each.numel() for each in backbone.layers.parameters())
-    projection = backbone.module.get_output_embeddings().weight.numel()
+    projection = backbone.stored.get_output_embeddings().weight.numel()
 
     def counted(queries):
         demand.operations += 2 * sum(blocks * len(each.computed) + projection * len(each.predicted) for each in queries)

@@ -115,15 +115,6 @@ def test_a_wide_layer_keeps_its_outputs_in_order():
     torch.testing.assert_close(linear.PackedLinear(stock, linear.exact)(inputs), stock(inputs))
 
 
-def test_int8_does_not_overflow_on_the_largest_values():
-    spike = torch.eye(64)[:1]  # once rotated, all of its values are equal
-    assert linear.int8(spike.expand(8, -1))(spike.expand(3, -1)).flatten().tolist() == pytest.approx([1] * 24, rel=0.01)
-
-
-def test_int8_of_nothing_is_nothing():
-    assert not linear.int8(torch.randn(8, 64))(torch.zeros(2, 64)).any()
-
-
 @pytest.mark.parametrize(
     ("dtype", "options", "rounds"),
     [
@@ -143,13 +134,6 @@ def test_float32_is_rounded_only_when_the_dtype_was_left_open():
     weights, one = torch.full((8, 32), 1 + 2**-15), torch.eye(32)[:1]
     assert linear.exact(weights)(one).tolist() == [[1 + 2**-15] * 8]
     assert linear.half(weights)(one).tolist() == [[1.0] * 8]
-
-
-@pytest.mark.parametrize("kernel", [linear._onednn_int8, linear._fbgemm_int8])
-def test_each_of_torchs_private_int8_kernels_multiplies_exactly(kernel):
-    weights, inputs = torch.randint(-64, 65, (8, 32)), torch.randint(-127, 128, (2, 3, 32))
-    found = kernel(weights.char(), torch.full((8,), 0.5))(inputs / 127)
-    assert torch.equal((found * 254).round(), (inputs @ weights.T).float())
 
 
 @pytest.mark.parametrize("kernel", [linear._onednn_float, linear._fbgemm_half])

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import dlmsteer
 from dlmsteer.engine.probe import Blanks, ProbeRow
 from dlmsteer.files.caching import cached, cached_arrays, entries
-from dlmsteer.kernels import linear
+from dlmsteer.kernels import int8, linear
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_compact
 from dlmsteer.rewriting import prompts
@@ -27,8 +27,8 @@ def start(checkpoint, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("dlmsteer.models.backbone._PACKED_WEIGHTS", (0, 1e9))
     monkeypatch.setattr(linear, "self_test", lambda: None)
-    convert, calls = linear._quantised, []
-    monkeypatch.setattr(linear, "_quantised", lambda *given, **named: calls.append(1) or convert(*given, **named))
+    convert, calls = int8._quantised, []
+    monkeypatch.setattr(int8, "_quantised", lambda *given, **named: calls.append(1) or convert(*given, **named))
 
     def start(as_helper=False):
         calls.clear()

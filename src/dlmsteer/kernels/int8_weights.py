@@ -9,12 +9,15 @@ import safetensors.torch
 
 from dlmsteer.digests import release_digest
 from dlmsteer.files.caching import cached_arrays
-from dlmsteer.kernels.linear import Packer, Quantised, cpu_has, int8
+from dlmsteer.kernels.cpu import cpu_has
+from dlmsteer.kernels.int8 import Quantised, int8
+from dlmsteer.kernels.linear import Packer
 
 
 @dataclass
 class Int8Weights:
     source: object = None  # JSON data that differs whenever the weights do. None: they are not cached
+    may_copy: bool = False  # whether there is room for them twice
     converted: int = 0  # how many matrices the cache did not have
 
     def __call__(self, name: str) -> Packer:
@@ -30,7 +33,7 @@ class Int8Weights:
                 return counted()
             return cached_arrays("weights", [self._key, name, next(numbers)], counted, safetensors.torch)
 
-        return partial(int8, store=store)
+        return partial(int8, store=store, may_copy=self.may_copy)
 
     @cached_property
     def _key(self) -> object:

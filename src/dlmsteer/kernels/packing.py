@@ -17,6 +17,9 @@ from dlmsteer.kernels.queries import Pattern, Query
 from dlmsteer.kernels.separate_rows import SeparateRows
 from dlmsteer.kernels.tensors import padded, upload
 
+# The kernel of torch's attention on a CPU. Unlike the public function, it gives the weight of its keys too.
+_CPU_FLASH = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
+
 
 class Packing:
     """The layout of one pass, worked out on the host, and the attention that follows it."""
@@ -152,15 +155,24 @@ def _attend_after(
     first_keys, first_values, keys, values = (each.float() for each in (*opening, keys, values))
     dtype = queries.dtype  # in half precision, scores would lose their differences or overflow
     queries = queries.float() * (scale or queries.shape[-1] ** -0.5)  # [lanes, heads, queries, head size]
-    lanes, heads, width, size = queries.shape
-    own = queries @ keys.mT
-    own = own if mask is None else own.masked_fill_(~mask[..., first_keys.shape[1] :], -torch.inf)
-    # The softmax over both parts is taken in place, since the opening's scores are many.
-    first = (queries.transpose(0, 1).reshape(heads, -1, size) @ first_keys.mT).view(heads, lanes, width, -1)
+    (lanes, heads, width, size), length = queries.shape, first_keys.shape[1]
+    own, own_weight = _attend_part(queries, keys, values, None if mask is None else mask[..., length:])
+    first_mask = None
     if is_windowed and mask is not None:
-        first.masked_fill_(~mask[..., : first_keys.shape[1]].transpose(0, 1), -torch.inf)
-    largest = torch.maximum(first.amax(dim=-1, keepdim=True).transpose(0, 1), own.amax(dim=-1, keepdim=True))
-    first, own = first.sub_(largest.transpose(0, 1)).exp_(), own.sub_(largest).exp_()
-    total = first.sum(dim=-1, keepdim=True).transpose(0, 1) + own.sum(dim=-1, keepdim=True)
-    from_opening = (first.view(heads, lanes * width, -1) @ first_values).view(heads, lanes, width, -1)
-    return (own @ values).add_(from_opening.transpose(0, 1)).div_(total).to(dtype)
+        first_mask = mask[:, 0, :, :length].expand(lanes, width, length).flatten(0, 1)
+    together = queries.transpose(0, 1).reshape(1, heads, lanes * width, size)
+    first, first_weight = (
+        each.reshape(heads, lanes, width, -1).transpose(0, 1)
+        for each in _attend_part(together, first_keys[None], first_values[None], first_mask)
+    )
+    return own.lerp_(first, (first_weight - own_weight[..., None]).sigmoid_()).to(dtype)
+
+
+def _attend_part(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the attention to some of the keys, and the logarithm of their weight, by which such parts are joined."""
+    penalties = None if mask is None else torch.where(mask, 0.0, torch.finfo(queries.dtype).min)
+    if _CPU_FLASH and queries.is_cpu and keys.shape == values.shape:
+        return _CPU_FLASH(queries, keys, values, attn_mask=penalties, scale=1.0)
+    scores = queries @ keys.mT
+    scores = scores if penalties is None else scores.add_(penalties)
+    return scores.softmax(dim=-1) @ values, scores.logsumexp(dim=-1)

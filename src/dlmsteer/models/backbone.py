@@ -12,6 +12,7 @@ from torch import Tensor
 from dlmsteer.files.caching import cached
 from dlmsteer.kernels import hooks, linear
 from dlmsteer.kernels.cache import CachePool, Page, Slot
+from dlmsteer.kernels.cpu import cpu_has
 from dlmsteer.kernels.int8_weights import Int8Weights
 from dlmsteer.kernels.packed_copy import Packers, packed_copy
 from dlmsteer.kernels.packing import Packing
@@ -37,6 +38,7 @@ _MOST_HELD, _PAGES = 2**17, 4
 _CHEAP_TOKENS = 6
 _OPENINGS = 4
 _PACKED_WEIGHTS = 2e7, 2.5e9  # a smaller model gains nothing, and a larger one's second copy may not fit in memory
+_COPIED_INT8_WEIGHTS = 1e9
 
 
 class Backbone(ABC):
@@ -223,7 +225,8 @@ class Backbone(ABC):
     @property
     def int8_weights(self) -> Int8Weights:
         is_cached = self.files and self.weights >= _PACKED_WEIGHTS[0]
-        return Int8Weights([self.digest, self.files, str(self.stored.dtype), self.can_cache] if is_cached else None)
+        source = [self.digest, self.files, str(self.stored.dtype), self.can_cache]
+        return Int8Weights(source if is_cached else None, may_copy=self.weights <= _COPIED_INT8_WEIGHTS)
 
     @cached_property
     def int8(self) -> "Backbone":
@@ -267,7 +270,7 @@ class Backbone(ABC):
             self.digest,
             torch.__version__,
             torch.backends.cpu.get_cpu_capability(),
-            linear.cpu_has("vnni"),
+            cpu_has("vnni"),
         ]
         return Slot.holding(torch.from_numpy(cached([*key, tokens], lambda: read().entries().numpy())))
 

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.kernels import linear
 from dlmsteer.kernels.packed_copy import shrink_to_int8
+from dlmsteer.memory import reuse_freed_memory
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.checkpoints import checkpoint_digest, weight_files
 from dlmsteer.models.families.causal import CausalLM
@@ -113,6 +114,8 @@ def load_backbone(
     if is_mapped and module.dtype != options["dtype"]:
         backbone.dtype = options["dtype"]
         backbone.convert = partial(family.load_module, name, config, local_files_only=True, **options)
+    if target.type == "cpu":
+        reuse_freed_memory()
     if compile:
         compile_feed_forward(backbone.layers)
     else:

@@ -1,0 +1,114 @@
+"""Matrix products in int8, on an x86 CPU. Each token and each output has a scale, so no row affects another.
+
+torchao's own CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from dlmsteer.kernels.cpu import cpu_has
+
+_LARGEST = 127
+_ROTATION = 64  # features that are rotated together
+_PART_ROWS = 64
+_FEW_TOKENS = range(2, 48)  # for which laid-out weights are up to twice as fast
+_PATIENCE = 32  # calls with few tokens, before the weights are laid out
+_ZERO = torch.zeros(())
+
+Product = Callable[[Tensor], Tensor]
+Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
+Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
+
+
+def int8(*weights: Tensor, store: Store = operator.call, may_copy: bool = False) -> Product:
+    """Return the product for float32 inputs. `may_copy` says that there is room for the int8 weights twice."""
+    rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
+    quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
+    kernel = (_adaptive if may_copy else in_place) if cpu_has("vnni") else laid_out
+    multiply = kernel(quantised["numbers"], quantised["scales"] / _LARGEST)
+
+    def product(inputs: Tensor) -> Tensor:
+        rotated = _rotated(inputs, rotation)
+        largest = rotated.abs().amax(-1, True)  # where this is 0, so is the result
+        whole = torch.addcdiv(_ZERO, rotated, largest, value=_LARGEST, out=rotated).round_()
+        return multiply(whole).mul_(largest)
+
+    return product
+
+
+# The kernels take whole numbers in float32. Their sums are exact, so all give the same result to the last bit.
+
+
+def in_place(weights: Tensor, scales: Tensor) -> Product:
+    """Read the weights where they lie, which may be in a mapped file. It needs VNNI to be fast."""
+    columns, narrows = weights.T, weights.shape[0] < weights.shape[1]
+
+    def product(inputs: Tensor) -> Tensor:
+        rows = inputs.to(torch.int8).flatten(0, -2)
+        if narrows and rows.shape[0] > 1:  # oneDNN copies its second operand, which is slow for long rows
+            sums = torch._int_mm(weights, rows.T).T.contiguous()
+        else:
+            sums = torch._int_mm(rows, columns)
+        return sums.view(torch.float32).copy_(sums).mul_(scales).view(*inputs.shape[:-1], -1)
+
+    return product
+
+
+def laid_out(weights: Tensor, scales: Tensor) -> Product:
+    """Copy the weights into the order that FBGEMM reads, which takes seconds for a billion and cannot be stored."""
+    zeros = torch.zeros(len(weights), dtype=torch.long)
+    packed = torch.ops.quantized.linear_prepack(
+        torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
+    )
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32._op  # with no checks in Python
+    return lambda inputs: multiply(inputs, 1.0, 128, packed)
+
+
+def _adaptive(weights: Tensor, scales: Tensor) -> Product:
+    """Start at once, and lay the weights out only in a process that goes on to need it."""
+    usual, quick, calls = in_place(weights, scales), cache(lambda: laid_out(weights, scales)), 0
+    width = weights.shape[1]
+
+    def product(inputs: Tensor) -> Tensor:
+        nonlocal calls
+        if inputs.numel() // width not in _FEW_TOKENS:
+            return usual(inputs)
+        calls += 1
+        return (quick() if calls > _PATIENCE else usual)(inputs)
+
+    return product
+
+
+def _quantised(weights: Sequence[Tensor], rotation: Tensor, *, adds_pairs: bool) -> Quantised:
+    """Without VNNI, a kernel adds each two neighbours' products in 16 bits. So their sum too must fit in int8.
+
+    Large temporaries would leave holes in the heap, so this goes by parts.
+    """
+    parts = [part for weight in weights for part in weight.split(_PART_ROWS)]
+    sizes = list(map(len, parts))
+    numbers, scales = torch.empty(sum(sizes), parts[0].shape[1], dtype=torch.int8), torch.empty(sum(sizes), 1)
+    for part, own_numbers, own_scales in zip(parts, numbers.split(sizes), scales.split(sizes), strict=True):
+        rotated = _rotated(part.float(), rotation)
+        bounded = torch.cat([rotated, rotated[:, :-1:2] + rotated[:, 1::2]], dim=1) if adds_pairs else rotated
+        own_scales[:] = bounded.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20) / _LARGEST
+        own_numbers[:] = rotated.div_(own_scales).round_()
+    return {"numbers": numbers, "scales": scales[:, 0]}
+
+
+def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
+    """Spread outliers over their neighbours, as QuaRot does. With both sides rotated alike, products are unchanged."""
+    return rows.reshape(-1, rotation.shape[0]).mm(rotation).view_as(rows)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    """Sylvester's orthogonal matrix, for a power of two. At 64 its entries are exactly ±1/8, so no product rounds."""
+    signs = torch.ones(1, 1)
+    while len(signs) < size:
+        signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
+    return signs / math.sqrt(size)

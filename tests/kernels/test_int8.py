@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from dlmsteer.kernels import int8
+from dlmsteer.kernels.cpu import cpu_has
+
+pytestmark = [
+    pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="this CPU has no AVX2"),
+    pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor"),
+]
+
+
+@pytest.fixture(params=[False, True], ids=["AVX2", "VNNI"])
+def either_cpu(request, monkeypatch):
+    if request.param and not cpu_has("vnni"):
+        pytest.skip("this CPU has no VNNI")
+    monkeypatch.setattr(int8, "cpu_has", lambda feature: request.param)
+
+
+def test_it_does_not_overflow_on_the_largest_values(either_cpu):
+    spike = torch.eye(64)[:1]  # once rotated, all of its values are equal
+    assert int8.int8(spike.expand(8, -1))(spike.expand(3, -1)).flatten().tolist() == pytest.approx([1] * 24, rel=0.01)
+
+
+def test_a_product_of_nothing_is_nothing(either_cpu):
+    assert not int8.int8(torch.randn(8, 64))(torch.zeros(2, 64)).any()
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 70])
+@pytest.mark.parametrize("kernel", [int8.in_place, int8.laid_out])
+@pytest.mark.parametrize("outputs", [40, 300])
+def test_each_kernel_sums_exactly(kernel, tokens, outputs):
+    weights, inputs = torch.randint(-64, 65, (outputs, 256)), torch.randint(-127, 128, (1, tokens, 256))
+    scales = torch.rand(outputs)
+    assert torch.equal(kernel(weights.char(), scales)(inputs.float()), (inputs @ weights.T).float() * scales)
+
+
+@pytest.mark.skipif(not cpu_has("vnni"), reason="without VNNI, weights are always laid out")
+@pytest.mark.parametrize(("may_copy", "tokens", "copies"), [(True, 4, 1), (True, 100, 0), (False, 4, 0)])
+def test_weights_are_laid_out_only_once_it_pays_and_no_bit_changes(monkeypatch, may_copy, tokens, copies):
+    lay_out, made = int8.laid_out, []
+    monkeypatch.setattr(int8, "laid_out", lambda *given: made.append(1) or lay_out(*given))
+    product, inputs = int8.int8(torch.randn(40, 128), may_copy=may_copy), torch.randn(tokens, 128)
+    first = product(inputs)
+    assert not made
+    assert all(torch.equal(product(inputs), first) for _ in range(100))
+    assert len(made) == copies
