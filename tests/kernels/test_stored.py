@@ -13,6 +13,7 @@ import dlmsteer
 from dlmsteer.engine.probe import Blanks, ProbeRow
 from dlmsteer.files.caching import cached, cached_arrays, entries
 from dlmsteer.kernels import int8, linear
+from dlmsteer.models import checkpoints
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_compact
 from dlmsteer.rewriting import prompts
@@ -65,6 +66,17 @@ def test_an_edit_that_the_digest_misses_is_not_served_from_the_cache(start, monk
     weights["model.layers.0.mlp.down_proj.weight"][0] += 1
     save_file(weights, path, {"format": "pt"})
     assert start()[0] != before
+
+
+def test_a_large_checkpoint_is_sampled_once_and_again_when_it_changes(start, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_READ_WHOLE", 0)
+    sample, calls = checkpoints.sampled_digest, []
+    monkeypatch.setattr(checkpoints, "sampled_digest", lambda paths: calls.append(1) or sample(paths))
+    first, second = (checkpoints.checkpoint_digest(str(start.folder)) for _ in range(2))
+    assert (second, len(calls)) == (first, 1)
+    path = start.folder / "model.safetensors"
+    save_file({name: each + 1 for name, each in load_file(path).items()}, path, {"format": "pt"})
+    assert checkpoints.checkpoint_digest(str(start.folder)) != first
 
 
 def test_other_kernels_do_not_read_these_weights(start, monkeypatch):

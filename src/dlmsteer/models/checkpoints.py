@@ -1,12 +1,14 @@
 """Telling one checkpoint from another, by its files."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import numpy as np
 import transformers
 from safetensors import safe_open
 
 from dlmsteer.digests import bytes_digest, digest, file_digest
+from dlmsteer.files.caching import cached
 
 _FILES = ("model*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
 _READ_WHOLE = 2**27  # bytes. To read all of a large model would take minutes
@@ -22,7 +24,13 @@ def checkpoint_digest(name: str) -> str:
     """Hash the weights, the config, the tokenizer and the chat template."""
     paths = sorted(path for pattern in _FILES for path in checkpoint_folder(name).glob(pattern))
     large = [path for path in paths if path.suffix == ".safetensors" and path.stat().st_size > _READ_WHOLE]
-    return digest([file_digest(path) for path in paths if path not in large], sampled_digest(large))
+    sampled = _remembered(weight_files(name), lambda: sampled_digest(large)) if large else sampled_digest([])
+    return digest([file_digest(path) for path in paths if path not in large], sampled)
+
+
+def _remembered(files: object, compute: Callable[[], str]) -> str:
+    """Samples lie all through the files, so to take them is seconds of a start."""
+    return cached(["sampled digest", files], lambda: np.frombuffer(compute().encode(), np.uint8)).tobytes().decode()
 
 
 def weight_files(name: str) -> list[tuple[str, int, int]]:
