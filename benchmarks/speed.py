@@ -19,6 +19,7 @@ MEETINGS = ["the council met on Monday", "the board gathered", "residents came t
 ENDINGS = ["to decide about the old bridge, and the mayor said that", "on the plan for a new hotel by the lake, which"]
 PROMPTS = [f"{opening} {meeting} {ending}" for opening in OPENINGS for meeting in MEETINGS for ending in ENDINGS]
 BIAS_ALONE = {"instruct": False, "pace": 0.9}  # the plain loop reads no preface either
+WARM_UP = 160  # tokens, after which int8 weights have been laid out
 OFF = {"cache": False, "refresh": 0, "threshold": 0, "int8": False}
 
 
@@ -76,8 +77,8 @@ def main():
     options = parser.parse_args()
     model = dlmsteer.load(options.model, device="cpu")
     print(f"{torch.get_num_threads()} threads, bfloat16: {cpu_has_bfloat16()}, int8: {cpu_can_pack()}")
-    for int8 in (False, True):  # warm up
-        seconds(model, PROMPTS[0], 4, int8=int8)
+    seconds(model, PROMPTS[0], 4, int8=False)
+    seconds(model, PROMPTS[0], WARM_UP)
     if options.memory:
         memory(model)
     steering = dlmsteer.load_attribute("sentiment", model)["positive"]

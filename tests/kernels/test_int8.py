@@ -43,5 +43,5 @@ def test_weights_are_laid_out_only_once_it_pays_and_no_bit_changes(monkeypatch, 
     product, inputs = int8.int8(torch.randn(40, 128), may_copy=may_copy), torch.randn(tokens, 128)
     first = product(inputs)
     assert not made
-    assert all(torch.equal(product(inputs), first) for _ in range(100))
+    assert all(torch.equal(product(inputs), first) for _ in range(200))
     assert len(made) == copies

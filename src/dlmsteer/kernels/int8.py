@@ -13,12 +13,11 @@ from torch import Tensor
 
 from dlmsteer.kernels.cpu import cpu_has
 
-_LARGEST = 127
+_LARGEST = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
 _ROTATION = 64  # features that are rotated together
 _PART_ROWS = 64
 _FEW_TOKENS = range(2, 48)  # for which laid-out weights are up to twice as fast
-_PATIENCE = 32  # calls with few tokens, before the weights are laid out
-_ZERO = torch.zeros(())
+_PATIENCE = 128  # such calls lose about as much time as it takes to lay the weights out
 
 Product = Callable[[Tensor], Tensor]
 Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
@@ -30,13 +29,12 @@ def int8(*weights: Tensor, store: Store = operator.call, may_copy: bool = False)
     rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
     quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
     kernel = (_adaptive if may_copy else in_place) if cpu_has("vnni") else laid_out
-    multiply = kernel(quantised["numbers"], quantised["scales"] / _LARGEST)
+    multiply = kernel(quantised["numbers"], quantised["scales"])
 
     def product(inputs: Tensor) -> Tensor:
         rotated = _rotated(inputs, rotation)
-        largest = rotated.abs().amax(-1, True)  # where this is 0, so is the result
-        whole = torch.addcdiv(_ZERO, rotated, largest, value=_LARGEST, out=rotated).round_()
-        return multiply(whole).mul_(largest)
+        steps = rotated.abs().amax(-1, True).div_(_LARGEST)  # where this is 0, so is the result
+        return multiply(rotated.div_(steps).round_()).mul_(steps)
 
     return product
 
