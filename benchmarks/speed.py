@@ -20,7 +20,7 @@ ENDINGS = ["to decide about the old bridge, and the mayor said that", "on the pl
 PROMPTS = [f"{opening} {meeting} {ending}" for opening in OPENINGS for meeting in MEETINGS for ending in ENDINGS]
 BIAS_ALONE = {"instruct": False, "pace": 0.9}  # the plain loop reads no preface either
 WARM_UP = 160  # tokens, after which int8 weights have been laid out
-OFF = {"cache": False, "refresh": 0, "threshold": 0, "int8": False}
+OFF = {"cache": False, "refresh": 0, "int8": False}
 
 
 def seconds(model, prompts, length=LENGTH, **settings):
@@ -36,7 +36,6 @@ def techniques(model, released, plain):
         "packed weights": {},
         "+ cache": {"cache": True},
         "+ refresh": {"refresh": fast["refresh"]},
-        "+ threshold": {"threshold": fast["threshold"]},
         "+ int8 = fast": {"int8": True},
     }
     settings, before = OFF.copy(), None

@@ -18,7 +18,7 @@ from dlmsteer.options.presets import APPROXIMATE, INSTRUCT_DIFFUSION, MASKED, Fa
 _WRITING = {"max_new_tokens": 32, "block_size": 4, "lookahead": 3, "top_k": 40, "temperature": 0.85, "cache": True}
 _PRESETS = FamilyPresets(
     default={**MASKED, **_WRITING},
-    fast=APPROXIMATE,
+    fast={**APPROXIMATE, "threshold": 0.0},  # they are too seldom sure to repay the test
     generating={"instruct": True, "pace": None},  # shown what kind of text it continues, it needs few cues
     generates_in_int8=True,
     searching={},
