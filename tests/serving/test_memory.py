@@ -33,10 +33,23 @@ except SystemExit:
     ctypes.CDLL(None).malloc_stats()
 """
 
+STEPS = """
+import dlmsteer, resource, sys, torch
 
-def run(program):
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    [torch.ones(2**22) for _ in range(8)]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+dlmsteer.load(sys.argv[1], device="cpu")
+print(*(faults() for _ in range(6)))
+"""
+
+
+def run(program, *arguments):
     env = {name: value for name, value in os.environ.items() if not name.endswith(("CACHE_CAPACITY", "ARENA_MAX"))}
-    return subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True, check=True)
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
 
 
 @pytest.mark.skipif(not cpu_can_pack(), reason="oneDNN is not in use")
@@ -47,3 +60,9 @@ def test_ever_new_shapes_take_no_more_memory():
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Other allocators have no such arenas")
 def test_a_servers_threads_share_one_heap():
     assert run(THREADS).stderr.count("Arena ") == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is tuned")
+def test_a_step_reuses_the_memory_of_the_last(checkpoint):
+    first, *_, last = map(int, run(STEPS, checkpoint()).stdout.split())
+    assert last < first / 4

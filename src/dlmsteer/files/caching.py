@@ -20,7 +20,7 @@ A = TypeVar("A")
 
 KINDS = {
     "weights": "Models' weights in int8.",
-    "derived": "Tables that are derived from tokenizers, checkpoints' digests, and helper models' reading of their instructions.",
+    "derived": "Tables from tokenizers, checkpoints' digests, and helper models' reading of their instructions.",
     "checks": "The verdicts of `dlmsteer check`.",
 }
 _MOST_BYTES = {"weights": 12e9, "derived": 2e9}

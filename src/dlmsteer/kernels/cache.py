@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_PAGE_TOKENS = 2048
+_PAGE_TOKENS = 4096
 _SMALLEST_SLOT = 64
 
 

@@ -44,15 +44,15 @@ def int8(*weights: Tensor, store: Store = operator.call, may_copy: bool = False)
 
 def in_place(weights: Tensor, scales: Tensor) -> Product:
     """Read the weights where they lie, which may be in a mapped file. It needs VNNI to be fast."""
-    columns, narrows = weights.T, weights.shape[0] < weights.shape[1]
+    columns, (outputs, width) = weights.T, weights.shape
 
     def product(inputs: Tensor) -> Tensor:
         rows = inputs.to(torch.int8).flatten(0, -2)
-        if narrows and rows.shape[0] > 1:  # oneDNN copies its second operand, which is slow for long rows
+        if outputs < width and rows.shape[0] > 1:  # oneDNN copies its second operand, which is slow for long rows
             sums = torch._int_mm(weights, rows.T).T.contiguous()
         else:
             sums = torch._int_mm(rows, columns)
-        return sums.view(torch.float32).copy_(sums).mul_(scales).view(*inputs.shape[:-1], -1)
+        return sums.view(torch.float32).copy_(sums).mul_(scales).view(*inputs.shape[:-1], outputs)
 
     return product
 

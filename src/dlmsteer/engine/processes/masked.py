@@ -188,16 +188,23 @@ class _Proposal:
 
         rows[0].restrict(rows, logits)
         self._logits, self._steered = logits, controls.reshape(view, logits)  # [places, vocab]
-        merit = certainty(self._steered, config.order, self._keys)
-        if config.eos_last:
-            stops = upload(torch.tensor(sorted(backbone.stop_ids), dtype=torch.long), device)
-            merit = merit.masked_fill((self._steered.argmax(dim=1, keepdim=True) == stops).any(dim=1), _LAST)
-        best = self._best(merit)
-        self._chosen = controls.rescore(view.at(best), self._steered[best])
-        tokens = draw(self._chosen, self._config, self._keys[best])
-        self.wanted = [best, tokens, log_probs(self._chosen, tokens), log_probs(logits[best], tokens)]
-        if config.threshold:
+        if len(self._places) == len(rows) and all(row.quotas[0] for row in rows):  # there is nothing to rank
+            merit, best, steered, plain = None, torch.arange(len(rows), device=device), self._steered, logits
+        else:
+            best = self._best(merit := self._merit())
+            steered, plain = self._steered[best], logits[best]
+        self._chosen = controls.rescore(view.at(best), steered)
+        tokens = draw(self._chosen, config, self._keys[best])
+        self.wanted = [best, tokens, log_probs(self._chosen, tokens), log_probs(plain, tokens)]
+        if config.threshold and merit is not None:
             self.wanted += self._sure(merit)
+
+    def _merit(self) -> Tensor:
+        merit = certainty(self._steered, self._config.order, self._keys)
+        if not self._config.eos_last:
+            return merit
+        stops = upload(torch.tensor(sorted(self._rows[0].backbone.stop_ids), dtype=torch.long), merit.device)
+        return merit.masked_fill((self._steered.argmax(dim=1, keepdim=True) == stops).any(dim=1), _LAST)
 
     def _best(self, merit: Tensor) -> Tensor:
         """Return each row's best places, as many as its quota. Ties go to the left, and NaN comes first."""
