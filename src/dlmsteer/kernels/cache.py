@@ -5,6 +5,7 @@ The rows of a page may all begin alike. That opening's entries then lie elsewher
 """
 
 import math
+import mmap
 import threading
 import weakref
 from itertools import chain
@@ -60,8 +61,13 @@ class Page:
             return index
 
     def _storage(self, like: Tensor) -> Tensor:
-        """Free slots stay untouched, and so take no memory on a CPU."""
-        storage = like.new_empty(self.size, like.shape[1], self.capacity, like.shape[2])
+        """Free slots stay untouched. On a CPU they take no memory, as long as they are not cut from the used heap."""
+        shape = self.size, like.shape[1], self.capacity, like.shape[2]
+        if like.is_cpu:
+            memory = mmap.mmap(-1, math.prod(shape) * like.itemsize, access=mmap.ACCESS_COPY)
+            storage = torch.frombuffer(memory, dtype=like.dtype).view(shape)
+        else:
+            storage = like.new_empty(shape)
         for index in set(range(self.size)) - self.free:
             storage[index].zero_()
         return storage
