@@ -124,9 +124,11 @@ def test_a_wide_layer_keeps_its_outputs_in_order():
         ("auto", {"preset": "paper"}, False),
     ],
 )
-def test_a_masked_lm_generates_in_int8_unless_told_otherwise(load, dtype, options, rounds):
+@pytest.mark.parametrize("task", ["generate", "rewrite"])
+def test_a_masked_lm_writes_in_int8_unless_told_otherwise(load, dtype, options, rounds, task):
     model = load("modernbert", dtype)
-    model.generate("I", max_new_tokens=2, **options)
+    helpers = {"drafter": "none", "reader": "none", "verifier": "none", "steer": "sentiment=positive"}
+    getattr(model, task)("It is bad.", **options, **({"max_new_tokens": 2} if task == "generate" else helpers))
     assert ("int8" in vars(model._backbone)) == rounds
 
 

@@ -43,8 +43,8 @@ class Generation(Task):
     ) -> None:
         self._search = SearchScores(runner.backbone, helpers, options)
         family, system, chat, stop = runner.backbone.presets, options.system, options.chat, options.stop
-        rounding = {"int8": True} if family.generates_in_int8 and runner.backbone.may_round else {}
-        super().__init__(runner, options, defaults or {**family.generating, **rounding, **self._search.defaults})
+        own = {**family.generating, **runner.backbone.rounding, **self._search.defaults}
+        super().__init__(runner, options, defaults or own)
         if (chat or system is not None) and not self.vocabulary.has_chat_template:
             raise InputError(
                 f"{self.vocabulary.name} has no chat template, so it only continues text. "

@@ -24,7 +24,7 @@ from dlmsteer.kernels.tensors import padded, upload
 from dlmsteer.models.batching import by_length
 from dlmsteer.models.hardware import free_memory, unplanned_attention
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.presets import FamilyPresets
+from dlmsteer.options.presets import FamilyPresets, Values
 from dlmsteer.options.settings import Config
 
 _PADDED_TOKENS = 4096
@@ -240,9 +240,10 @@ class Backbone(ABC):
         return self._packed_with(self.module, lambda _: packer) if packer and least <= self.weights <= most else self
 
     @property
-    def may_round(self) -> bool:
-        """Whether its precision was left to us, and it is large enough to gain by int8."""
-        return self.packer is linear.half and self.weights >= _PACKED_WEIGHTS[0]
+    def rounding(self) -> Values:
+        """int8 as a default, if its family takes that, its precision was left to us, and it is large enough to gain."""
+        rounds = self.presets.defaults_to_int8 and self.packer is linear.half and self.weights >= _PACKED_WEIGHTS[0]
+        return {"int8": True} if rounds else {}
 
     def _packed_with(self, source: Any, packers: Packers) -> "Backbone":
         if self.is_packed or (module := packed_copy(source, packers, fuse=self.can_cache)) is source:

@@ -30,7 +30,7 @@ class FamilyPresets:
     default: Values
     fast: Values = field(default_factory=dict)
     generating: Values = field(default_factory=dict)  # for `generate`
-    generates_in_int8: bool = False  # on a CPU, unless a dtype is given
+    defaults_to_int8: bool = False  # in `generate` and `rewrite` on a CPU, unless a dtype is given
     searching: Values | None = None  # under search. None: it may not write prose, which is all that a critic knows
     simplex: Values | None = None  # what it changes in `SIMPLEX`. None: it cannot run as a simplex denoiser
     finishes_sentence: bool = True  # whether a text with no given length runs on to the end of its sentence

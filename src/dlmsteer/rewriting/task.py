@@ -50,7 +50,7 @@ class Rewriting(Task):
     name = "rewrite"
 
     def __init__(self, runner: Runner, options: RewriteOptions, helpers: Helpers) -> None:
-        super().__init__(runner, options, REWRITING)
+        super().__init__(runner, options, {**REWRITING, **runner.backbone.rounding})
         drafts_itself = self.vocabulary.has_chat_template and options.drafter is None
         if not drafts_itself or options.mode == "edit":
             options.refuse(LENGTH_SETTINGS, "A rewrite takes its length from its source")

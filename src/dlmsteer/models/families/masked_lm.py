@@ -20,7 +20,7 @@ _PRESETS = FamilyPresets(
     default={**MASKED, **_WRITING},
     fast={**APPROXIMATE, "threshold": 0.0},  # they are too seldom sure to repay the test
     generating={"instruct": True, "pace": None},  # shown what kind of text it continues, it needs few cues
-    generates_in_int8=True,
+    defaults_to_int8=True,
     searching={},
     simplex={"steps": None, "block_size": 1, "lookahead": 3, "time_start": 0.4, "time_end": 0.2},
 )
