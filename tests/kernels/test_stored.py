@@ -1,9 +1,11 @@
 """What is kept on disk to make a later start quicker."""
 
+import gc
 import shutil
 import subprocess
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -51,11 +53,41 @@ def test_weights_are_converted_once(start, as_helper):
 def test_a_run_in_int8_never_converts_the_checkpoint(start, monkeypatch):
     monkeypatch.setattr("dlmsteer.models.loading.pick_dtype", lambda *_: torch.bfloat16)
     model = dlmsteer.load(start.folder, device="cpu", lazy=True)
-    convert, conversions = model._backbone.convert, []
-    model._backbone.convert = lambda: conversions.append(1) or convert()
-    assert (model.generate("I", preset="fast", max_new_tokens=3)[0].error, conversions) == (None, [])
-    assert (model.generate("I", preset="paper", max_new_tokens=3)[0].error, conversions) == (None, [1])
+    reload, dtypes = model._backbone.reload, []
+    model._backbone.reload = lambda dtype: dtypes.append(dtype) or reload(dtype)
+    assert (model.generate("I", preset="fast", max_new_tokens=3)[0].error, {*dtypes}) == (None, {torch.float32})
+    assert (model.generate("I", preset="paper", max_new_tokens=3)[0].error, dtypes[-1]) == (None, torch.bfloat16)
     assert (model._backbone.stored.dtype, model._backbone.module.dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True], ids=["deleted", "replaced"])
+@pytest.mark.parametrize("in_int8", [False, True], ids=["stock", "int8"])
+def test_a_loaded_model_keeps_its_weights_whatever_becomes_of_its_folder(
+    start, checkpoint, monkeypatch, is_replaced, in_int8
+):
+    monkeypatch.setattr("dlmsteer.models.loading.pick_dtype", lambda *_: torch.bfloat16)
+    backbones = [dlmsteer.load(folder, device="cpu")._backbone for folder in (start.folder, checkpoint("chat"))]
+    shutil.rmtree(start.folder)
+    if is_replaced:
+        path = shutil.copytree(checkpoint("chat"), start.folder) / "model.safetensors"
+        save_file({name: -each for name, each in load_file(path).items()}, path, {"format": "pt"})
+    bereft, intact = ((each.int8 if in_int8 else each).predict(QUERIES) for each in backbones)
+    assert torch.equal(bereft, intact)
+
+
+def test_a_first_conversion_reads_a_mapping_that_it_then_lets_go(start):
+    def reopenings():
+        backbone, opened = dlmsteer.load(start.folder, device="cpu")._backbone, []
+        reload = backbone.reload
+        backbone.reload = lambda dtype: opened.append(reload(dtype)) or opened[-1]
+        assert backbone.int8.is_packed
+        weights = [weakref.ref(weight) for module in opened for weight in module.parameters()]
+        opened.clear()
+        gc.collect()
+        return weights, any(each() is not None for each in weights)
+
+    (cold, is_kept), (warm, _) = reopenings(), reopenings()
+    assert (bool(cold), is_kept, warm) == (True, False, [])
 
 
 def test_an_edit_that_the_digest_misses_is_not_served_from_the_cache(start, monkeypatch):

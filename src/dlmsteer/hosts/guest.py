@@ -25,7 +25,8 @@ class Guest(Backbone):
     def __init__(
         self, module: Any, vocabulary: Vocabulary, width: int, device: torch.device, stop_ids: frozenset[int]
     ) -> None:
-        self.stored, self.convert, self.vocabulary, self.can_cache = module, None, vocabulary, False
+        self.module = self.stored = module
+        self.vocabulary, self.can_cache = vocabulary, False
         self.dtype = module.dtype if module else torch.float32
         self.shape = module and module.config.get_text_config()
         self._width, self._device, self._stop_ids = width, device, stop_ids

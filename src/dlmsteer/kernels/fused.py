@@ -39,7 +39,9 @@ class FusedLayer(Module):
         super().__init__()
         parts = _READERS[type(stock).__name__](stock)
         self.attention_type = getattr(stock, "attention_type", None)  # the trunk picks a layer's mask by this
-        self.attention_norm, self.mlp_norm, self.activation = parts.attention_norm, parts.mlp_norm, parts.activation
+        # A norm that was not copied would keep all of its checkpoint mapped.
+        self.attention_norm, self.mlp_norm = deepcopy(parts.attention_norm), deepcopy(parts.mlp_norm)
+        self.activation = parts.activation
         self.queries_keys_values = joined(pack, *parts.queries_keys_values)
         self.attention_output = joined(pack, parts.attention_output)
         self.gate_up, self.down = joined(pack, *parts.gate_up), joined(pack, parts.down)

@@ -17,9 +17,10 @@ _STAGES = 4
 _MOST_THREADS = 8
 
 Packers = Callable[[str], Packer]  # by the name of the part to pack
+Reopen = Callable[[], Any]  # maps the module's checkpoint anew
 
 
-def packed_copy(module: Any, packers: Packers, *, fuse: bool = False) -> Any:
+def packed_copy(module: Any, packers: Packers, *, fuse: bool = False, reopen: Reopen | None = None) -> Any:
     """Return a copy that shares all weights but the packed ones, or `module` itself if it is not on an x86 CPU.
 
     `fuse` replaces whole blocks where it can. Those take their attention from `hooks`. Beside int8 weights, the rest
@@ -28,23 +29,32 @@ def packed_copy(module: Any, packers: Packers, *, fuse: bool = False) -> Any:
     on_cpu = all(each.is_cpu for each in module.parameters())
     if not (on_cpu and cpu_can_pack()) or getattr(module, "is_quantized", False):
         return module
-    shared = {id(each): torch.nn.Parameter(each, requires_grad=False) for each in module.parameters()}
-    packed = copy.deepcopy(module, {**shared, **{id(each): each for each in module.buffers()}})
-    _replace(packed, packed, _packable(packed, fuse), packers)
-    return packed.float() if isinstance(packers, Int8Weights) else packed
+    packed = shallow_copy(module)
+    if isinstance(packers, Int8Weights):
+        shrink_to_int8(packed, reopen or (lambda: module), packers, fuse=fuse)
+    else:
+        _replace(packed, packed, _packable(packed, fuse), packers)
+    return packed
 
 
-def shrink_to_int8(module: Any, reopen: Callable[[], Any], weights: Int8Weights, *, fuse: bool) -> None:
+def shallow_copy(module: Any, dtype: torch.dtype | None = None) -> Any:
+    """Return a copy that shares the buffers, and the weights too unless they must be converted to `dtype`."""
+    weights = {id(each): torch.nn.Parameter(each.to(dtype), requires_grad=False) for each in module.parameters()}
+    return copy.deepcopy(module, {**weights, **{id(each): each for each in module.buffers()}})
+
+
+def shrink_to_int8(module: Any, reopen: Reopen, weights: Int8Weights, *, fuse: bool) -> None:
     """Make the module int8 in place, computing the rest in float32.
 
     What has been read of a mapped file stays in memory until all of it is let go. So once weights have been read, the
     next part comes from a copy that `reopen` maps anew.
     """
     names, source, converted = _packable(module, fuse), module, 0
-    for stage in range(_STAGES):
+    first, rest = names[-1:], names[:-1]  # `module` stays mapped, so it gives only enough to show a cold cache
+    for stage in (first, *(rest[start::_STAGES] for start in range(_STAGES))):
         if weights.converted > converted:
             source, converted = reopen(), weights.converted
-        _replace(module, source, names[stage::_STAGES], weights)
+        _replace(module, source, stage, weights)
     module.float()
 
 

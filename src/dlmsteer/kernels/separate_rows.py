@@ -78,7 +78,7 @@ class SeparateRows:
         tokens, heads, size = queries.shape
         sharing, places = heads // key_heads, torch.arange(tokens * heads)
         runs, stacked, is_real, first = [], [], [], 0
-        for _, members in groupby(enumerate(self._rows), lambda each: _likeness(*each, pattern)):
+        for _, members in groupby(enumerate(self._rows), lambda each: _likeness(each[0], each[1], pattern)):
             rows = [row for _, row in members]
             count, (low, high) = len(rows[0].computed), _span(rows[0], pattern)
             padded = torch.arange(count * sharing + -(count * sharing) % _QUERY_STEP)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +14,7 @@ from dlmsteer.kernels import hooks, linear
 from dlmsteer.kernels.cache import CachePool, Page, Slot
 from dlmsteer.kernels.cpu import cpu_has
 from dlmsteer.kernels.int8_weights import Int8Weights
-from dlmsteer.kernels.packed_copy import Packers, packed_copy
+from dlmsteer.kernels.packed_copy import Packers, packed_copy, shallow_copy
 from dlmsteer.kernels.packing import Packing
 from dlmsteer.kernels.prefixes import Prefix, Prefixes
 from dlmsteer.kernels.pulling import pulling, with_references
@@ -53,12 +53,12 @@ class Backbone(ABC):
     stores_openings = False  # on disk. For a helper on a CPU, reading its instructions is most of a short call
     digest = ""  # of the checkpoint, as it was when it loaded
     files: object = None  # what its weights were read from
+    reload: Callable[[torch.dtype], Any] | None = None  # loads them again, or gives None if the files have changed
     paper_strength: ClassVar[float] = 0.5  # λ
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
         self.stored = module  # as it was loaded, which may not be in its `dtype`
         self.dtype: torch.dtype = module.dtype
-        self.convert: Callable[[], Any] | None = None  # loads it in its `dtype`, if `stored` is in another
         self.vocabulary = vocabulary
         self.shape = module.config.get_text_config()
         self.first_position, self.weights = 0, module.num_parameters()
@@ -80,7 +80,13 @@ class Backbone(ABC):
     @cached_property
     def module(self) -> Any:
         """The stock model. To convert it reads all of its weights, which a run in int8 has no need of."""
-        return self._prepared(self.convert()) if self.convert else self.stored
+        if self.is_packed or self.dtype == self.stored.dtype:
+            return self.stored
+        return self._prepared(self._copy_in(self.dtype))
+
+    def _copy_in(self, dtype: torch.dtype) -> Any:
+        """Read the files again where possible, since whatever is read of `stored` stays in memory."""
+        return (self.reload and self.reload(dtype)) or shallow_copy(self.stored, dtype)
 
     def _can_pack(self) -> bool:
         """Caching and packing both need the model to let us compute its attention."""
@@ -246,7 +252,8 @@ class Backbone(ABC):
         return {"int8": True} if rounds else {}
 
     def _packed_with(self, source: Any, packers: Packers) -> "Backbone":
-        if self.is_packed or (module := packed_copy(source, packers, fuse=self.can_cache)) is source:
+        reopen = partial(self._copy_in, source.dtype) if self.weights >= _PACKED_WEIGHTS[0] else None
+        if self.is_packed or (module := packed_copy(source, packers, fuse=self.can_cache, reopen=reopen)) is source:
             return self
         return self.around(module)
 

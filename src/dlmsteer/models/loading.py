@@ -1,11 +1,12 @@
 """From a model's name or folder to its backbone, or to its vocabulary alone."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from safetensors import SafetensorError
 
@@ -111,9 +112,8 @@ def load_backbone(
         )
     backbone = family(module if options["device_map"] is not None else module.to(target), vocabulary)
     backbone.digest, backbone.files = checkpoint_digest(name), weight_files(name)
-    if is_mapped and module.dtype != options["dtype"]:
-        backbone.dtype = options["dtype"]
-        backbone.convert = partial(family.load_module, name, config, local_files_only=True, **options)
+    if is_mapped:
+        backbone.dtype, backbone.reload = options["dtype"], partial(_reload, family, name, config, backbone.files)
     if target.type == "cpu":
         reuse_freed_memory()
     if compile:
@@ -121,6 +121,15 @@ def load_backbone(
     else:
         backbone.packer = linear.half if is_open else linear.exact
     return backbone
+
+
+def _reload(family: type[Backbone], name: str, config: Mapping[str, Any], files: object, dtype: torch.dtype) -> Any:
+    """Return None if the weights are no longer the `files` that were loaded."""
+    with suppress(OSError, ValueError):
+        if weight_files(name) == files:
+            module = family.load_module(name, config, dtype=dtype, use_safetensors=True, local_files_only=True)
+            return module.requires_grad_(False)
+    return None
 
 
 def load_compact(vocabulary: Vocabulary, device: str | None) -> Backbone:
