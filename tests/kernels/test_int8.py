@@ -26,10 +26,11 @@ def test_a_product_of_nothing_is_nothing(either_cpu):
     assert not int8.int8(torch.randn(8, 64))(torch.zeros(2, 64)).any()
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 70])
+@pytest.mark.parametrize("tokens", [1, 3, 5, 70])
 @pytest.mark.parametrize("kernel", [int8.in_place, int8.laid_out])
 @pytest.mark.parametrize("outputs", [40, 300])
-def test_each_kernel_sums_exactly(kernel, tokens, outputs):
+def test_each_kernel_sums_exactly(monkeypatch, kernel, tokens, outputs):
+    monkeypatch.setattr(int8, "_CACHED_BYTES", 128 * 256)  # so that 300 outputs are three parts
     weights, inputs = torch.randint(-64, 65, (outputs, 256)), torch.randint(-127, 128, (1, tokens, 256))
     scales = torch.rand(outputs)
     assert torch.equal(kernel(weights.char(), scales)(inputs.float()), (inputs @ weights.T).float() * scales)

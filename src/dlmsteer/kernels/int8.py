@@ -16,6 +16,8 @@ from dlmsteer.kernels.cpu import cpu_has
 _LARGEST = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
 _ROTATION = 64  # features that are rotated together
 _PART_ROWS = 64
+_ONE_BY_ONE = range(2, 4)  # so many tokens are multiplied sooner in turn, by a part that stays in the CPU's cache
+_CACHED_BYTES = 2**23
 _FEW_TOKENS = range(2, 48)  # for which laid-out weights are up to twice as fast
 _PATIENCE = 128  # such calls lose about as much time as it takes to lay the weights out
 
@@ -45,10 +47,14 @@ def int8(*weights: Tensor, store: Store = operator.call, may_copy: bool = False)
 def in_place(weights: Tensor, scales: Tensor) -> Product:
     """Read the weights where they lie, which may be in a mapped file. It needs VNNI to be fast."""
     columns, (outputs, width) = weights.T, weights.shape
+    parts = columns.split(_CACHED_BYTES // width, dim=1)
 
     def product(inputs: Tensor) -> Tensor:
         rows = inputs.to(torch.int8).flatten(0, -2)
-        if outputs < width and rows.shape[0] > 1:  # oneDNN copies its second operand, which is slow for long rows
+        # Except for one row, oneDNN copies its second operand. That is slow, and more so if the weights' rows are long.
+        if rows.shape[0] in _ONE_BY_ONE:
+            sums = torch.cat([torch.cat([torch._int_mm(row, part) for row in rows.split(1)]) for part in parts], dim=1)
+        elif outputs < width and rows.shape[0] > 1:
             sums = torch._int_mm(weights, rows.T).T.contiguous()
         else:
             sums = torch._int_mm(rows, columns)
