@@ -67,12 +67,11 @@ def test_forks_share_the_opening_too(watched):
 
 
 def test_a_guess_follows_the_longest_and_then_the_latest_match_in_the_prompt():
-    prompt = [1, 2, 3, 4, 5, 6, 7, 8, 2, 9, 10, 11]
-    assert guess([*prompt, 1, 2], len(prompt), 9) == [3, 4, 5, 6]
-    assert guess([*prompt, 1, 2], len(prompt), 3) == [3, 4, 5]
-    assert guess([*prompt, 2], len(prompt), 9) == [9, 10]
-    assert guess([*prompt, 10], len(prompt), 9) == [11]
-    assert guess([*prompt, 99], len(prompt), 9) == guess(prompt, len(prompt), 9) == []
+    prompt = [0, 1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 9, 10, 11]
+    assert guess([*prompt, 0, 1, 2], len(prompt), 9) == [3, 4, 5, 6, 7, 8]
+    assert guess([*prompt, 0, 1, 2], len(prompt), 3) == [3, 4, 5]
+    assert guess([*prompt, 1, 2], len(prompt), 9) == [9, 10, 11]
+    assert guess([*prompt, 99, 2], len(prompt), 9) == guess(prompt, len(prompt), 9) == []
 
 
 @pytest.mark.parametrize("preset", ["default", "best"])

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 _LONGEST_MATCH = 3
+_SHORTEST_MATCH = 2  # what follows a single token is too seldom right to pay for a longer pass
 _PER_MATCHED = 2  # guesses for each token of the match, since a longer one is likelier to go on
 
 
@@ -22,7 +23,7 @@ def guess(text: Sequence[int | None], prompt: int, most: int) -> list[int]:
     """Find the end of `text` in its first `prompt` tokens, as late as possible, and return what follows it there."""
     if most < 1:
         return []
-    for size in range(min(_LONGEST_MATCH, len(text) - prompt), 0, -1):
+    for size in range(min(_LONGEST_MATCH, len(text) - prompt), _SHORTEST_MATCH - 1, -1):
         for end in range(prompt - 1, size - 1, -1):
             if text[end - 1] == text[-1] and text[end - size : end] == text[-size:]:
                 following = text[end : min(prompt, end + most, end + size * _PER_MATCHED)]
