@@ -56,7 +56,8 @@ def test_a_run_in_int8_never_converts_the_checkpoint(start, monkeypatch):
     reload, dtypes = model._backbone.reload, []
     model._backbone.reload = lambda dtype: dtypes.append(dtype) or reload(dtype)
     assert (model.generate("I", preset="fast", max_new_tokens=3)[0].error, {*dtypes}) == (None, {torch.float32})
-    assert (model.generate("I", preset="paper", max_new_tokens=3)[0].error, dtypes[-1]) == (None, torch.bfloat16)
+    dtypes.clear()
+    assert (model.generate("I", preset="paper", max_new_tokens=3)[0].error, dtypes) == (None, [torch.bfloat16])
     assert (model._backbone.stored.dtype, model._backbone.module.dtype) == (torch.float32, torch.bfloat16)
 
 

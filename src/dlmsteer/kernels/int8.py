@@ -16,8 +16,8 @@ from dlmsteer.kernels.cpu import cpu_has
 _LARGEST = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
 _ROTATION = 64  # features that are rotated together
 _PART_ROWS = 64
-_ONE_BY_ONE = range(2, 4)  # so many tokens are multiplied sooner in turn, by a part that stays in the CPU's cache
-_CACHED_BYTES = 2**23
+_ONE_BY_ONE = range(2, 4)  # for so few tokens, a product for each is faster than one for all
+_CACHED_BYTES = 2**23  # of weights at a time, so that the later tokens find them in the CPU's cache
 _FEW_TOKENS = range(2, 48)  # for which laid-out weights are up to twice as fast
 _PATIENCE = 128  # such calls lose about as much time as it takes to lay the weights out
 
