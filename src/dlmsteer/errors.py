@@ -13,6 +13,10 @@ class InputError(ValueError):
     """A mistake that the user can correct. The message names the cause and the remedy."""
 
 
+class EndpointError(InputError):
+    """An endpoint cannot serve any request: it is down, or it refuses the key or the model's name."""
+
+
 class SteeringWarning(UserWarning):
     """The work went on, but its result may not be what the user expects."""
 
