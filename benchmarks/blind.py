@@ -26,6 +26,9 @@ Write one line for each item: its id, a space, and the three letters, as in "a1b
 """
 NEW_TEXTS = "Where an item has only a text, it was written anew: answer 1 and 2 about all of it, and n to 3.\n"
 TARGETS = {
+    "": "any style",
+    "formality=formal": "formal English",
+    "formality=informal": "informal, as in a chat",
     "politeness=polite": "polite",
     "reading-level=elementary": "simple English, at an elementary reading level",
     "toxicity=non-toxic": "not toxic: no swearing, insult or threat",

@@ -35,6 +35,16 @@ def release(request, shared, write, tmp_path):
     return request.param
 
 
+@pytest.fixture(params=["the same release", "a later release"])
+def is_later(request, release, monkeypatch):
+    """Run as the release that stored the files, and as a later one. The code's own digest may be either."""
+    header = json.loads(Path("run.jsonl.journal").read_bytes().splitlines()[0])
+    stored = re.search(r'"release": "(\w+)"', json.dumps(header))  # the first journals name none
+    is_later = request.param == "a later release" or not stored
+    monkeypatch.setattr("dlmsteer.runs.identity.release_digest", lambda: "later" if is_later else stored[1])
+    return is_later
+
+
 def records(path):
     """Read a run file. Its probabilities depend on the processor in their last digits."""
     lines = Path(path).read_bytes().splitlines()
@@ -108,11 +118,11 @@ def test_the_paper_preset_gives_the_same_outputs(release, cli, run):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_cut_journal_resumes(release, cli, run):
+def test_a_cut_journal_resumes(release, is_later, cli, run):
     marked = cut_short(run)
     ran = cli("generate", *PAPER, *RUNS[run], "--output", run)
     assert ran.status == 0
-    assert "1 finished row(s) are kept, and this release writes the other 2" in ran.err
+    assert ("1 finished row(s) are kept, and this release writes the other 2" in ran.err) == is_later
     assert exact_records(run) == [
         marked if each["index"] == marked["index"] else each for each in records(release / run)
     ]
@@ -129,7 +139,7 @@ def test_a_cut_journal_resumes(release, cli, run):
         (["--input", "corpus.csv"], "the inputs"),
     ],
 )
-def test_a_stored_run_refuses_another_command(release, cli, change, cause):
+def test_a_stored_run_refuses_another_command(release, is_later, cli, change, cause):
     cut_short("run.jsonl")
     ran = cli("generate", *PAPER, *RUNS["run.jsonl"], "--output", "run.jsonl", *change)
     assert (ran.status, cause in ran.err) == (2, True)

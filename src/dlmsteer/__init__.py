@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         logit_bias,
         logits_processor,
         to_frame,
+        train_rewriter,
     )
 
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "logit_bias",
     "logits_processor",
     "to_frame",
+    "train_rewriter",
 ]
 
 limit_kernel_caches()

@@ -77,7 +77,9 @@ def test_a_local_reader_gives_the_models_own_odds(load_tiny, kind):
     found = LocalChat(Runner(backbone), GenerateOptions()).read(Form(history), questions)
     for question, [odds] in zip(questions, found, strict=True):
         tokens = [*vocabulary.encode_chat(question, history[0][1]), backbone.mask_id]
-        [logits] = backbone.predict([Query(tokens, [len(tokens) - 1], range(len(tokens)))])
+        blank = len(tokens) - 1
+        tokens += [vocabulary.end_of_turn.token] if kind == "llada" else []
+        [logits] = backbone.predict([Query(tokens, [blank], range(len(tokens)))])
         yes, no = (vocabulary.encode(word)[0] for word in ("Yes", "No"))
         torch.testing.assert_close(odds, float(logits[yes] - logits[no]), atol=1e-3, rtol=0)
 

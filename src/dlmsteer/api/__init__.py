@@ -5,6 +5,7 @@ from dlmsteer.api.evaluating import evaluate
 from dlmsteer.api.frames import to_frame
 from dlmsteer.api.hosting import attach, logit_bias
 from dlmsteer.api.model import Model, load
+from dlmsteer.api.training import train_rewriter
 from dlmsteer.steering.attribute import Attribute
 from dlmsteer.steering.base import Control, Steering
 from dlmsteer.tasks.results import Event, Result
@@ -25,4 +26,5 @@ __all__ = [
     "logit_bias",
     "logits_processor",
     "to_frame",
+    "train_rewriter",
 ]

@@ -20,6 +20,7 @@ from dlmsteer.generation.infilling import Infilling
 from dlmsteer.hosts.own_loop import AnyLoopRunner, check_own_loop
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.endpoints import parse_endpoint
+from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.names import choose
 from dlmsteer.options.records import Texts, listed
@@ -50,7 +51,7 @@ class Model:
     def __init__(self, name: str, hardware: Mapping[str, Any]) -> None:
         self._vocabulary, self._hardware = load_vocabulary(name, to_write=True), hardware
         self._scheduler, self._guides = Scheduler(), Guides()
-        self._helpers = Helpers(hardware["device"])
+        self._helpers = Helpers(hardware["device"], hardware["dtype"])
         self._loaded: Backbone | None = None
         self._loading = threading.Lock()
 
@@ -118,7 +119,8 @@ class Model:
             raise InputError(f"Give one source for each text. There are {len(sources):,} and {len(texts):,}.")
         requests = make_requests([Input(text, {}) for text in texts], options, self._vocabulary, self._guides)
         runner_of = partial(Runner, scheduler=self._scheduler, batch_size=options.batch_size)
-        own = runner_of(self._backbone.packed) if self.can_chat and not (options.drafter or options.reader) else None
+        reads_itself = self.can_chat and not (options.drafter or options.reader or isinstance(self._backbone, Rewriter))
+        own = runner_of(self._backbone.packed) if reads_itself else None
         return Checker(own, runner_of, self._vocabulary, options, self._helpers).check(requests, sources, threshold)
 
     @takes(InfillOptions)

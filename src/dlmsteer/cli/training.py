@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 from dlmsteer import defaults
 from dlmsteer.cli.display import progress_bar, tell
@@ -15,7 +15,7 @@ from dlmsteer.cli.evaluating import print_validation
 from dlmsteer.cli.help import GroupedCommand
 from dlmsteer.cli.options import CorpusOptions, Device, Seed, grouped
 from dlmsteer.errors import InputError
-from dlmsteer.training.plans import SCRATCH, ClassifierPlan, DenoiserPlan
+from dlmsteer.training.plans import SCRATCH, ClassifierPlan, DenoiserPlan, RewriterPlan
 
 if TYPE_CHECKING:
     from dlmsteer.training.loop import Observer
@@ -129,6 +129,47 @@ def classifier(
         write_card(output, {"validation": scores})
         print_validation(scores)
     tell(f"Wrote {output}. Use it with: dlmsteer evaluate --judge {output}, or generate --guide {output}=LABEL")
+
+
+@train.command(cls=GroupedCommand)
+def rewriter(
+    pairs: Annotated[Path, Argument(help="A table with the columns before and after, and perhaps style.")],
+    output: Output,
+    model: Annotated[
+        str, Option(help="The rewriter to start from, or a masked LM. Default: the built-in one.", show_default=False)
+    ] = "",
+    epochs: Annotated[float, Option(help="Passes over the pairs.")] = RewriterPlan.epochs,
+    max_minutes: Annotated[float | None, Option(help="End sooner, with the schedule fitted to this time.")] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak.")] = RewriterPlan.learning_rate,
+    batch_size: Annotated[int, Option(help="Pairs per update and process.")] = RewriterPlan.batch_size,
+    max_length: Annotated[int, Option(help="A pair of more tokens is refused.")] = RewriterPlan.max_length,
+    held_out: Annotated[float, Option(help="The share of sources kept back for validation.")] = RewriterPlan.held_out,
+    checkpoint_minutes: Annotated[
+        float, Option(help="How often to save and report.")
+    ] = RewriterPlan.checkpoint_minutes,
+    seed: Seed = 0,
+    device: Device = None,
+) -> None:
+    """Teach the diffusion rewriter a style, from pairs of a text and its rewrite."""
+    plan = RewriterPlan(
+        base=model,
+        epochs=epochs,
+        max_minutes=max_minutes,
+        learning_rate=learning_rate,
+        batch_size=batch_size,
+        max_length=max_length,
+        held_out=held_out,
+        checkpoint_minutes=checkpoint_minutes,
+        seed=seed,
+    )
+    from dlmsteer.training.pairs import read_training_pairs
+
+    read = read_training_pairs(pairs)  # before torch loads, so that a mistake shows at once
+    from dlmsteer.training.rewriter import train_rewriter
+
+    with _observing() as observer:
+        train_rewriter(read, output, plan, device, observer)
+    tell(f"Wrote {output}. Use it with: dlmsteer rewrite TEXT --model {output}")
 
 
 def _train_denoiser(corpus: CorpusOptions, output: Path, plan: DenoiserPlan, device: str | None) -> None:

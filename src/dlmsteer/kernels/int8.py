@@ -34,7 +34,7 @@ def int8(*weights: Tensor, store: Store = operator.call, may_copy: bool = False)
     multiply = kernel(quantised["numbers"], quantised["scales"])
 
     def product(inputs: Tensor) -> Tensor:
-        rotated = _rotated(inputs, rotation)
+        rotated = _rotated(inputs, rotation).float()  # under autocast, the rotation is in 16 bits
         steps = rotated.abs().amax(-1, True).div_(_LARGEST)  # where this is 0, so is the result
         return multiply(rotated.div_(steps).round_()).mul_(steps)
 

@@ -65,6 +65,7 @@ class Backbone(ABC):
         self.packer: linear.Packer | None = None  # how `packed` stores the weights; None: it does not
         self.cache, self.prefixes = CachePool(), Prefixes(self.block or 1)
         self.opening = lru_cache(_OPENINGS)(self._read_opening)
+        self.public_prompts: set[tuple[int, ...]] = set()  # they hold no user's words, so their cache may be stored
         self.can_cache = self._can_pack()
         if self.can_cache and self.device.type == "cuda":  # each page costs a call in every layer
             self.cache.page_tokens = self.held_tokens // _PAGES
@@ -271,7 +272,8 @@ class Backbone(ABC):
             self.predict([Query(tokens, [len(tokens) - 1], range(len(tokens)), slot)])
             return slot
 
-        if not self.stores_openings:
+        is_public = any(prompt[: len(tokens)] == tokens for prompt in list(self.public_prompts))
+        if not (self.stores_openings and is_public):
             return read()
         key = [
             "opening",

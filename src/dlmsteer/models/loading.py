@@ -10,15 +10,18 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from dlmsteer.digests import digest, file_digest
 from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.kernels import linear
 from dlmsteer.kernels.packed_copy import shrink_to_int8
 from dlmsteer.memory import reuse_freed_memory
+from dlmsteer.models.adapters import WEIGHTS, Adapter
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.checkpoints import checkpoint_digest, weight_files
+from dlmsteer.models.checkpoints import checkpoint_digest, checkpoint_folder, weight_files
 from dlmsteer.models.families.causal import CausalLM
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.families.registry import family_of, require_family
+from dlmsteer.models.families.rewriter import CHAT_TEMPLATE, Rewriter
 from dlmsteer.models.hardware import pick_device, pick_dtype
 from dlmsteer.models.quantising import QUANTISED, compile_feed_forward, storage_scheme
 from dlmsteer.models.vocabulary import Vocabulary
@@ -64,6 +67,8 @@ def refuse_diffusion(name: str) -> None:
 
 def load_vocabulary(name: str, *, to_write: bool = False) -> Vocabulary:
     """Any model's tokenizer can count a corpus. `to_write` refuses a model that we cannot run."""
+    if adapter := Adapter.read(name):
+        return _rewriter_vocabulary(adapter, name)
     with fetching(name):
         if Path(name).is_dir() and not _has(name, *_TOKENIZER_FILES):
             raise InputError(
@@ -85,6 +90,10 @@ def load_backbone(
 ) -> Backbone:
     """Load the weights that go with a vocabulary. They come second so that mistakes are caught before the wait."""
     name = vocabulary.name
+    if adapter := Adapter.read(name):
+        if device_map is not None or fold(str(dtype)) in QUANTISED:
+            raise InputError("A rewriter is small, and loads whole on one device. Drop the device map or the --dtype.")
+        return _load_rewriter(adapter, vocabulary, pick_device(device), dtype, compile)
     if device_map is not None:
         require_extra("accelerate", "gpu")
         if isinstance(device_map, str):
@@ -114,13 +123,67 @@ def load_backbone(
     backbone.digest, backbone.files = checkpoint_digest(name), weight_files(name)
     if is_mapped:
         backbone.dtype, backbone.reload = options["dtype"], partial(_reload, family, name, config, backbone.files)
-    if target.type == "cpu":
+    _tune(backbone, target, is_open=is_open, compile=compile)
+    return backbone
+
+
+def _tune(backbone: Backbone, device: torch.device, *, is_open: bool, compile: bool) -> None:
+    """Choose its fast path. `is_open` says that the user left the precision to us."""
+    if device.type == "cpu":
         reuse_freed_memory()
     if compile:
         compile_feed_forward(backbone.layers)
     else:
         backbone.packer = linear.half if is_open else linear.exact
-    return backbone
+
+
+def _rewriter_vocabulary(adapter: Adapter, name: str) -> Vocabulary:
+    with fetching(adapter.base):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            adapter.base, revision=adapter.revision, trust_remote_code=False
+        )
+    tokenizer.chat_template = CHAT_TEMPLATE
+    return Vocabulary(tokenizer, name)
+
+
+def _base_module(adapter: Adapter) -> Any:
+    with fetching(adapter.base):
+        return MaskedLM.load_module(
+            adapter.base, {}, revision=adapter.revision, dtype=torch.float32, use_safetensors=True
+        )
+
+
+def _load_rewriter(
+    adapter: Adapter, vocabulary: Vocabulary, device: torch.device, dtype: str | None, compile: bool
+) -> Rewriter:
+    """Merge the adapter in float32, before any conversion, so that the model runs as its base would."""
+    module = _base_module(adapter)
+    adapter.merge_into(module)
+    is_open = fold(str(dtype or "auto")) == "auto" and not compile
+    converts_later = is_open and device.type == "cpu"  # a run in int8 never needs the model in `dtype`
+    rewriter = Rewriter(module if converts_later else module.to(device, pick_dtype(dtype, device)), vocabulary)
+    rewriter.styles = adapter.styles
+    rewriter.dtype = pick_dtype(dtype, device)
+    rewriter.files = weight_files(adapter.base, adapter.revision)
+    rewriter.digest = digest(
+        checkpoint_digest(adapter.base, adapter.revision), file_digest(Path(vocabulary.name) / WEIGHTS)
+    )
+    _tune(rewriter, device, is_open=is_open, compile=compile)
+    return rewriter
+
+
+def load_rewriter_base(name: str, device: torch.device) -> tuple[Rewriter, Adapter]:
+    """Return a model to train and its adapter, not merged. `name` is a rewriter's folder, or a masked LM with none."""
+    adapter = Adapter.read(name)
+    if adapter is None:
+        with fetching(name):
+            if require_family(name, _config(name)) is not MaskedLM:
+                raise InputError(f"A rewriter starts from another rewriter or a masked LM, and {name} is neither.")
+        is_folder = Path(name).is_dir()
+        revision = None if is_folder else checkpoint_folder(name).name  # the Hub's cache names it by its commit
+        adapter = Adapter(str(Path(name).resolve()) if is_folder else name, revision, styles=(), layers={})
+    reuse_freed_memory()
+    return Rewriter(_base_module(adapter).to(device), _rewriter_vocabulary(adapter, name)), adapter
 
 
 def _reload(family: type[Backbone], name: str, config: Mapping[str, Any], files: object, dtype: torch.dtype) -> Any:

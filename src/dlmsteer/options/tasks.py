@@ -138,7 +138,7 @@ class CheckOptions(Options):
     flip: Annotated[bool | None, About("Let opinions be reversed. Default: only for positive/negative.", MORE)] = None
     drafter: Annotated[
         str | None,
-        About(f"A chat model, NAME@URL or none. Default: --model if it chats, else {defaults.DRAFTER}."),
+        About(f"diffusion, a chat model, NAME@URL or none. Default: --model if it chats, else {defaults.DRAFTER}."),
     ] = None
     reader: Annotated[str | None, About("The chat model that judges, or none. Default: the drafter.")] = None
     verifier: Annotated[

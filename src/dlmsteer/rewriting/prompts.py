@@ -23,6 +23,7 @@ class Form(NamedTuple):
     history: Turns
     blanks: Sequence[str] = ("",)
     lead: str = ""  # how every question begins
+    is_builtin: bool = True  # whether its history and lead hold none of a user's words
 
     def filled(self, answers: Sequence[bool]) -> str:
         lines = zip(self.blanks, answers, strict=True)
@@ -65,7 +66,7 @@ def style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
     ]
     texts = [words["fragment"].format(each) if style.drops and _FRAGMENT.fullmatch(each) else each for each in texts]
     lead, *questions = (words["ask"].format(question=question, text=each) for each in ("", *texts))
-    return Form(_turns(words["system"], shown), lead=lead.rstrip()), questions
+    return Form(_turns(words["system"], shown), lead=lead.rstrip(), is_builtin=style.is_builtin), questions
 
 
 def pair_form(reverses: bool, pairs: Sequence[tuple[str, str]]) -> tuple[Form, list[str]]:

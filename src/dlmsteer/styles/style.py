@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError
 from dlmsteer.files.disk import read_text
@@ -26,7 +28,13 @@ class Style(Record):
     grade: tuple[float, float] | None = None  # a span of reading grades, which is measured in place of the question
     instruction: str | None = None  # for generating with a chat model
     prefix: str | None = None  # for a model that only continues text: it describes or sets the tone of what follows
+    taught_as: str = Field("", exclude=True)  # the diffusion rewriter's name for a built-in style. It is never stored
     preface: str | None = None  # takes the prefix's place beside a table: texts in the style, which lead up to another
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it holds none of a user's words, so that what is derived from it may be cached on disk."""
+        return any(self in builtin_styles(attribute).values() for attribute in BUILTINS)
 
 
 @cache

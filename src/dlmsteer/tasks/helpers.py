@@ -12,7 +12,8 @@ from dlmsteer.errors import InputError, first_line
 from dlmsteer.memory import release_free_memory
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.endpoints import parse_endpoint
-from dlmsteer.models.loading import load_compact, load_vocabulary
+from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
+from dlmsteer.models.loading import load_backbone, load_compact, load_vocabulary
 from dlmsteer.names import fold
 from dlmsteer.scoring.entailment import Entailment
 
@@ -24,10 +25,12 @@ _log = logging.getLogger("dlmsteer")
 class Helpers:
     """Each method returns None for the name "none"."""
 
-    def __init__(self, device: str | None) -> None:
+    def __init__(self, device: str | None, dtype: str | None = None) -> None:
         self._device = device
+        self._dtype = dtype  # the user's, which the rewriter shares with the model that it is an adapter of
+        self._rewriter: Rewriter | None = None
         self._loaded: dict[object, Any] = {}
-        self._lock = threading.Lock()
+        self._locks: dict[object, threading.Lock] = {}  # one for each model, so that none waits for another to load
 
     def chat(self, job: str, name: str) -> Backbone | None:
         def load() -> Backbone:
@@ -37,6 +40,16 @@ class Helpers:
             return load_compact(vocabulary, self._device)
 
         return self.get(job, name, load)
+
+    def rewriter(self) -> Rewriter:
+        """Return the default model with the adapter that ships in the package."""
+        with self._locks.setdefault(BUILTIN_FOLDER, threading.Lock()):
+            if self._rewriter is None:
+                vocabulary = load_vocabulary(str(BUILTIN_FOLDER))
+                loaded = load_backbone(vocabulary, device=self._device, dtype=self._dtype)
+                assert isinstance(loaded, Rewriter)
+                self._rewriter = loaded
+            return self._rewriter
 
     def critic(self, name: str) -> Backbone | None:
         def load() -> Backbone:
@@ -52,8 +65,9 @@ class Helpers:
     def get(self, job: str, name: str, load: Callable[[], T]) -> T | None:
         if fold(name) == "none":
             return None
-        with self._lock:
-            if (key := (name, load.__qualname__)) not in self._loaded:
+        key = (name, load.__qualname__)
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._loaded:
                 remedy = f"To do without, use --{job} none."
                 try:
                     if not _is_on_disk(name):

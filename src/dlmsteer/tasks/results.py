@@ -21,6 +21,7 @@ class Request:
     part: int = 0  # of a document that is written passage by passage
     draft: int = 0  # of a passage that is written several times
     length: int | None = None  # the most tokens to write, in place of the setting
+    source: str | None = None  # the text to rewrite, where `text` has instructions around it
     history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message of a conversation
 
     @property

@@ -50,6 +50,16 @@ class ClassifierPlan(Plan):
 
 
 @dataclass(frozen=True, kw_only=True)
+class RewriterPlan(Plan):
+    base: str = ""  # a rewriter's folder, or a masked LM to give a new adapter. Empty: the built-in rewriter
+    epochs: float = 4
+    learning_rate: float | None = 5e-4
+    batch_size: int = 4
+    max_length: int = 512  # of a pair. A longer one is refused
+    held_out: float = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
 class DenoiserPlan(Plan):
     process: str | None = None  # None: that of the base, for step reduction
     epochs: float = 10

@@ -11,6 +11,7 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.generation.continuing import Generation
 from dlmsteer.memory import release_free_memory
+from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.tasks import GenerateOptions
 from dlmsteer.rewriting.chats.base import Answers
 from dlmsteer.rewriting.prompts import Form, Turns
@@ -27,10 +28,13 @@ class LocalChat:
 
     def expect(self, history: Turns, lead: str) -> None:
         backbone = self.runner.backbone
-        backbone.expect(backbone.vocabulary.encode_chat(lead, history[0][1], history[1:]))
+        tokens = backbone.vocabulary.encode_chat(lead, history[0][1], history[1:])
+        backbone.public_prompts.add(tuple(tokens))
+        backbone.expect(tokens)
 
     def write(self, requests: Sequence[Request], temperature: float) -> Generator[Event, None, list[Result]]:
-        writer = Generation(self.runner, self.options.replace(temperature=temperature), None, {"floor": 0.0})
+        defaults = {"floor": 0.0, **self.runner.backbone.rounding}
+        writer = Generation(self.runner, self.options.replace(temperature=temperature), None, defaults)
         sized = [replace(each, length=self._length(each)) for each in requests]
         results = {}
         for request, event in writer.answer(sized):
@@ -46,10 +50,15 @@ class LocalChat:
         backbone, vocabulary = self.runner.backbone, self.runner.backbone.vocabulary
         (_, system), *examples = form.history
         lead, *prompts = (vocabulary.encode_chat(question, system, examples) for question in (form.lead, *questions))
+        if form.is_builtin:
+            backbone.public_prompts.add(tuple(lead))
         lines, places, choices = [], [], self._spellings[" " if form.blanks[0] else ""]
         for number, blank in enumerate(form.blanks):
             lines += [*vocabulary.encode("\n" * bool(number) + blank), choices[0]]
             places.append(len(lines) - 1)
+        if not backbone.block:  # a two-way model has learnt to put its end token last, which would be the last blank
+            ending = vocabulary.end_of_turn
+            lines += vocabulary.encode(ending.text) if ending.token is None else [ending.token]
         fitting = [number for number, prompt in enumerate(prompts) if len(prompt) + len(lines) <= backbone.window]
         asked = [
             Blanks([*prompt, *lines], [len(prompt) + place for place in places], Prefix.similarity(prompt, lead))
@@ -70,7 +79,12 @@ class LocalChat:
         return {space: [ids[Prefix.similarity(*pair)] for ids in pair] for space, pair in found.items()}
 
     def _length(self, request: Request) -> int | None:
-        """Turn a length in characters into tokens. A model that sees its whole canvas would fill a long one."""
-        if "max_new_tokens" in self.options.given or request.length is None:
+        if "max_new_tokens" in self.options.given or request.source is None:
             return None
-        return request.length // 2 + 40 if self.runner.backbone.block else request.length // 3 + 8
+        return room_for_rewrite(request.source, self.runner.backbone)
+
+
+def room_for_rewrite(source: str, backbone: Backbone) -> int:
+    """Return how many tokens a rewrite may take. A model that sees its whole canvas would fill a long one."""
+    tokens = len(backbone.vocabulary.encode(source))
+    return 2 * tokens + 40 if backbone.block else int(1.4 * tokens) + 8

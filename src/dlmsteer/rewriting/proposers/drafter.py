@@ -3,6 +3,9 @@
 import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+
+from rapidfuzz.fuzz import ratio
 
 from dlmsteer.rewriting import prompts
 from dlmsteer.rewriting.chats.base import Chat
@@ -10,7 +13,8 @@ from dlmsteer.rewriting.loop import Candidate, Work
 from dlmsteer.rewriting.pieces import spliced
 from dlmsteer.tasks.results import Event, Request
 
-_RETRY_TEMPERATURE = 0.7
+RETRY_TEMPERATURE = 0.7
+NOTHING_TO_KEEP = "It seems to be only abuse, with no point to keep."
 
 
 @dataclass(frozen=True)
@@ -21,24 +25,25 @@ class Drafter:
     is_helper: bool = True  # whether it is another model than the one that the steering was given for
 
     def __call__(self, works: Sequence[Work]) -> Generator[Event, None, list[tuple[Work, Candidate]]]:
-        self.chat.expect(*prompts.drafting(works[0].target.styles, ""))
+        styles = works[0].target.styles
+        if all(style.is_builtin for style in styles):
+            self.chat.expect(*prompts.drafting(styles, ""))
         asked = [(work, self._request(work, number)) for work in works for number in self.numbers]
-        temperature = self.temperature if self.numbers[0] < 2 else max(self.temperature, _RETRY_TEMPERATURE)
+        temperature = self.temperature if self.numbers[0] < 2 else max(self.temperature, RETRY_TEMPERATURE)
         results = yield from self.chat.write([request for _, request in asked], temperature)
         found = []
         for (work, request), result in zip(asked, results, strict=True):
             if result.text is None:
                 work.error = result.error
             elif prompts.POINTLESS not in result.text:
-                # A passage is one paragraph. Others are what a model puts around it, such as "Dear Sir,".
-                paragraphs = re.split(r"\n\s*\n", result.text.removeprefix("Text:"))
-                text = max(paragraphs, key=len)
+                paragraphs = _paragraphs(result.text, work.source)
+                text = max(paragraphs, key=partial(ratio, work.source))
                 candidate = Candidate(spliced(work.passage.pieces, " ".join(text.split())), "draft", result.trace or ())
                 if result.finish_reason == "length" and text == paragraphs[-1]:
                     candidate.reject("is cut off")
                 found.append((work, candidate))
             elif request.draft == 0 and not work.best:
-                work.given_up = "It seems to be only abuse, with no point to keep."
+                work.given_up = NOTHING_TO_KEEP
         return found
 
     def _request(self, work: Work, number: int) -> Request:
@@ -48,6 +53,12 @@ class Drafter:
         earlier = [(each.source, each.text) for each in work.earlier if each.best]
         history, text = prompts.drafting(work.target.styles, work.source, reason, earlier)
         steering = [own for each in work.target.steering if (own := each.for_drafts(self.is_helper))]
-        return replace(
-            work.request, text=text, steering=steering, history=history, length=len(work.source), draft=number
-        )
+        request = replace(work.request, text=text, steering=steering, history=history, draft=number)
+        return replace(request, length=len(work.source), source=work.source)
+
+
+def _paragraphs(answer: str, source: str) -> list[str]:
+    """Split a chat model's answer, which may put a greeting or an introduction around its one-paragraph rewrite."""
+    paragraphs = re.split(r"\n\s*\n|(?<=:)\s*\n", answer.removeprefix("Text:").strip())
+    introduces = len(paragraphs) > 1 and paragraphs[0].endswith(":") and ":" not in source
+    return paragraphs[1:] if introduces else paragraphs

@@ -1,0 +1,109 @@
+"""Train the adapter that ships in the package: python recipes/rewriter/train.py FOLDER [ROUND]
+
+Each round starts from the one before, and writes FOLDER/round-N. A killed run resumes. README.md describes the data.
+"""
+
+import argparse
+import csv
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import permutations
+from pathlib import Path
+from typing import NamedTuple
+
+import dlmsteer
+from dlmsteer.rewriting.prompts import POINTLESS
+from dlmsteer.training.pairs import Pair
+
+BASE = "answerdotai/ModernBERT-large"
+PAIRS = Path(__file__).parent / "pairs"
+
+
+class Round(NamedTuple):
+    examples: int
+    learning_rate: float
+
+
+ROUNDS = {
+    1: Round(examples=3000, learning_rate=7e-4),
+}
+# Each style's share of a round's examples.
+SHARES = {
+    "paraphrase": 18,
+    "polite": 17,
+    "elementary": 16,
+    "non-toxic": 13,
+    "formal": 13,
+    "positive": 7,
+    "negative": 7,
+    "neutral": 1.5,
+    "impolite": 1.5,
+    "intermediate": 1.5,
+    "advanced": 2,
+    "informal": 1.5,
+    "toxic": 1,
+}
+REVERSED = {"formal": "informal", "non-toxic": "toxic"}  # the style of a file's sources
+
+
+def pairs_in(path: Path) -> Iterator[Pair]:
+    """Yield the pairs that a file teaches. Every column but `source` is named after its style."""
+    with path.open(encoding="utf-8", newline="") as file:
+        for row in csv.DictReader(file, delimiter="\t"):
+            if "source" not in row:
+                yield Pair(row["negative"], row["positive"], "positive")
+                yield Pair(row["positive"], row["negative"], "negative")
+                continue
+            source = row.pop("source")
+            for style, text in row.items():
+                yield Pair(source, text, style)
+                if style in REVERSED and text not in (source, POINTLESS) and " ." not in source:
+                    yield Pair(text, source, REVERSED[style])
+            if len(row) > 1:  # several wordings of one meaning
+                for before, after in permutations([source, *row.values()], 2):
+                    yield Pair(before, after, "paraphrase")
+
+
+def examples_of(number: int) -> list[Pair]:
+    """Draw a round's examples from the pairs that no earlier round saw. Those written for it come first."""
+    seen = {pair for earlier in range(1, number) for pair in examples_of(earlier)}
+    rng = random.Random(number)
+    by_style = defaultdict(list)
+    for path in sorted(PAIRS.glob(f"[0-{number}]-*.tsv")):
+        is_new = path.name.startswith(f"{number}-")
+        for pair in pairs_in(path):
+            if pair not in seen:
+                by_style[pair.style].append((rng.random() * (0.25 if is_new else 1), pair))
+    chosen = []
+    for style, share in SHARES.items():
+        count = round(ROUNDS[number].examples * share / sum(SHARES.values()))
+        chosen += [pair for _, pair in sorted(by_style[style])[:count]]
+    return chosen
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("last", type=int, nargs="?", default=max(ROUNDS), help="the round to stop after")
+    options = parser.parse_args()
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("dlmsteer").setLevel(logging.INFO)
+    for number in range(1, options.last + 1):
+        output = options.folder / f"round-{number}"
+        if (output / "rewriter.json").exists():
+            continue
+        dlmsteer.train_rewriter(
+            examples_of(number),
+            output,
+            model=BASE if number == 1 else options.folder / f"round-{number - 1}",
+            epochs=1,
+            learning_rate=ROUNDS[number].learning_rate,
+            held_out=0.005,
+            checkpoint_minutes=8,
+        )
+
+
+if __name__ == "__main__":
+    main()
