@@ -110,7 +110,7 @@ def vocabulary(model):
 
 @pytest.fixture(scope="session")
 def mood(model):
-    return dlmsteer.fit({"good": tiny.GOOD * 20, "bad": tiny.BAD * 20}, model)
+    return dlmsteer.fit({"good": tiny.GOOD * 20, "bad": tiny.BAD * 20}, model, min_docs=1)
 
 
 @pytest.fixture(scope="session")

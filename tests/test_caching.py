@@ -1,6 +1,6 @@
 import numpy as np
 
-from dlmsteer.files.caching import cached
+from dlmsteer.files.caching import cache_folder, cached, cached_json, entries
 
 
 def test_a_result_is_computed_once_and_a_bad_cache_only_costs_time(tmp_path, monkeypatch):
@@ -12,3 +12,26 @@ def test_a_result_is_computed_once_and_a_bad_cache_only_costs_time(tmp_path, mon
     assert cached("a", lambda: np.arange(3)).tolist() == [0, 1, 2]
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
     assert cached("a", lambda: np.arange(1)).tolist() == [0]
+
+
+def test_no_flipped_bit_of_an_entry_changes_its_value(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    value = {"probability": 0.125, "reason": "curt"}
+    cached_json("checks", "key", lambda: value)
+    [path] = entries("checks")
+    whole = path.read_bytes()
+    for position in range(len(whole)):
+        damaged = bytearray(whole)
+        damaged[position] ^= 1 << position % 8
+        path.write_bytes(damaged)
+        assert cached_json("checks", "key", lambda: value) == value
+
+
+def test_clearing_leaves_no_file_of_any_kind(cli, write, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for name in ("verdicts/a.json", "retired/deep/b.bin", "weights/.c.partial/c", "loose"):
+        write(f"dlmsteer/{name}", "private")
+    other = write("other-program/kept", "theirs")
+    assert "verdicts: deleted 1 files" in cli("cache", "--clear").out
+    assert not any(path.is_file() for path in cache_folder().rglob("*"))
+    assert other.exists()

@@ -204,8 +204,7 @@ def test_a_title_as_wide_as_a_header_of_unknown_names(model, write):
     with pytest.warns(SteeringWarning, match="Took row 2"):
         assert read_table(path).columns == ["Avis", "Humeur"]
         assert dlmsteer.fit(path, model, text_column="avis", label_column="humeur").classes == ("good", "bad")
-    with pytest.raises(InputError, match=r"Is the header .* or row 2 \(Avis, Humeur\)"):
-        dlmsteer.fit(path, model, text_column="Enquête", label_column="été 2025")
+    assert read_table(path, ["Enquête"]).columns == ["Enquête", "été 2025"]  # the user's word beats the guess
 
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])
@@ -225,3 +224,34 @@ def test_a_full_disk_gets_a_message_and_the_work_is_kept(model, write, suffix):
     kept = records(f"{output}.journal")[-1]["output"]
     model.generate("I", output=output, **SHORT)
     assert next(read_table(output).rows)["output"] == kept
+
+
+@pytest.mark.parametrize(
+    ("name", "separator", "written"), [("a.csv", ";", ";"), ("a.csv", "|", "|"), ("a.tsv", "\t", ",")]
+)
+def test_a_csv_output_has_the_separator_of_a_csv_input(model, write, name, separator, written):
+    model.generate(write(name, saved([("text", "cost"), ("I", "3,20")], separator)), output="out.csv", **SHORT)
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row["cost"] for row in csv.DictReader(file, delimiter=written)] == ["3,20"]
+
+
+def test_phone_numbers_stay_as_they_are_and_formulas_stay_text(model, write):
+    figures = ["+44 20 7946 0958", "+1 (202) 555-0143", "+33.1.99.00.12.34", "+43 1/555 0199", "-1 250,75"]
+    formulas = ["+1+1", "-2-3", "+SUM(A1)", "+1 202 555 0143+A1", "=4", "@A1", "\t-A1"]
+    model.generate({"text": ["I"] * 12, "cell": figures + formulas}, output="out.csv", **SHORT)
+    with Path("out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row["cell"] for row in csv.DictReader(file)] == figures + [f"'{each}" for each in formulas]
+    assert [row["cell"] for row in read_table(Path("out.csv")).rows] == figures + formulas
+
+
+def test_a_workbook_opens_on_its_active_sheet(write):
+    with xlsxwriter.Workbook("book.xlsx") as book:
+        for name, header in [("Overview", ("Level", "Share", "Trend")), ("Letters", ("Sender", "Answer"))]:
+            sheet = book.add_worksheet(name)
+            sheet.write_row(0, 0, header)
+            sheet.write_row(1, 0, ["x"] * len(header))
+        sheet.activate()
+    with pytest.warns(SteeringWarning, match="only the sheet 'Letters'"):
+        table = read_table(Path("book.xlsx"))
+    assert (table.sheet, table.sheets, table.columns) == ("Letters", ("Overview", "Letters"), ["Sender", "Answer"])
+    assert read_table(Path("book.xlsx"), ["trend"]).sheet == "Overview"

@@ -6,7 +6,9 @@ from tests.tiny import BAD, GOOD
 def test_fit_then_inspect(cli, checkpoint, write):
     write("a.json", json.dumps({"[/good]": GOOD * 9, "bad": BAD * 9}))
     write("names.txt", "lovely\nC++\n")
-    fitted = cli("fit", "a.json", "-o", "a.safetensors", "--model", checkpoint(), "--exclude", "names.txt")
+    fitted = cli(
+        "fit", "a.json", "-o", "a.safetensors", "--model", checkpoint(), "--exclude", "names.txt", "--min-docs", 1
+    )
     assert (fitted.status, fitted.out) == (0, "")
     assert "[/good] (36 texts)" in fitted.err
     assert "too few cues" in fitted.err

@@ -85,7 +85,7 @@ def hosted(request, checkpoint):
 
 @pytest.fixture(scope="module")
 def letters(checkpoint):
-    return dlmsteer.fit({"x": ["x"] * 50, "z": ["z"] * 50}, checkpoint("chat"))
+    return dlmsteer.fit({"x": ["x"] * 50, "z": ["z"] * 50}, checkpoint("chat"), min_docs=1)
 
 
 def text(write):

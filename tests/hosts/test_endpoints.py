@@ -33,7 +33,7 @@ def endpoint():
 
 @pytest.fixture(scope="module")
 def letters(checkpoint):
-    return dlmsteer.fit({letter: [letter + " b" * 8] * 50 for letter in "xz"}, checkpoint("chat"))
+    return dlmsteer.fit({letter: [letter + " b" * 8] * 50 for letter in "xz"}, checkpoint("chat"), min_docs=1)
 
 
 def test_a_known_tokenizer_gets_the_instruction_and_the_bias(endpoint, checkpoint, letters, tmp_path):

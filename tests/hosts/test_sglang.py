@@ -34,7 +34,7 @@ ALGORITHMS = ["LowConfidence", "JointThreshold", "NemotronFastDiffuser", "Gemma4
 def start(monkeypatch, tmp_path, checkpoint):
     """start() loads the plug-in as a server does, by the entry point that pyproject.toml declares."""
     corpus = {letter: [letter + " b" * 8] * 50 for letter in "xz"}
-    dlmsteer.fit(corpus, checkpoint("chat")).save(tmp_path / "letters.safetensors")
+    dlmsteer.fit(corpus, checkpoint("chat"), min_docs=1).save(tmp_path / "letters.safetensors")
     monkeypatch.setenv(in_sglang.FILES_VARIABLE, str(tmp_path / "letters.safetensors"))
     declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["entry-points"]
     monkeypatch.setattr(plugins, "entry_points", lambda group: [EntryPoint(*e, group) for e in declared[group].items()])

@@ -39,6 +39,7 @@ def test_each_kernel_sums_exactly(monkeypatch, kernel, tokens, outputs):
 @pytest.mark.skipif(not cpu_has("vnni"), reason="without VNNI, weights are always laid out")
 @pytest.mark.parametrize(("may_copy", "tokens", "copies"), [(True, 4, 1), (True, 100, 0), (False, 4, 0)])
 def test_weights_are_laid_out_only_once_it_pays_and_no_bit_changes(monkeypatch, may_copy, tokens, copies):
+    monkeypatch.setattr(int8, "works", lambda *_: True)
     lay_out, made = int8.laid_out, []
     monkeypatch.setattr(int8, "laid_out", lambda *given: made.append(1) or lay_out(*given))
     product, inputs = int8.int8(torch.randn(40, 128), may_copy=may_copy), torch.randn(tokens, 128)

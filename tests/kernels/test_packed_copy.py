@@ -5,7 +5,8 @@ import torch
 import transformers
 
 import dlmsteer
-from dlmsteer.kernels import linear
+from dlmsteer.kernels import int8, linear
+from dlmsteer.kernels.cpu import works
 from dlmsteer.kernels.fused import FusedLayer
 from dlmsteer.kernels.queries import Query
 from dlmsteer.models.loading import load_compact
@@ -14,6 +15,8 @@ from tests import tiny
 pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="this CPU has no AVX2")
 
 FUSED = ["modernbert", "llada", "dream", "chat", "mistral"]
+KERNELS = [(linear._onednn_float, torch.float32), (linear._fbgemm_half, torch.float32)]
+KERNELS += [(int8.in_place, torch.int8), (int8.laid_out, torch.int8)]
 QUERIES = [Query(range(10, 30), [3, 19], range(20)), Query(range(40, 47), [5], range(7))]
 
 
@@ -145,7 +148,7 @@ def test_each_of_torchs_private_float_kernels_multiplies_exactly(kernel):
 
 
 def test_torchs_private_operators_are_where_we_expect_them():
-    linear.self_test()
+    assert all(works(*each) for each in KERNELS)
     assert linear.cpu_can_pack()
     assert all(hasattr(torch.cpu, f"_is_{each}_supported") for each in ("vnni", "avx512_bf16", "amx_tile"))
 
@@ -154,22 +157,42 @@ def gone(*_):
     raise AttributeError("no such operator")
 
 
+@pytest.fixture
+def untested():
+    works.cache_clear()
+    yield
+    works.cache_clear()
+
+
 @pytest.mark.parametrize(
-    ("space", "name", "stand_in"),
+    ("space", "name", "stand_in", "lost"),
     [
-        ("mkldnn", "_reorder_linear_weight", gone),
-        ("quantized", "linear_prepack_fp16", gone),
-        ("quantized", "linear_dynamic_fp16", lambda inputs, _: inputs.new_zeros(*inputs.shape[:-1], 48)),
+        (torch.ops.mkldnn, "_reorder_linear_weight", gone, "_onednn_float"),
+        (torch.ops.quantized, "linear_prepack_fp16", gone, "_fbgemm_half"),
+        (torch.ops.quantized, "linear_dynamic_fp16", lambda inputs, _: inputs.new_zeros(1, 9, 48), "_fbgemm_half"),
+        (torch, "_make_per_channel_quantized_tensor", gone, "laid_out"),
+        (torch, "_int_mm", gone, "in_place"),
     ],
 )
-def test_stock_layers_run_where_an_operator_is_gone_or_wrong(load, monkeypatch, caplog, space, name, stand_in):
-    monkeypatch.setattr(getattr(torch.ops, space), name, stand_in)
-    model = load("chat")
-    backbone = model._backbone
-    assert backbone.packed is backbone.int8 is backbone
-    assert not load_compact(backbone.vocabulary, "cpu").is_packed
-    assert model.generate("I", preset="fast", max_new_tokens=4) == model.generate("I", max_new_tokens=4)
-    assert "stock layers" in caplog.text
+def test_an_operator_that_is_gone_or_wrong_costs_only_its_kernel(
+    load, untested, monkeypatch, caplog, space, name, stand_in, lost
+):
+    monkeypatch.setattr(space, name, stand_in)
+    assert [kernel.__name__ for kernel, dtype in KERNELS if not works(kernel, dtype)] == [lost]
+    assert f"{lost} does not work" in caplog.text
+    backbone = load("chat")._backbone
+    assert backbone.packed.is_packed and backbone.int8.is_packed
+    torch.testing.assert_close(backbone.packed.predict(QUERIES), backbone.predict(QUERIES), atol=2e-4, rtol=0)
+    assert correlation(backbone.int8.predict(QUERIES), backbone.predict(QUERIES)) > 0.95
+
+
+def test_int8_gives_the_same_with_no_private_operator(untested, monkeypatch):
+    weights, inputs = torch.randn(40, 128), torch.randn(5, 128)
+    expected = int8.int8(weights)(inputs)
+    monkeypatch.setattr(torch, "_int_mm", gone)
+    monkeypatch.setattr(torch, "_make_per_channel_quantized_tensor", gone)
+    works.cache_clear()
+    assert torch.equal(int8.int8(weights)(inputs), expected)
 
 
 def test_a_model_loads_where_torch_cannot_tell_the_cpus_instructions(load, monkeypatch):

@@ -1,6 +1,7 @@
 """What is kept on disk to make a later start quicker."""
 
 import gc
+import os
 import shutil
 import subprocess
 import sys
@@ -12,9 +13,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dlmsteer
+from dlmsteer.digests import bytes_digest, release_digest
 from dlmsteer.engine.probe import Blanks, ProbeRow
 from dlmsteer.files.caching import cached, cached_arrays, entries
-from dlmsteer.kernels import int8, linear
+from dlmsteer.kernels import int8
+from dlmsteer.kernels.int8_weights import VERSION
 from dlmsteer.models import checkpoints
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_compact
@@ -29,7 +32,6 @@ def start(checkpoint, monkeypatch, tmp_path):
     """start() loads the copy in `start.folder` anew. It gives its int8 logits, and whether it converted weights."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("dlmsteer.models.backbone._PACKED_WEIGHTS", (0, 1e9))
-    monkeypatch.setattr(linear, "self_test", lambda: None)
     convert, calls = int8._quantised, []
     monkeypatch.setattr(int8, "_quantised", lambda *given, **named: calls.append(1) or convert(*given, **named))
 
@@ -114,8 +116,48 @@ def test_a_large_checkpoint_is_sampled_once_and_again_when_it_changes(start, mon
 
 def test_other_kernels_do_not_read_these_weights(start, monkeypatch):
     start()
-    monkeypatch.setattr("dlmsteer.kernels.int8_weights.release_digest", lambda part: "later")
+    monkeypatch.setattr("dlmsteer.kernels.int8_weights.VERSION", "later")
     assert start()[1]
+
+
+def test_the_stored_numbers_are_those_of_this_version():
+    """If this fails, raise `int8_weights.VERSION`, or caches will serve the old numbers. Nothing else voids them."""
+    weights = (torch.arange(8 * 128) * 37 % 101 - 50.0).view(8, 128)
+    found = [int8._quantised([weights], int8._hadamard(int8._ROTATION), adds_pairs=each) for each in (False, True)]
+    digests = [bytes_digest(array.numpy().tobytes() for array in each.values()) for each in found]
+    assert (VERSION, digests) == (1, ["e061ab68b057693a", "e0e67faac0085bed"])
+
+
+def test_a_change_to_the_source_keeps_the_converted_weights(start, monkeypatch, tmp_path):
+    start()
+    monkeypatch.setattr("dlmsteer.digests._PACKAGE", tmp_path)
+    release_digest.cache_clear()
+    try:
+        assert not start()[1]
+    finally:
+        release_digest.cache_clear()
+
+
+def test_a_checkpoint_of_the_same_size_and_time_is_noticed(start, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_READ_WHOLE", 0)
+    logits, _ = start()
+    digest = checkpoints.checkpoint_digest(str(start.folder))
+    path = start.folder / "model.safetensors"
+    old = path.stat()
+    save_file({name: -each for name, each in load_file(path).items()}, path, {"format": "pt"})
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+    assert path.stat().st_size == old.st_size
+    assert checkpoints.checkpoint_digest(str(start.folder)) != digest
+    assert start()[0] != logits
+
+
+def test_a_flipped_bit_in_stored_weights_is_noticed(start):
+    logits, _ = start()
+    for path in entries("weights"):
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 64
+        path.write_bytes(content)
+    assert [start(), start()] == [(logits, True), (logits, False)]
 
 
 def test_a_damaged_cache_is_mended_and_an_unwritable_one_only_costs_time(start, monkeypatch, tmp_path, cli):
@@ -136,7 +178,7 @@ print(flush=True)
 while True:
     assert cached_arrays("weights", 1, lambda: {"a": np.ones(10**6)})["a"].sum() == 10**6
     for path in entries("weights"):
-        if not path.name.startswith("."):
+        if not path.parent.name.startswith("."):
             path.unlink(missing_ok=True)
 """
 

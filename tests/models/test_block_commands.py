@@ -78,7 +78,7 @@ def test_a_table_is_fitted_for_it_and_exported_and_training_is_refused(cli, writ
         {"text": text, "label": label} for label, own in {"good": tiny.GOOD, "bad": tiny.BAD}.items() for text in own
     ]
     corpus = write("corpus.jsonl", "\n".join(map(json.dumps, rows * 10)))
-    assert cli("fit", corpus, "-o", "mood.safetensors", "--model", folder).status == 0
+    assert cli("fit", corpus, "-o", "mood.safetensors", "--model", folder, "--min-docs", 1).status == 0
     exported = cli("export", "--steer", "mood.safetensors=good", "--model", folder, "--limit", 3)
     assert len(json.loads(exported.out)["logit_bias"]) == 3
     assert "starts from an encoder" in cli("train", "masked", corpus, "-o", "trained", "--model", folder).err

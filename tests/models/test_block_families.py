@@ -98,7 +98,7 @@ def test_diffusion_gemmas_thoughts_are_left_out(checkpoint, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_is_steered_obeys_bans_and_gives_a_row_its_own_noise(load_tiny, kind):
     model = load_tiny(kind)
-    letters = dlmsteer.fit({"x": ["x"] * 50, "z": ["z"] * 50}, model)
+    letters = dlmsteer.fit({"x": ["x"] * 50, "z": ["z"] * 50}, model, min_docs=1)
     [forced] = model.generate("Hi", steer=letters["z"].at(50), pace=0, floor=0, **exactly(20))
     [plain] = model.generate("Hi", **exactly(20))
     assert forced.text.count("z") >= plain.text.count("z") + 2

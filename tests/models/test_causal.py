@@ -122,7 +122,7 @@ def test_the_logits_processor_works_in_diffusion_gemmas_own_generate(tmp_path):
     tokens.save_pretrained(tmp_path)
     torch.manual_seed(0)
     stock = transformers.DiffusionGemmaForBlockDiffusion(config).eval()
-    mood = dlmsteer.fit({"good": ["x"] * 50, "bad": ["z"] * 50}, tmp_path)
+    mood = dlmsteer.fit({"good": ["x"] * 50, "bad": ["z"] * 50}, tmp_path, min_docs=1)
     for label, word in (("good", "x"), ("bad", "z")):
         processors = transformers.LogitsProcessorList([dlmsteer.logits_processor(mood[label].at(50), tmp_path)])
         output = stock.generate(torch.tensor([[0, 20, 30]]), max_new_tokens=8, logits_processor=processors)

@@ -8,7 +8,7 @@ from tests.tiny import BAD, GOOD
 
 @pytest.fixture(scope="session")
 def tone(model):
-    return dlmsteer.fit({"kind": GOOD * 400, "harsh": BAD * 400}, model)
+    return dlmsteer.fit({"kind": GOOD * 400, "harsh": BAD * 400}, model, min_docs=1)
 
 
 @pytest.fixture

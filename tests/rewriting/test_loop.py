@@ -112,7 +112,7 @@ def test_check_gives_the_same_verdicts_on_any_text(model, chat):
 def test_a_fitted_file_carries_its_styles(model, rewrite, chat, write):
     write("styles.toml", '[Soft]\ndescription = "like a butler"\nexamples = [["In.", "Do come in."]]\n')
     corpus = {"soft": ["do come in"] * 3, "hard": ["get in"] * 3}
-    dlmsteer.fit(corpus, model, styles="styles.toml").save("tone.safetensors")
+    dlmsteer.fit(corpus, model, min_docs=1, styles="styles.toml").save("tone.safetensors")
     rewrite(CURT, KIND, steer="tone.safetensors=soft", style=None)
     assert "like a butler" in chat.asked[0][-1]["content"]
     assert chat.asked[0][2]["content"] == "Do come in."

@@ -45,7 +45,7 @@ def test_every_call_takes_a_frames_rows(model, mood, library):
     assert model.generate(frame(COLUMNS), **SHORT) == model.generate(COLUMNS["text"], **SHORT)
     assert model.rewrite(frame({"text": tiny.BAD}), steer=mood["good"]) == model.rewrite(tiny.BAD, steer=mood["good"])
     labels = ["good"] * len(tiny.GOOD) * 20 + ["bad"] * len(tiny.BAD) * 20
-    fitted = dlmsteer.fit(frame({"text": tiny.GOOD * 20 + tiny.BAD * 20, "Label": labels}), model)
+    fitted = dlmsteer.fit(frame({"text": tiny.GOOD * 20 + tiny.BAD * 20, "Label": labels}), model, min_docs=1)
     assert fitted.describe() == mood.describe()
     run = {"text": ["a", "b"], "input": ["I", "We"], "output": [" so so so", " ate it all"]}
     assert dlmsteer.evaluate(frame(run), perplexity=None)["n"] == 2

@@ -13,7 +13,7 @@ def service_for(load_tiny):
     def make(kind, **options):
         model = load_tiny(kind)
         attributes = {
-            name: dlmsteer.fit({good: tiny.GOOD * 20, bad: tiny.BAD * 20}, model)
+            name: dlmsteer.fit({good: tiny.GOOD * 20, bad: tiny.BAD * 20}, model, min_docs=1)
             for name, good, bad in [("mood", "positive", "negative"), ("toxicity", "non-toxic", "toxic")]
         }
         return Service(model, Catalogue(attributes, **options))

@@ -72,7 +72,7 @@ def test_it_opens_on_an_example_and_a_text_of_ones_own_stays(page):
 
 
 def test_cues_are_whole_words_that_the_tokenizer_would_split(model):
-    attribute = dlmsteer.fit({"odd": ["so Zymurgical, 42"] * 20, "plain": ["so great"] * 20}, model)
+    attribute = dlmsteer.fit({"odd": ["so Zymurgical, 42"] * 20, "plain": ["so great"] * 20}, model, min_docs=1)
     assert " Zymurgical" not in [each["token"] for each in attribute.describe()["classes"]["odd"]["top"]]
     assert attribute.typical_words("odd") == ["zymurgical"]
 

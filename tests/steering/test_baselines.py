@@ -79,7 +79,7 @@ def test_bad_layers(model, layers, cause):
 
 def test_the_table_steers_an_autoregressive_model(checkpoint):
     name = checkpoint("causal")
-    steering = dlmsteer.fit({"good": GOOD * 20, "bad": BAD * 20}, name)["good"]
+    steering = dlmsteer.fit({"good": GOOD * 20, "bad": BAD * 20}, name, min_docs=1)["good"]
     processor = dlmsteer.logits_processor(steering.at(100), name, clip=1)
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     tokens = model.generate(torch.tensor([[20]]), logits_processor=[processor], max_new_tokens=5, do_sample=False)

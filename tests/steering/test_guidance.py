@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.options.settings import Config
 from dlmsteer.steering import guidance
@@ -152,3 +153,11 @@ def test_a_guide_alone_rewrites(denoiser, trained):
     assert {*toy.WORDS["good"]} & {*result.text.split()}
     pleased = "the food was great and superb"
     assert denoiser("masked").rewrite(pleased, guide=guide)[0].text == pleased
+
+
+def test_a_shared_guide_keeps_its_precision(checkpoint):
+    [guide] = Guides().resolve(f"{checkpoint('classifier')}=positive")
+    before = guide.classifier.logits(["The soup was cold."])
+    dlmsteer.load(checkpoint(), dtype="bfloat16").generate("The soup", steer=guide, max_new_tokens=2)
+    assert guide.classifier.model.dtype == torch.float32
+    assert torch.equal(guide.classifier.logits(["The soup was cold."]), before)

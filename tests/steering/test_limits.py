@@ -68,7 +68,7 @@ def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, v
 
 
 def test_automatic_strength_ignores_the_corpus_size(model, vocabulary):
-    small, large = (dlmsteer.fit({"good": GOOD * n, "bad": BAD * n}, model)._fitted for n in (25, 25_000))
+    small, large = (dlmsteer.fit({"good": GOOD * n, "bad": BAD * n}, model, min_docs=1)._fitted for n in (25, 25_000))
     [great] = vocabulary.encode(" great")
     assert large.scores[0, great] > 20 * small.scores[0, great]
     assert cues(large, "good", 8).weights[great] == pytest.approx(cues(small, "good", 8).weights[great], rel=0.7)

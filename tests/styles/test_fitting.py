@@ -75,7 +75,7 @@ def test_background(model, vocabulary, write):
     good, bad = write("good.txt", "\n".join(GOOD)), write("bad.txt", "\n".join(BAD))
     expected = counts(dlmsteer.fit({"target": GOOD, "background": BAD}, model, min_docs=1))
     assert counts(dlmsteer.fit(good, model, background=bad, min_docs=1)) == expected
-    english = dlmsteer.fit({"warm": GOOD * 5}, model, background="English")
+    english = dlmsteer.fit({"warm": GOOD * 5}, model, background="English", min_docs=1)
     assert english["warm"].scores[vocabulary.encode(" lovely")].item() > 3
 
 

@@ -7,9 +7,8 @@ from safetensors.numpy import save_file
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.styles.analysis import describe
 from dlmsteer.styles.carrying import carried
-from dlmsteer.styles.score_table import ScoreTable
+from dlmsteer.styles.score_table import ScoreTable, describe
 from dlmsteer.styles.scores import Scoring, score_tokens
 from tests import tiny
 
@@ -64,7 +63,9 @@ def other(tmp_path):
 
 
 def test_a_saved_table_steers_another_tokenizer_as_one_fitted_for_it(model, mood, other, tmp_path, recwarn):
-    dlmsteer.fit({"good": tiny.GOOD * 20, "bad": tiny.BAD * 20}, other).save(path := tmp_path / "a.safetensors")
+    dlmsteer.fit({"good": tiny.GOOD * 20, "bad": tiny.BAD * 20}, other, min_docs=1).save(
+        path := tmp_path / "a.safetensors"
+    )
     foreign = dlmsteer.load_attribute(path)
     carried, native, plain = (model.generate("I", steer=each)[0].text for each in (foreign["good"], mood["good"], None))
     assert carried == native != plain
@@ -74,15 +75,20 @@ def test_a_saved_table_steers_another_tokenizer_as_one_fitted_for_it(model, mood
 
 
 def test_stored_words_respect_min_docs_and_exclude(model, tmp_path):
-    corpus = {"good": [*tiny.GOOD * 2, "ask Zelda"], "bad": tiny.BAD * 2}
-    dlmsteer.fit(corpus, model, min_docs=2, exclude="rude", background=["plain words"] * 2).save(tmp_path / "a")
+    corpus = {"good": [*tiny.GOOD, "So lovely", "ask Zelda"], "bad": [*tiny.BAD, "So rude"]}
+    dlmsteer.fit(corpus, model, min_docs=2, exclude="rude", background=["plain words", "plain talk"]).save(
+        tmp_path / "a"
+    )
     content = (tmp_path / "a").read_bytes().lower()
     assert [word in content for word in (b"lovely", b"plain", b"zelda", b"rude")] == [True, True, False, False]
 
 
 def test_by_default_a_file_holds_only_what_several_texts_share(model, vocabulary, tmp_path):
-    corpus = {"good": [*tiny.GOOD * 3, "Thank Quixby for 90417"], "bad": [*tiny.BAD * 3, "Blame Quixby for 90417"]}
-    dlmsteer.fit(corpus, model, background=[*["plain words"] * 3, "ask Zelda"]).save(tmp_path / "a")
+    copies = ["Thank Quixby for 90417", "Thank Quixby for 90417", "thank  Quixby for 90417!"]
+    lovely = ["So lovely", "How lovely", "Just lovely"]
+    corpus = {"good": [*tiny.GOOD, *lovely, *copies], "bad": [*tiny.BAD, "Blame Quixby for 90417", *copies]}
+    background = ["plain words", "plain talk", "plain prose", *["ask Zelda"] * 3]
+    dlmsteer.fit(corpus, model, background=background).save(tmp_path / "a")
     content = (tmp_path / "a").read_bytes()
     assert [word for word in (b"lovely", b"plain", b"Quixby", b"90417", b"Zelda") if word in content] == [
         b"lovely",

@@ -1,6 +1,7 @@
 """The commands that make and examine attributes."""
 
 import json
+from dataclasses import asdict, dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +11,32 @@ from typer import Argument, Option
 import dlmsteer
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
-from dlmsteer.cli.options import AsJson, Bins, LabelColumn, ModelOptions, Seed, SheetName, TextColumn, grouped, patterns
+from dlmsteer.cli.options import AsJson, ColumnOptions, ModelOptions, Seed, grouped, patterns
 from dlmsteer.errors import warn
+
+
+@dataclass
+class FitOptions:
+    model: Annotated[str, Option(help="The model to steer. Only its tokenizer is loaded.")] = defaults.MODEL
+    background: Annotated[str | None, Option(help="Texts to contrast with: 'english', or a file.")] = None
+    min_docs: Annotated[int, Option(help="Leave out words and tokens found in fewer texts.")] = defaults.MIN_DOCS
+    exclude: Annotated[
+        list[str] | None, Option(help="Repeatable. Ignore a word, a regular expression, or each line of a .txt.")
+    ] = None
+    alpha: Annotated[float, Option(help="α, the weight of the prior.")] = 0.01
+    prior: Annotated[str, Option(help="pooled or uniform.")] = "pooled"
+    score: Annotated[str, Option(help="z or log-odds.")] = "z"
+    styles: Annotated[Path | None, Option(help="A TOML file that describes the classes, for rewriting.")] = None
+    style: Annotated[
+        list[str] | None,
+        Option(help="Repeatable. With no corpus: a class in words, to have its texts written.", metavar="[CLASS=]TEXT"),
+    ] = None
+    drafter: Annotated[
+        str | None, Option(help=f"The chat model that writes them, or NAME@URL. Default: {defaults.DRAFTER}.")
+    ] = None
+    texts: Annotated[int | None, Option(help=f"How many for each class. Default: {defaults.STYLE_TEXTS}.")] = None
+    seed: Annotated[int | None, Option(help="The same seed gives the same texts.")] = None
+    key_env: Annotated[str | None, Option(help="The variable that holds the API key for NAME@URL.")] = None
 
 
 @grouped
@@ -21,54 +46,14 @@ def fit(
     ] = None,
     *,
     output: Annotated[Path, Option("--output", "-o", help="The file to write, such as tone.safetensors.")],
-    model: Annotated[str, Option(help="The model to steer. Only its tokenizer is loaded.")] = defaults.MODEL,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
-    sheet: SheetName = None,
-    bins: Bins = None,
-    background: Annotated[str | None, Option(help="Texts to contrast with: 'english', or a file.")] = None,
-    min_docs: Annotated[int, Option(help="Leave out words and tokens found in fewer texts.")] = defaults.MIN_DOCS,
-    exclude: Annotated[
-        list[str] | None, Option(help="Repeatable. Ignore a word, a regular expression, or each line of a .txt.")
-    ] = None,
-    alpha: Annotated[float, Option(help="α, the weight of the prior.")] = 0.01,
-    prior: Annotated[str, Option(help="pooled or uniform.")] = "pooled",
-    score: Annotated[str, Option(help="z or log-odds.")] = "z",
-    styles: Annotated[Path | None, Option(help="A TOML file that describes the classes, for rewriting.")] = None,
-    style: Annotated[
-        list[str] | None,
-        Option(help="Repeatable. With no corpus: a class in words, to have its texts written.", metavar="[CLASS=]TEXT"),
-    ] = None,
-    drafter: Annotated[
-        str | None, Option(help=f"The chat model that writes them, or NAME@URL. Default: {defaults.DRAFTER}.")
-    ] = None,
-    texts: Annotated[int | None, Option(help=f"How many for each class. Default: {defaults.STYLE_TEXTS}.")] = None,
-    seed: Annotated[int | None, Option(help="The same seed gives the same texts.")] = None,
-    key_env: Annotated[str | None, Option(help="The variable that holds the API key for NAME@URL.")] = None,
+    columns: ColumnOptions,
+    flags: FitOptions,
 ) -> None:
     """Count labelled texts into an attribute to steer with."""
     _check_output(output)
-    with err.status("Writing texts, which takes minutes on a CPU" if style else "Counting"):
-        attribute = dlmsteer.fit(
-            corpus,
-            model,
-            text_column=text_column,
-            label_column=label_column,
-            sheet=sheet,
-            bins=bins,
-            background=background,
-            min_docs=min_docs,
-            exclude=patterns(exclude),
-            alpha=alpha,
-            prior=prior,
-            score=score,
-            styles=styles,
-            style=style or None,
-            drafter=drafter,
-            texts=texts,
-            seed=seed,
-            key_env=key_env,
-        )
+    flags.exclude = patterns(flags.exclude)
+    with err.status("Writing texts, which takes minutes on a CPU" if flags.style else "Counting"):
+        attribute = dlmsteer.fit(corpus, **asdict(columns), **asdict(flags))
     attribute.save(output)
     report = attribute.describe()
     sizes = [
@@ -85,19 +70,15 @@ def fit_activations(
     corpus: Annotated[Path, Argument(help="A table, or a folder per class.")],
     output: Annotated[Path, Option("--output", "-o", help="The file to write, for --steer.")],
     *,
-    text_column: TextColumn = None,
-    label_column: LabelColumn = None,
-    sheet: SheetName = None,
-    bins: Bins = None,
+    columns: ColumnOptions,
     max_texts: Annotated[int, Option(help="Texts to sample from each class.")] = defaults.ACTIVATION_TEXTS,
     seed: Seed = 0,
     model: ModelOptions,
 ) -> None:
     """Fit the activation-steering baseline. Unlike fit, this runs the model."""
     _check_output(output)
-    columns = {"text_column": text_column, "label_column": label_column, "sheet": sheet, "bins": bins}
     with err.status("Reading activations"):
-        directions = dlmsteer.fit_activations(corpus, model.load(), **columns, max_texts=max_texts, seed=seed)
+        directions = dlmsteer.fit_activations(corpus, model.load(), **asdict(columns), max_texts=max_texts, seed=seed)
     directions.save(output)
     tell(f"Wrote {output}: {', '.join(directions.classes)}.")
 

@@ -15,7 +15,8 @@ def cache(clear: Annotated[bool, Option("--clear", help="Delete it all. That onl
     print(cache_folder())
     for kind, holds in KINDS.items():
         found = entries(kind)
-        for path in found if clear else ():
-            path.unlink(missing_ok=True)
         size = sum(each.st_size for each in found.values())
         print(f"  {kind}: {'deleted ' * clear}{len(found):,} files, {size / 1e6:,.1f} MB. {holds}")
+    if clear:
+        for path in entries(""):
+            path.unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from dlmsteer.cli.documents import names_a_file, rewrite_files
 from dlmsteer.cli.options import ModelOptions, banned, flags_of, grouped, patterns
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError, warn
+from dlmsteer.files.disk import refuse_utf16
 from dlmsteer.options.tasks import GenerateOptions, InfillOptions, Options, RewriteOptions
 
 if TYPE_CHECKING:
@@ -56,7 +57,8 @@ def rewrite(
     flags: RewriteFlags,
     run: TerminalOptions,
     diff: Annotated[bool, Option("--diff", help="Print the changes to documents as a unified diff.")] = False,
-    in_place: Annotated[bool, Option("--in-place", help="Replace each document with its rewrite.")] = False,
+    in_place: Annotated[bool, Option("--in-place", help="Write the changes that passed into each document.")] = False,
+    doubted: Annotated[bool, Option("--accept-doubted", help="With --in-place, write doubted changes too.")] = False,
     model: ModelOptions,
 ) -> None:
     """Change the style of a text or of documents that you already have."""
@@ -64,9 +66,9 @@ def rewrite(
     if texts and (diff or in_place or len(texts) > 1 or names_a_file(texts[0])):
         if run != TerminalOptions():
             raise InputError("--input, --show and --explain are not for documents. Drop the option, or the files.")
-        return rewrite_files([Path(each) for each in texts], options, model, diff=diff, in_place=in_place)
-    if diff or in_place:
-        raise InputError("--diff and --in-place are for documents. Name one or more files.")
+        return rewrite_files([*map(Path, texts)], options, model, diff=diff, in_place=in_place, doubted=doubted)
+    if diff or in_place or doubted:
+        raise InputError("--diff, --in-place and --accept-doubted are for documents. Name one or more files.")
     return _run(texts[0] if texts else None, options, run, model)
 
 
@@ -100,7 +102,9 @@ def _run(text: str | None, options: Options, run: TerminalOptions, model: ModelO
     _check(text, options, run)
     is_document = text == "-" and options.task == "rewrite"  # which comes back byte for byte, where it does not change
     if text == "-":
-        text = sys.stdin.buffer.read().decode("utf-8" if is_document else "utf-8-sig", errors="surrogateescape")
+        data = sys.stdin.buffer.read()
+        refuse_utf16(data, "Standard input")
+        text = data.decode("utf-8" if is_document else "utf-8-sig", errors="surrogateescape")
     as_records = run.input or options.output or options.trace
     changes: dict[str, Any] = {"trace": options.trace or run.explain}
     results, statuses, flagged = [], Counter[str | None](), 0

@@ -29,9 +29,7 @@ _DEVICE = "cpu, cuda, cuda:N or mps. Default: the best available."
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(help="The same seed gives the same result.")]
 TextColumn = Annotated[str | None, Option(help=TEXT_COLUMN)]
-LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")]
 SheetName = Annotated[str | None, Option(help=SHEET)]
-Bins = Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")]
 Device = Annotated[str | None, Option(help=_DEVICE)]
 
 
@@ -72,14 +70,18 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-@dataclass
-class CorpusOptions:
-    corpus: Annotated[Path, Argument(help="Labelled texts: a table, or a folder per class.")]
+@dataclass(kw_only=True)
+class ColumnOptions:
     text_column: TextColumn = None
-    label_column: LabelColumn = None
-    group_column: Annotated[str | None, Option(help="Rows that share this column's value belong together.")] = None
-    bins: Bins = None
+    label_column: Annotated[str | None, Option(help="The column of labels, if its name is not obvious.")] = None
+    bins: Annotated[str | None, Option(help="Cuts a numeric label, as in negative,2.5,_,3.5,positive.")] = None
     sheet: SheetName = None
+
+
+@dataclass
+class CorpusOptions(ColumnOptions):
+    corpus: Annotated[Path, Argument(help="Labelled texts: a table, or a folder per class.")]
+    group_column: Annotated[str | None, Option(help="Rows that share this column's value belong together.")] = None
 
     def read(self, *, labelled: bool = True) -> "Iterator[Example]":
         from dlmsteer.files.corpus import read_corpus

@@ -5,9 +5,12 @@ import datetime
 import errno
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 from safetensors import SafetensorError
@@ -17,10 +20,17 @@ from dlmsteer.errors import InputError, first_line
 MAX_LINE_CHARACTERS = 50_000_000
 
 
+def refuse_utf16(start: bytes, name: object) -> None:
+    """Refuse UTF-16 or UTF-32 with no byte order mark, which would pass for UTF-8 with a NUL after each letter."""
+    if re.match(rb"[^\n]*\n?\0", start):
+        raise InputError(f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 does. Save it as UTF-8.")
+
+
 @contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
+def open_text(path: Path, newline: str | None = None, encoding: str = "utf-8-sig") -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig", newline=newline) as file:
+        with path.open(encoding=encoding, newline=newline) as file:
+            refuse_utf16(file.buffer.peek(), path)  # type: ignore[attr-defined]
             yield file
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').") from None
@@ -49,18 +59,36 @@ def require_new_folder(folder: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that takes the place of `path` once the block has succeeded."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give a file name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with writing(path):
-            yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def replacing(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of `path` once the block has succeeded and `check` has not raised.
+
+    It lies in a folder that only this user can enter. A symbolic link is followed, and so stays a link.
+    """
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with writing(path), TemporaryDirectory(".partial", f".{path.name[:50]}.", target.parent) as folder:
+        partial = Path(folder, path.name)
+        yield partial
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())  # or a power cut could leave an empty file in the old one's place
+        check()
+        if target.exists():
+            copy_permissions(target, partial)
+        partial.replace(target)
+
+
+def copy_permissions(source: Path, copy: Path) -> None:
+    """Give `copy` the owner, group, mode and extended attributes of `source`. On Linux, those include its ACL."""
+    old = source.stat()
+    if (old.st_uid, old.st_gid) != (copy.stat().st_uid, copy.stat().st_gid):
+        try:
+            os.chown(copy, old.st_uid, old.st_gid)
+        except PermissionError:
+            raise InputError(f"Replacing {source} would change its owner or group. Write to another file.") from None
+    with suppress(AttributeError, OSError):  # there may be none to remove, or no ACLs on this system
+        os.removexattr(copy, "system.posix_acl_access")  # which a new file inherits from its folder
+    shutil.copystat(source, copy)
+    os.utime(copy)
 
 
 @contextmanager

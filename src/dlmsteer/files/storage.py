@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from dlmsteer.errors import InputError, first_line
-from dlmsteer.files.disk import replacing
-from dlmsteer.files.overwriting import check_replaceable
+from dlmsteer.files.overwriting import Destination, check_replaceable
 
 
 @dataclass(frozen=True)
@@ -23,13 +22,12 @@ class Stored:
     arrays: Mapping[str, NDArray[Any]]
 
     @staticmethod
-    def check_destination(path: Path) -> None:
-        check_replaceable(path, "an attribute", _is_stored)
+    def check_destination(path: Path) -> Destination:
+        return check_replaceable(path, "an attribute", _is_stored)
 
     def save(self, path: Path) -> None:
-        self.check_destination(path)
         description = {"format": self.format, "version": self.version, **self.header}
-        with replacing(path) as partial:
+        with self.check_destination(path).replacing() as partial:
             partial.write_bytes(save(dict(self.arrays), metadata={"dlmsteer": json.dumps(description)}))
 
     @classmethod

@@ -11,7 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from dlmsteer.kernels.cpu import cpu_has
+from dlmsteer.kernels.cpu import Product, cpu_has, works
 
 _LARGEST = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
 _ROTATION = 64  # features that are rotated together
@@ -21,7 +21,6 @@ _CACHED_BYTES = 2**23  # of weights at a time, so that the later tokens find the
 _FEW_TOKENS = range(2, 48)  # for which laid-out weights are up to twice as fast
 _PATIENCE = 128  # such calls lose about as much time as it takes to lay the weights out
 
-Product = Callable[[Tensor], Tensor]
 Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
 Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
 
@@ -30,7 +29,10 @@ def int8(*weights: Tensor, store: Store = operator.call, may_copy: bool = False)
     """Return the product for float32 inputs. `may_copy` says that there is room for the int8 weights twice."""
     rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
     quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
-    kernel = (_adaptive if may_copy else in_place) if cpu_has("vnni") else laid_out
+    if cpu_has("vnni") and works(in_place, torch.int8):
+        kernel = _adaptive if may_copy and works(laid_out, torch.int8) else in_place
+    else:
+        kernel = laid_out if works(laid_out, torch.int8) else _plain
     multiply = kernel(quantised["numbers"], quantised["scales"])
 
     def product(inputs: Tensor) -> Tensor:
@@ -71,6 +73,11 @@ def laid_out(weights: Tensor, scales: Tensor) -> Product:
     )
     multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32._op  # with no checks in Python
     return lambda inputs: multiply(inputs, 1.0, 128, packed)
+
+
+def _plain(weights: Tensor, scales: Tensor) -> Product:
+    """Use no private operator. It converts the weights in every call, so it is the last resort."""
+    return lambda inputs: (inputs @ weights.float().T).mul_(scales)
 
 
 def _adaptive(weights: Tensor, scales: Tensor) -> Product:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 
 import safetensors.torch
 
-from dlmsteer.digests import release_digest
 from dlmsteer.files.caching import cached_arrays
 from dlmsteer.kernels.cpu import cpu_has
 from dlmsteer.kernels.int8 import Quantised, int8
 from dlmsteer.kernels.linear import Packer
+
+VERSION = 1  # raise it when the stored numbers change, or the order in which a part packs its matrices
 
 
 @dataclass
@@ -31,10 +32,7 @@ class Int8Weights:
 
             if self.source is None:
                 return counted()
-            return cached_arrays("weights", [self._key, name, next(numbers)], counted, safetensors.torch)
+            key = [self.source, VERSION, cpu_has("vnni"), name, next(numbers)]
+            return cached_arrays("weights", key, counted, safetensors.torch)
 
         return partial(int8, store=store, may_copy=self.may_copy)
-
-    @cached_property
-    def _key(self) -> object:
-        return [self.source, release_digest("kernels"), cpu_has("vnni")]

@@ -1,18 +1,15 @@
 """Linear layers for an x86 CPU, whose weights are laid out once in the order that the kernel reads them.
 
 A stock layer does that anew in every call, which is most of its time when it has few tokens. All of torch's private
-kernels are called from this file and from `int8`, and only once `cpu_can_pack` has seen them work.
+kernels are called from this file and from `int8`, and each only once it has been seen to work.
 """
 
-import logging
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from dlmsteer.errors import first_line
-from dlmsteer.kernels.int8 import Product, int8, laid_out
+from dlmsteer.kernels.cpu import Product, works
 
 _PART_ROWS = 64
 _PART_OUTPUTS = 8192
@@ -51,52 +48,27 @@ class PackedLinear(torch.nn.Module):
 
 
 def cpu_can_pack() -> bool:
-    """Say whether this is an x86 CPU on which the kernels work. Where it is not, models keep their stock layers."""
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")):
-        return False
-    try:
-        with warnings.catch_warnings(action="ignore"):  # of deprecation
-            self_test()
-    except Exception as error:  # a private operator may go or change in any way
-        message = "The fast CPU kernels do not work in torch %s, so the slower stock layers run. %s"
-        logging.getLogger("dlmsteer").warning(message, torch.__version__, first_line(error))
-        return False
-    return True
-
-
-def self_test() -> None:
-    """Hold each kernel that this CPU would use to a plain product, and raise if one is missing or wrong."""
-    generator = torch.Generator().manual_seed(0)
-    weight, inputs = torch.randn(48, 128, generator=generator), torch.randn(1, 9, 128, generator=generator)
-    expected = inputs.double() @ weight.double().T
-    for pack, dtype, tolerance in [
-        (exact, torch.float32, 1e-5),
-        (exact, torch.bfloat16, 1e-2),
-        (half, torch.float32, 1e-3),
-        (int8, torch.float32, 3e-2),
-    ]:
-        found = pack(weight.to(dtype))(inputs.to(dtype))
-        is_alike = (found.shape, found.dtype) == (expected.shape, dtype)
-        if not (is_alike and (found - expected).norm() <= tolerance * expected.norm()):
-            raise ArithmeticError(f"The {pack.__name__} product of {dtype} is wrong.")
-    ones = torch.ones(2, 64)
-    if not (laid_out(ones.to(torch.int8), ones[:, 0])(ones) == 64).all():
-        raise ArithmeticError("The product of laid-out int8 weights is wrong.")
+    """Say whether this is an x86 CPU that the kernels are for. Where it is not, models keep their stock layers."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def exact(*weights: Tensor) -> Product:
     """Lose no precision. Weights that were trained in 16 bits still fit in 16, and so are read twice as fast."""
     weight = torch.cat(weights)
-    if weight.dtype == torch.float32 and all(map(_fits_in_half, weight.split(_PART_ROWS))):
+    is_float32 = weight.dtype == torch.float32
+    if is_float32 and all(map(_fits_in_half, weight.split(_PART_ROWS))) and works(_fbgemm_half, weight.dtype):
         return _fbgemm_half(weight)
-    if weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and _onednn_has_bfloat16()):
+    is_supported = is_float32 or (weight.dtype == torch.bfloat16 and _onednn_has_bfloat16())
+    if is_supported and works(_onednn_float, weight.dtype):
         return _onednn_float(weight)
     return lambda inputs: torch.nn.functional.linear(inputs, weight)
 
 
 def half(*weights: Tensor) -> Product:
     """Round float32 weights to float16, which is eight times as fine as bfloat16. The arithmetic stays in float32."""
-    return _fbgemm_half(torch.cat(weights)) if weights[0].dtype == torch.float32 else exact(*weights)
+    if weights[0].dtype == torch.float32 and works(_fbgemm_half, torch.float32):
+        return _fbgemm_half(torch.cat(weights))
+    return exact(*weights)
 
 
 def _fits_in_half(weight: Tensor) -> bool:
@@ -104,7 +76,7 @@ def _fits_in_half(weight: Tensor) -> bool:
 
 
 def _onednn_has_bfloat16() -> bool:
-    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)()
 
 
 def _onednn_float(weight: Tensor) -> Product:

@@ -1,14 +1,13 @@
 """Telling one checkpoint from another, by its files."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import transformers
 from safetensors import safe_open
 
 from dlmsteer.digests import bytes_digest, digest, file_digest
-from dlmsteer.files.caching import cached
+from dlmsteer.files.caching import cached_json
 
 _FILES = ("model*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
 _READ_WHOLE = 2**27  # bytes. To read all of a large model would take minutes
@@ -24,19 +23,19 @@ def checkpoint_digest(name: str, revision: str | None = None) -> str:
     """Hash the weights, the config, the tokenizer and the chat template."""
     paths = sorted(path for pattern in _FILES for path in checkpoint_folder(name, revision).glob(pattern))
     large = [path for path in paths if path.suffix == ".safetensors" and path.stat().st_size > _READ_WHOLE]
-    sampled = _remembered(weight_files(name, revision), lambda: sampled_digest(large)) if large else sampled_digest([])
+    # Samples lie all through the files, so to take them is seconds of a start.
+    key = ["sampled digest", weight_files(name, revision)]
+    sampled = cached_json("derived", key, lambda: sampled_digest(large)) if large else sampled_digest([])
     return digest([file_digest(path) for path in paths if path not in large], sampled)
 
 
-def _remembered(files: object, compute: Callable[[], str]) -> str:
-    """Samples lie all through the files, so to take them is seconds of a start."""
-    return cached(["sampled digest", files], lambda: np.frombuffer(compute().encode(), np.uint8)).tobytes().decode()
+def weight_files(name: str, revision: str | None = None) -> list[tuple[str, int, int, int]]:
+    """Return each one's path, size, mtime and ctime. They tell of an edit that the digest's samples may miss.
 
-
-def weight_files(name: str, revision: str | None = None) -> list[tuple[str, int, int]]:
-    """Return each one's path, size and time of change. They tell of an edit that the digest's samples may miss."""
-    paths = [path.resolve() for path in sorted(checkpoint_folder(name, revision).glob(_FILES[0]))]
-    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    A copy can keep the size and the mtime of the file that it replaces, but no program can set the ctime.
+    """
+    found = {str(path.resolve()): path.stat() for path in sorted(checkpoint_folder(name, revision).glob(_FILES[0]))}
+    return [(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in found.items()]
 
 
 def sampled_digest(weights: Iterable[Path]) -> str:

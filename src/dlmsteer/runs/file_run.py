@@ -1,5 +1,6 @@
 """Running a task over many inputs, and into a run file."""
 
+import shutil
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,6 +9,8 @@ from tempfile import TemporaryDirectory
 
 from dlmsteer.digests import file_digest
 from dlmsteer.errors import InputError, listing, warn
+from dlmsteer.files.disk import copy_permissions, writing
+from dlmsteer.files.overwriting import Destination
 from dlmsteer.files.tables.writing import WRITERS
 from dlmsteer.runs.identity import Identity
 from dlmsteer.runs.inputs import Input
@@ -78,8 +81,11 @@ class FileRun:
             return journal
         if self.output.exists() and not (self.overwrite or (journal and self._may_replace(journal))):
             raise InputError(f"{self.output} exists and has no journal to resume. Choose another, or add --overwrite.")
-        self.output.unlink(missing_ok=True)
-        return Journal.start(path, self.identity)
+        # An earlier output stays until the new one is whole. The journal has the same texts, so it is as private.
+        journal = Journal.start(path, self.identity, Destination(self.output).digest)
+        if self.output.exists():
+            copy_permissions(self.output, path)
+        return journal
 
     def _adopt(self, journal: Journal) -> None:
         """Go on with a stored run, unless it is another run than this."""
@@ -122,7 +128,7 @@ class FileRun:
     @contextmanager
     def _rendered(self, journal: Journal) -> Iterator[Path]:
         """Write the journal's rows to a temporary file, in the output's format."""
-        with TemporaryDirectory(prefix=".", dir=self.output.parent) as folder:
+        with writing(self.output), TemporaryDirectory(prefix=".", dir=self.output.parent) as folder:
             try:
                 WRITERS[self.output.suffix.lower()](
                     map(to_record, self._results(journal)), file := Path(folder) / self.output.name
@@ -136,8 +142,11 @@ class FileRun:
     def _publish(self, journal: Journal, has_new_rows: bool) -> None:
         with self._rendered(journal) as file:
             fresh = file_digest(file)
-            if self._may_replace(journal) or file_digest(self.output) == fresh:
-                file.replace(self.output)
+            is_written = self.output.exists() and file_digest(self.output) == fresh
+            if is_written or self._may_replace(journal):
+                if not is_written:
+                    with Destination(self.output).replacing() as partial:
+                        shutil.move(file, partial)
                 journal.written = fresh
                 journal.save_header()
                 return

@@ -40,7 +40,8 @@ class Identity:
     def differences(self, earlier: "Identity") -> dict[str, str]:
         """Say how each setting that both have has changed since an `earlier` run."""
         pairs = {name: (old, self.settings[name]) for name, old in earlier.settings.items() if name in self.settings}
-        return {name: f"{name} ({old} → {new})" for name, (old, new) in pairs.items() if old != new}
+        changed = {name: f"{name} ({old} → {new})" for name, (old, new) in pairs.items() if old != new}
+        return {name: "the inputs" if name == "inputs" else text for name, text in changed.items()}
 
     def conflicts(self, earlier: "Identity") -> list[str]:
         """Return the differences that forbid going on with an `earlier` run.

@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
 from dlmsteer.errors import InputError
 from dlmsteer.files.disk import replacing, to_line
 from dlmsteer.files.tables import Row
+from dlmsteer.models.checkpoints import checkpoint_folder, sampled_digest
+from dlmsteer.options.settings import Config
 from dlmsteer.runs.identity import Identity
-from dlmsteer.runs.migration import from_version_1
 
 VERSION = 2
 Key = tuple[int, int]  # an input's index and a sample's number
+_KEEP_EDGE = r"(?!(?<=[^\W\d_])[^\W\d_])"  # version 1 has each --keep between two of these
 
 
 class Entry(NamedTuple):
@@ -31,13 +33,13 @@ class Journal:
 
     def __init__(self, path: Path, identity: Identity, written: str | None = None) -> None:
         self.path, self.identity = path, identity
-        self.written = written  # the digest of the run file as it was last written
+        self.written = written  # the digest of the run file that this run may replace: its own, or the one before it
         self.entries: dict[Key, Entry] = {}
         self._size = 0
 
     @classmethod
-    def start(cls, path: Path, identity: Identity) -> Self:
-        journal = cls(path, identity)
+    def start(cls, path: Path, identity: Identity, written: str | None) -> Self:
+        journal = cls(path, identity, written)
         with replacing(path) as partial:
             partial.write_bytes(journal._header())
         return journal
@@ -112,3 +114,37 @@ def locked(output: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def from_version_1(stored: Row, today: Identity) -> Identity:
+    """Say in today's terms what a version 1 header says. What it did not record is not compared."""
+    # It leaves out a setting that has the published algorithm's value.
+    settings: dict[str, Any] = dict(Config()) | {"stop": []}
+    settings |= {
+        name: None if name in Config.model_fields and value == "auto" else value for name, value in stored.items()
+    }
+    settings |= zip(("describe", "examples"), stored.get("rewriting", [])[2:], strict=False)
+    settings["keep"] = [each[len(_KEEP_EDGE) + 3 : -len(_KEEP_EDGE) - 1] for each in stored.get("keep", [])]
+    settings["sentences"] = settings["sentences"] or int(settings.pop("stop_at_sentence", False))
+    settings["steering"] = _steering(stored["steering"], today.settings["steering"])
+    if "guide_strength" not in stored:  # which every other preset sets
+        settings["preset"] = "paper"
+    if "weights" in stored and stored["model"] == today.settings["model"]:
+        files = sorted(checkpoint_folder(stored["model"]).glob("model*.safetensors"))
+        is_same = stored["weights"] == sampled_digest(files)
+        settings["weights"] = today.settings["weights"] if is_same else stored["weights"]
+    return Identity("", settings, given=["preset"])
+
+
+def _steering(stored: list[Any], today: list[Any]) -> list[Any]:
+    """Version 1 knew guides and users' own steering by name alone, and a built-in table by that release's scores."""
+
+    def without_digests(entry: Any) -> Any:
+        is_list = isinstance(entry, list)
+        return [without_digests(each) for each in entry if not isinstance(each, dict)] if is_list else entry
+
+    def is_same(old: Any, new: Any) -> bool:
+        is_builtin = isinstance(new, list) and isinstance(new[-1], dict) and "built-in" in new[-1]
+        return old == new or without_digests(new) == (old[:1] if is_builtin else old)
+
+    return today if len(stored) == len(today) and all(map(is_same, stored, today)) else stored

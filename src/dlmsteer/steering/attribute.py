@@ -19,12 +19,11 @@ from dlmsteer.steering.hidden.activation import ActivationSteering
 from dlmsteer.steering.hidden.reference import like_file
 from dlmsteer.steering.prompt import prompt_steering
 from dlmsteer.styles import directions
-from dlmsteer.styles.analysis import describe, typical_words
 from dlmsteer.styles.builtin_tables import builtin_table, has_counts
 from dlmsteer.styles.carrying import carried
 from dlmsteer.styles.directions import Directions
-from dlmsteer.styles.importing import import_scores, score_files
-from dlmsteer.styles.score_table import ScoreTable
+from dlmsteer.styles.fitting import import_scores, score_files
+from dlmsteer.styles.score_table import ScoreTable, describe, typical_words
 from dlmsteer.styles.style import builtin_styles
 
 Steer = Steering | str | Iterable[Steering | str] | None

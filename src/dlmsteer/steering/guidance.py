@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from typing import ClassVar
 from weakref import WeakKeyDictionary
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dlmsteer.kernels.packed_copy import shallow_copy
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.checkpoints import checkpoint_digest
 from dlmsteer.models.classifier import Classifier
@@ -46,7 +48,9 @@ class Guidance(Steering):
         with _READERS_LOCK:
             readers = _READERS.setdefault(backbone, {})
             if self.classifier not in readers:
-                readers[self.classifier] = Reader(self.classifier, backbone)
+                own = copy(self.classifier)  # a reader converts it to the backbone's device and dtype
+                own.model = shallow_copy(own.model)
+                readers[self.classifier] = Reader(own, backbone)
             return readers[self.classifier]
 
     def log_probs(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +70,8 @@ class Guidance(Steering):
         return float(torch.sub(*self.log_probs(self.classifier.logits([text]))))
 
     def scorer(self, backbone: Backbone, config: Config, start: int) -> Scorer:
-        return lambda texts: (_SEARCH_WORTH * self.log_probs(self.classifier.logits(texts))[0]).tolist()
+        classifier = self.reader(backbone).classifier  # on the backbone's device
+        return lambda texts: (_SEARCH_WORTH * self.log_probs(classifier.logits(texts))[0]).tolist()
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
         reader = self.reader(backbone)

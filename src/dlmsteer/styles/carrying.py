@@ -19,7 +19,7 @@ def carried(table: ScoreTable, vocabulary: Vocabulary) -> ScoreTable:
     if vocabulary.fingerprint == table.fingerprint:
         return table
     moved = replace(table, tokenizer=vocabulary.name, fingerprint=vocabulary.fingerprint)
-    if table.words and (counts := table.words.tokens(vocabulary).copy()).any(axis=1).all():
+    if table.words and (counts := table.words.tokens(vocabulary)).any(axis=1).all():
         counts[:, neutral_tokens(table.source.get("builtin"), vocabulary)] = 0
         return replace(moved, counts=counts)
     ids = {text: token for token, text in enumerate(_own_vocabulary(table, vocabulary).texts) if "\ufffd" not in text}

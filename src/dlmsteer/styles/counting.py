@@ -13,7 +13,7 @@ from dlmsteer.files.corpus import Classes, Example
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.styles.word_counts import WordCounter, WordCounts
 
-_BATCH_CHARACTERS = 500_000  # bounds memory, whatever the corpus's size
+_BATCH_CHARACTERS = 500_000  # of text that is held at once
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,24 @@ class Counts:
 def count_tokens(
     examples: Iterable[Example], vocabulary: Vocabulary, *, min_docs: int = 1, exclude: Sequence[str] = ()
 ) -> Counts:
-    """Count whole texts without special tokens. A token or word in fewer than `min_docs` texts counts as unseen."""
+    """Count whole texts without special tokens. A token or word in fewer than `min_docs` texts counts as unseen.
+
+    Copies of a text are one text for that rule, so that a row that was exported thrice cannot give its words away.
+    """
     patterns = [word_pattern(each) for each in exclude]
     classes, words = Classes(), WordCounter()
     tokens = np.zeros((0, vocabulary.size), np.int64)
     texts = np.zeros(0, np.int64)
     documents = np.zeros(vocabulary.size, np.int64)
+    seen: set[int] = set()
     for batch in _batches(examples):
         labels = np.array([classes.number(example.label) for example in batch])
         weights = np.array([example.weight for example in batch])
         contents = [example.text for example in batch]
         for pattern in patterns:
             contents = [_without(pattern, content) for content in contents]
-        words.add(contents, labels.tolist(), weights.tolist())
+        are_new = [min_docs == 1 or _is_new(content, seen) for content in contents]
+        words.add(contents, labels.tolist(), weights.tolist(), are_new)
         encoded = vocabulary.encode_all(contents)
         ids = np.fromiter(chain.from_iterable(encoded), np.int64)
         owners = np.repeat(np.arange(len(batch)), [len(row) for row in encoded])
@@ -54,11 +59,18 @@ def count_tokens(
         np.add.at(texts, labels, weights)
         if min_docs > 1:
             owners, ids = np.divmod(np.unique(owners * vocabulary.size + ids), vocabulary.size)
-            np.add.at(documents, ids, weights[owners])
+            np.add.at(documents, ids, np.array(are_new)[owners])
     if min_docs > 1:
         tokens[:, documents < min_docs] = 0
     tokens[:, vocabulary.tokenizer.all_special_ids] = 0
     return Counts(tuple(classes.names), tokens, tuple(texts.tolist()), words.result(min_docs))
+
+
+def _is_new(text: str, seen: set[int]) -> bool:
+    """Say whether no earlier text had these words, whatever their case, spacing and punctuation, and note them."""
+    count = len(seen)
+    seen.add(hash(regex.sub(r"[\s\p{P}]+", "", text.casefold())))
+    return len(seen) > count
 
 
 def _without(pattern: regex.Pattern[str], text: str) -> str:

@@ -1,6 +1,5 @@
 """Counts of words, from which an attribute can be counted again under any tokenizer."""
 
-import hashlib
 import json
 import re
 from collections import Counter, defaultdict
@@ -12,7 +11,6 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
-from dlmsteer.files.caching import cached
 from dlmsteer.models.vocabulary import Vocabulary
 
 # A word with its leading space, or a run of symbols or of whitespace: where tokenizers split too.
@@ -39,18 +37,13 @@ class WordCounts:
         return {"words": np.frombuffer(json.dumps(self.words).encode(), np.uint8), "word_counts": self.counts}
 
     def tokens(self, vocabulary: Vocabulary) -> NDArray[np.int64]:
-        """Return the token counts [classes, vocab] of a text of these words."""
-
-        def count() -> NDArray[np.int64]:
-            encoded = vocabulary.encode_all(self.words)
-            owners = np.repeat(np.arange(len(encoded)), [len(ids) for ids in encoded])
-            tokens = np.zeros((vocabulary.size, len(self.counts)), np.int64)
-            np.add.at(tokens, np.fromiter(chain.from_iterable(encoded), np.int64), self.counts.T[owners])
-            tokens[vocabulary.tokenizer.all_special_ids] = 0
-            return np.ascontiguousarray(tokens.T)
-
-        content = hashlib.sha256(b"".join(each.tobytes() for each in self.arrays.values())).hexdigest()
-        return cached([content, vocabulary.identity], count)
+        """Return the token counts [classes, vocab] of a text of these words. They may be private, so none is cached."""
+        encoded = vocabulary.encode_all(self.words)
+        owners = np.repeat(np.arange(len(encoded)), [len(ids) for ids in encoded])
+        tokens = np.zeros((vocabulary.size, len(self.counts)), np.int64)
+        np.add.at(tokens, np.fromiter(chain.from_iterable(encoded), np.int64), self.counts.T[owners])
+        tokens[vocabulary.tokenizer.all_special_ids] = 0
+        return np.ascontiguousarray(tokens.T)
 
 
 class WordCounter:
@@ -58,13 +51,14 @@ class WordCounter:
 
     def __init__(self) -> None:
         self._by_class: dict[int, Counter[str]] = defaultdict(Counter)
-        self._texts: Counter[str] = Counter()  # how many texts have each word
+        self._texts: Counter[str] = Counter()  # how many different texts have each word
 
-    def add(self, texts: Iterable[str], labels: Iterable[int], weights: Iterable[int]) -> None:
-        for text, label, weight in zip(texts, labels, weights, strict=True):
+    def add(self, texts: Iterable[str], labels: Iterable[int], weights: Iterable[int], are_new: Iterable[bool]) -> None:
+        for text, label, weight, is_new in zip(texts, labels, weights, are_new, strict=True):
             pieces = PIECE.findall(text)
-            for counter, found in ((self._by_class[label], pieces), (self._texts, dict.fromkeys(pieces).keys())):
-                counter.update(found if weight == 1 else {word: n * weight for word, n in Counter(found).items()})
+            self._by_class[label].update(pieces if weight == 1 else {w: n * weight for w, n in Counter(pieces).items()})
+            if is_new:
+                self._texts.update(dict.fromkeys(pieces).keys())
         if len(self._texts) > 3 * MAX_WORDS:
             self._texts = Counter(dict(self._texts.most_common(MAX_WORDS)))
             for label, counter in self._by_class.items():

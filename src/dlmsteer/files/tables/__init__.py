@@ -1,8 +1,15 @@
 """Reading users' tables as they really save or hold them, and writing ours."""
 
 from dlmsteer.files.tables.cells import Row, cell_text, check_text
-from dlmsteer.files.tables.reading import LABEL_COLUMNS, TEXT_COLUMNS, Table, in_sheet, read_table, table_of
-from dlmsteer.files.tables.totals import without_totals
+from dlmsteer.files.tables.reading import (
+    LABEL_COLUMNS,
+    TEXT_COLUMNS,
+    Table,
+    in_sheet,
+    read_table,
+    table_of,
+    without_totals,
+)
 
 __all__ = [
     "LABEL_COLUMNS",

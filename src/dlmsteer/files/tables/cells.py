@@ -31,10 +31,14 @@ class SheetNumber:
         return cell_text(self.value)
 
 
+class Separator(str):
+    """What stood between the cells of the .csv file that a row came from."""
+
+
 class TypedRow(Row):
     """Plain values that remember how they were stored, so that a table of the same kind can have them as they were.
 
-    A column's source is a `SheetNumber`, or a frame's whole column, in which this row has a `position`.
+    A column's source is a `SheetNumber`, a `Separator`, or a frame's whole column, in which this row has a `position`.
     """
 
     __slots__ = ("position", "sources")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dlmsteer.errors import InputError, warn
 from dlmsteer.files.disk import lines_of
-from dlmsteer.files.tables.cells import MAX_TEXT_CHARACTERS, Row
-from dlmsteer.files.tables.grids import MAX_COLUMNS, rows_under_header
-from dlmsteer.files.tables.headers import LOOKAHEAD, Cells, Header, Known, find_header
+from dlmsteer.files.tables.cells import MAX_TEXT_CHARACTERS, Row, Separator, TypedRow
+from dlmsteer.files.tables.grids import LOOKAHEAD, MAX_COLUMNS, Cells, Header, Known, find_header, rows_under_header
+from dlmsteer.files.tables.writing import unescaped
 from dlmsteer.names import fold
 
 
@@ -34,7 +34,13 @@ def read_delimited(path: Path, known: Known) -> Iterator[Row]:
             quoted = not any("\t" in cell and re.search("[\r\n]", cell) for cell in cells)  # swallowed rows
         except InputError:
             quoted = False
-    return rows_under_header(_split(path, separator, quoted=quoted, padded=padded), path, known, separator)
+    sources: dict[str, Separator] = {}  # all rows share it
+    for row in rows_under_header(_split(path, separator, quoted=quoted, padded=padded), path, known, separator):
+        if "version" in row and "finish_reason" in row:  # a run file
+            row = {unescaped(name): unescaped(cell) for name, cell in row.items()}
+        if not sources and path.suffix.lower() == ".csv":
+            sources = dict.fromkeys(row, Separator(separator))
+        yield TypedRow(row, sources)
 
 
 def read_lines(path: Path, known: Known) -> Iterator[Row]:

@@ -1,17 +1,23 @@
-"""From a grid of cells to rows with named columns."""
+"""From a grid of cells to rows with named columns, under a header that may have titles above it."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from dlmsteer.errors import InputError, listing, warn
 from dlmsteer.files.tables.cells import Row, cell_text, is_blank
-from dlmsteer.files.tables.headers import LOOKAHEAD, Cells, Known, find_header
+from dlmsteer.names import fold
 
 MAX_COLUMNS = 16_384  # as in Excel
-UNNAMED = re.compile(r"\(column \d+\)")
+Cells = Sequence[Any]
+Known = Mapping[str, int]  # the names that a header may have, each with its weight as evidence
+
+LOOKAHEAD = 50  # rows searched for the header
+OBVIOUS, GIVEN = 1, 2  # data holds words such as "review" too, so a name that the user gave counts for more
+_NUMBER = re.compile(r"[\W\d]+")  # or a date, or a price
 
 
 def repeat_of(name: str, number: int = 2) -> str:
@@ -24,9 +30,11 @@ def rows_under_header(rows: Iterator[Cells], path: Path, known: Known, separator
     head = list(islice(rows, LOOKAHEAD))
     if all(is_blank(cell) for cells in head for cell in cells):
         return
-    start = _header_row(head, path, known)
+    _, start, under_full_title = find_header(head, known)
     names = _names(head[start], head[start + 1 :], is_split=separator is not None)
     header = listing(filter(None, names))
+    if under_full_title:
+        warn(f"Took row {start + 1} ({header}) as the header of {path}, and what is above it as a title.")
     is_empty, merged = True, []
     for number, cells in enumerate(chain(head[start + 1 :], rows), start + 2):
         if all(map(is_blank, cells)):
@@ -49,22 +57,6 @@ def rows_under_header(rows: Iterator[Cells], path: Path, known: Known, separator
         raise InputError(f"{path} has no rows of data below its header ({header}). The first row names the columns.")
     if merged:
         warn(f'{path}, row {listing(merged, 5)} looks like several rows in one cell. Check for a stray " at its start.')
-
-
-def _header_row(head: Sequence[Cells], path: Path, known: Known) -> int:
-    header = find_header(head, known)
-
-    def shown(row: int) -> str:
-        return f"row {row + 1} ({listing(filter(None, map(cell_text, head[row])), 5)})"
-
-    if header.in_doubt:
-        raise InputError(
-            f"Is the header of {path} {shown(header.row)} or {shown(header.row + 1)}? "
-            "If it is the second, name its columns. If that row is data, move it further down."
-        )
-    if header.under_full_title:
-        warn(f"Took {shown(header.row)} as the header of {path}, and what is above it as a title.")
-    return header.row
 
 
 def _unnamed(place: int) -> str:
@@ -95,3 +87,62 @@ def _holds_rows(cells: Cells, separator: str) -> bool:
         return False
     tight = re.compile(rf"{re.escape(separator)}(?=[^ ])")
     return all(len(tight.findall(line)) >= len(cells) - 1 for line in lines)
+
+
+class Header(NamedTuple):
+    merit: tuple[int, int]  # by which separators and sheets are compared
+    row: int
+    under_full_title: bool = False  # a row that could have been the header was passed over
+
+
+def column_key(name: str) -> str:
+    return fold(name.strip().removesuffix(":"))
+
+
+def find_header(rows: Sequence[Cells], known: Known) -> Header:
+    """The header is the first full row, unless one before it has known names, or a later one is clearly better."""
+    texts = [["" if is_blank(cell) else cell_text(cell)[:200] for cell in cells] for cells in rows]
+    filled = [[cell for cell in cells if cell] for cells in texts]
+    if not (widths := Counter(len(cells) for cells in filled if cells)):
+        return Header((0, 0), 0)
+    usual = max(widths, key=lambda width: (widths[width], width))
+    names = [{*map(fold if _is_caption(cells) else column_key, cells)} & known.keys() for cells in filled]
+    weights = [sum(known[name] for name in found) for found in names]
+    first = next((i for i, cells in enumerate(filled) if len(cells) >= usual and not _is_caption(cells)), 0)
+    named = next((i for i, cells in enumerate(filled) if weights[i] and len(cells) >= min(usual, 2)), first)
+    row = named if named <= first or not filled[named - 1] else first
+    if row and not weights[row] and weights[row - 1] and len(rows[row - 1]) >= usual:  # some columns have no name
+        row -= 1
+
+    start = row
+    for later in range(start + 1, len(rows)):
+        better = weights[later] > weights[row] and (contrasts := _contrasts(texts, later))
+        if better and weights[later] + any(contrasts) >= GIVEN:
+            row = later
+    # With no known name to go by, only the look of the columns is left.
+    if not weights[row] and usual > 1 and len(rows) > row + 4:
+        contrasts = _contrasts(texts, row + 1)
+        if len(contrasts) >= usual and all(contrasts):
+            row += 1
+    return Header((weights[row], min(len(filled[row]), usual)), row, row > start)
+
+
+def _is_caption(cells: Sequence[str]) -> bool:
+    """Such as `Exported:,2026-01-02`. A header has a colon after every name, or after none."""
+    return bool(cells) and cells[0].endswith(":") and (len(cells) == 1 or not cells[-1].endswith(":"))
+
+
+def _contrasts(texts: Sequence[Sequence[str]], row: int) -> list[bool]:
+    """Say whether each cell of a row stands out from its column. There are none if the row cannot be names."""
+    contrasts = []
+    for place, name in enumerate(texts[row]):
+        if not name:
+            continue
+        below = [fold(cells[place]) for cells in texts[row + 1 :] if place < len(cells) and cells[place]]
+        words = len(name.split())
+        if words > 3 or _NUMBER.fullmatch(name) or name.endswith((".", "!", "?")) or fold(name) in below:
+            return []
+        are_classes = 2 * len({*below}) <= len(below)
+        are_unlike = all(_NUMBER.fullmatch(cell) or len(cell.split()) > words for cell in below)
+        contrasts.append(bool(below) and (are_classes or are_unlike))
+    return contrasts

@@ -13,7 +13,7 @@ from dlmsteer.errors import InputError, first_line
 from dlmsteer.files.disk import lines_of, read_text
 from dlmsteer.files.tables.cells import Row
 from dlmsteer.files.tables.frames import typed_rows
-from dlmsteer.files.tables.headers import Known
+from dlmsteer.files.tables.grids import Known
 from dlmsteer.names import fold
 
 

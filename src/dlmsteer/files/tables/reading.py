@@ -1,26 +1,27 @@
 """Opening a table of any format, and finding its columns."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
-from dlmsteer.errors import InputError, listing
+from dlmsteer.errors import InputError, listing, warn
 from dlmsteer.files.tables.cells import Row, is_blank
 from dlmsteer.files.tables.delimited import read_delimited, read_lines
 from dlmsteer.files.tables.frames import frame_rows
-from dlmsteer.files.tables.grids import repeat_of
-from dlmsteer.files.tables.headers import GIVEN, OBVIOUS, Known, column_key
+from dlmsteer.files.tables.grids import GIVEN, OBVIOUS, Known, column_key, repeat_of
 from dlmsteer.files.tables.keyed import read_json, read_json_lines, read_parquet
-from dlmsteer.files.tables.writing import unescaped
 
 TEXT_COLUMNS = ("text", "prompt", "sentence", "input", "content", "message", "review", "comment", "body", "smiles")
 LABEL_COLUMNS = ("label", "class", "category", "style", "tone", "sentiment", "level", "target")
 
 MAX_UNSTREAMED_BYTES = 200_000_000  # .json and .xlsx files are read whole
 _LOOKAHEAD = 50  # rows in which the keys of JSON objects are looked for
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|sum|count)( rows)?:?( \(?\d+( \w+)?\)?)?")
+_FIGURE = re.compile(r"=.*|\W*|\W*\d[\d\W]*\w*")  # a formula, a dash, or a number with its unit
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,6 @@ def in_sheet(source: Any, sheet: str | None) -> Any:
     return Sheet(Path(source), sheet)
 
 
-def _read_workbook(path: Path, known: Known, sheet: str | None = None) -> Iterator[Row]:
-    from dlmsteer.files.tables.workbooks import read_workbook  # openpyxl is slow to import
-
-    return read_workbook(path, known, sheet)
-
-
 _READERS: dict[str, Callable[[Path, Known], Iterator[Row]]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
@@ -55,7 +50,6 @@ _READERS: dict[str, Callable[[Path, Known], Iterator[Row]]] = {
     ".jsonl": read_json_lines,
     ".ndjson": read_json_lines,
     ".parquet": read_parquet,
-    ".xlsx": _read_workbook,
     ".txt": read_lines,
 }
 
@@ -68,6 +62,17 @@ class Table:
     columns: list[str]
     rows: Iterator[Row]
     is_delimited: bool = False  # so the line breaks in its cells are those of the system that saved it
+    sheet: str | None = None  # of a workbook: the one that was read,
+    sheets: tuple[str, ...] = ()  # and all that are visible
+
+    @classmethod
+    def of_file(cls, path: Path, found: Iterable[Row]) -> "Table":
+        """Leave out a file's empty rows, and take the names of the columns from the first of the others."""
+        rows = (row for row in found if not all(map(is_blank, row.values())))
+        head = list(islice(rows, _LOOKAHEAD))
+        if not head:
+            raise InputError(f"{path} has no rows of data.")
+        return cls(str(path), _columns(head), chain(head, rows), is_delimited=path.suffix.lower() in (".csv", ".tsv"))
 
     def find(self, names: Iterable[str]) -> str | None:
         """Return the column that the first matching name means."""
@@ -121,8 +126,8 @@ def read_table(file: os.PathLike[str], expected: Iterable[str | None] = ()) -> T
     if not path.is_file():
         raise InputError(f"{path} is a folder, not a table." if path.is_dir() else f"{path} does not exist.")
     suffix = path.suffix.lower()
-    if suffix not in _READERS:
-        raise InputError(f"Cannot read {path}: the file name must end in one of {listing(_READERS)}.")
+    if suffix not in (*_READERS, ".xlsx"):
+        raise InputError(f"Cannot read {path}: the file name must end in one of {listing(_READERS)}, .xlsx.")
     if suffix in (".json", ".xlsx") and path.stat().st_size > MAX_UNSTREAMED_BYTES:
         raise InputError(
             f"{path} is over the limit of {MAX_UNSTREAMED_BYTES // 10**6} MB for {suffix} files. "
@@ -130,18 +135,39 @@ def read_table(file: os.PathLike[str], expected: Iterable[str | None] = ()) -> T
         )
     known = {column_key(name): GIVEN for name in expected if name}
     known |= dict.fromkeys((*TEXT_COLUMNS, *LABEL_COLUMNS), OBVIOUS)
-    found = _read_workbook(path, known, file.name) if isinstance(file, Sheet) else _READERS[suffix](path, known)
-    rows = (row for row in found if not all(map(is_blank, row.values())))
-    head = list(islice(rows, _LOOKAHEAD))
-    if not head:
-        raise InputError(f"{path} has no rows of data.")
-    columns, everything = _columns(head), chain(head, rows)
-    is_delimited = suffix in (".csv", ".tsv")
-    if is_delimited and {"version", "finish_reason"} <= {*columns}:  # a run file
-        plain = ({unescaped(name): unescaped(cell) for name, cell in row.items()} for row in everything)
-        return Table(str(path), [*map(unescaped, columns)], plain, is_delimited)
-    return Table(str(path), columns, everything, is_delimited)
+    if suffix == ".xlsx":
+        from dlmsteer.files.tables.workbooks import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(path, known, file.name if isinstance(file, Sheet) else None)
+    return Table.of_file(path, _READERS[suffix](path, known))
 
 
 def _columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
     return list(dict.fromkeys(chain.from_iterable(rows)))
+
+
+def without_totals(table: Table) -> Iterator[Row]:
+    """Leave out each row that has a word such as Total, and nothing else but figures, and a last row that starts so.
+
+    They are no examples. A run keeps them, since it returns every row.
+    """
+    skipped = 0
+    end: Row = {}
+    for row, following in pairwise(chain(table.rows, [end])):
+        if len(row) > 1 and (_is_totals(row.values()) or (following is end and _is_totals([*row.values()][:1]))):
+            skipped += 1
+        else:
+            yield row
+    if skipped:
+        warn(f"Skipped {'the row' if skipped == 1 else f'{skipped:,} rows'} of totals in {table.name}.")
+
+
+def _is_totals(cells: Iterable[object]) -> bool:
+    found = False
+    for cell in cells:
+        if not isinstance(cell, str) or is_blank(cell):
+            continue
+        if len(cell) > 100 or not ((is_word := _TOTAL.fullmatch(cell.strip())) or _FIGURE.fullmatch(cell.strip())):
+            return False
+        found = found or bool(is_word)
+    return found

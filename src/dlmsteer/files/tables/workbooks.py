@@ -1,11 +1,13 @@
 """Reading one sheet of an xlsx workbook, at a cost that the file's size bounds."""
 
 import datetime
+import io
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,8 +22,8 @@ from openpyxl.xml.functions import iterparse
 
 from dlmsteer.errors import InputError, first_line, listing, warn
 from dlmsteer.files.tables.cells import MAX_ROWS, Row, SheetError, SheetNumber, TypedRow
-from dlmsteer.files.tables.grids import rows_under_header
-from dlmsteer.files.tables.headers import LOOKAHEAD, Cells, Known, find_header
+from dlmsteer.files.tables.grids import LOOKAHEAD, Cells, Known, find_header, rows_under_header
+from dlmsteer.files.tables.reading import LABEL_COLUMNS, Table
 from dlmsteer.names import choose
 
 MAX_UNPACKED = 200_000_000  # bytes of XML, and then characters of cells
@@ -31,26 +33,33 @@ _ADVICE = "Delete its unused rows and columns, or save it as CSV."
 _CODE_FORMAT = re.compile(r'(?:"[^"]*"|\\.|[-0 ()/+])+')  # digits and fixed characters, as in 00000-0000
 
 
-def read_workbook(path: Path, known: Known, sheet: str | None = None) -> Iterator[Row]:
-    """Read the named sheet, or else the visible one with the best header."""
+def read_workbook(path: Path, known: Known, sheet: str | None) -> Table:
+    """Read the named sheet, or else the active one, unless another has the column of texts."""
     warnings.filterwarnings("ignore", module="openpyxl")  # it lists the features that it would lose on saving
-    with path.open("rb") as file:
-        with _as_workbook(path):
-            _check_archive(file, path)
-            book = _Workbook(file, path)
-        sheets = {each.title: each for each in book.wb.worksheets}
-        visible = [name for name, each in sheets.items() if each.sheet_state == "visible"]
-        names = (visible or list(sheets)) if sheet is None else [choose(sheet, sheets, "sheet")]
-        heads = {name: list(islice(book.grid(sheets[name]), LOOKAHEAD)) for name in names}
-        merit = {name: find_header(head, known).merit for name, head in heads.items()}
-        if not merit:
-            return
-        best, *rivals = (name for name in names if merit[name] == max(merit.values()))
-        if rivals:
-            warn(f"Reading only the sheet {best!r} of {path}, not {listing(rivals)}. --sheet names another.")
-        for row in rows_under_header(book.grid(sheets[best]), path, known):
-            numbers = {name: cell for name, cell in row.items() if isinstance(cell, SheetNumber)}
-            yield TypedRow(row | {name: cell.value for name, cell in numbers.items()}, numbers)
+    file = io.BytesIO(path.read_bytes())
+    with _as_workbook(path):
+        _check_archive(file, path)
+        book = _Workbook(file, path)
+    sheets = {each.title: each for each in book.wb.worksheets}
+    visible = [name for name, each in sheets.items() if each.sheet_state == "visible"] or list(sheets)
+    wanted = {name: weight for name, weight in known.items() if name not in LABEL_COLUMNS}
+    merit = {}
+    for name in visible if sheet is None else [choose(sheet, sheets, "sheet")]:
+        head = list(islice(book.grid(sheets[name]), LOOKAHEAD))
+        merit[name] = (len(head) > 1, find_header(head, wanted).merit[0])
+    if not merit:
+        raise InputError(f"{path} has no rows of data.")
+    best = max(merit, key=lambda name: (merit[name], sheets[name] is book.wb.active))
+    rivals = [name for name in merit if name != best and merit[name] == merit[best]]
+    if rivals:
+        warn(f"Reading only the sheet {best!r} of {path}, not {listing(rivals)}. --sheet names another.")
+    rows = map(_typed, rows_under_header(book.grid(sheets[best]), path, known))
+    return replace(Table.of_file(path, rows), sheet=best, sheets=tuple(visible))
+
+
+def _typed(row: Row) -> Row:
+    numbers = {name: cell for name, cell in row.items() if isinstance(cell, SheetNumber)}
+    return TypedRow(row | {name: cell.value for name, cell in numbers.items()}, numbers)
 
 
 @contextmanager

@@ -13,17 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from dlmsteer.errors import InputError
-from dlmsteer.files.disk import as_text, to_line, writing
-from dlmsteer.files.tables.cells import Row, SheetNumber, TypedRow, source_of
+from dlmsteer.files.disk import as_text, to_line
+from dlmsteer.files.tables.cells import Row, Separator, SheetNumber, TypedRow, source_of
 from dlmsteer.files.tables.columns import column_names, make_frame
 from dlmsteer.files.tables.grids import MAX_COLUMNS
 
 # In CSV, only an apostrophe keeps such a cell from being run. One that has some already gets another, to be undone.
-_FORMULA = re.compile(r"'*\s*[=+\-@](?![\d.]+\Z)")
+_FORMULA = re.compile(r"'*\s*([=@]|[+-](?![\d.]+\Z))")
+# A signed number or a phone number names nothing that could be run, and other programs need it as it is.
+_FIGURE = re.compile(r"\s*([+-]\d(\s?[\d.,])*([eE][+-]?\d+)?%?|\+([\s()./-]*\d){7,})\s*")
 _SHEET_ROWS, _CELL_CHARACTERS, _EXACT_DIGITS = 1_048_575, 32_767, 15  # Excel's limits
 _NARROWEST, _WIDEST, _FILTER_BUTTON = 12, 60, 4  # of a column, in characters
 _FLAGGED = {"bg_color": "#FDE68A"}
-_SIGNED_NUMBER = re.compile(r"\s*[+-]\d[\d.,]*([eE][+-]?\d+)?%?\s*")
 _TIME_FORMATS = {
     datetime.datetime: "yyyy-mm-dd hh:mm:ss",
     datetime.date: "yyyy-mm-dd",
@@ -41,18 +42,21 @@ def _escaped(cell: Any) -> Any:
     if cell is None or isinstance(cell, int | float | Decimal):
         return cell
     text = as_text(cell)
-    return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+    return f"'{text}" if _FORMULA.match(text) and not _FIGURE.fullmatch(text) else text
 
 
 def _write_json_lines(rows: Iterable[Row], path: Path) -> None:
-    with writing(Path(path.name)), path.open("wb") as file:
+    with path.open("wb") as file:
         file.writelines(map(to_line, rows))
 
 
-def _write_delimited(rows: Iterable[Row], path: Path, separator: str) -> None:
+def _write_delimited(rows: Iterable[Row], path: Path, separator: str | None = None) -> None:
+    """Write CSV with the given separator, or else with that of the file that the rows came from."""
     names = column_names(rows := list(rows))
+    sources = (source_of(row, name) for row in rows[:1] for name in row)
+    separator = separator or next((each for each in sources if isinstance(each, Separator)), ",")
     # Excel knows UTF-8 only by its mark.
-    with writing(Path(path.name)), path.open("w", encoding="utf-8-sig", newline="") as file:
+    with path.open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_escaped, names))
         writer.writerows([_escaped(row.get(name)) for name in names] for row in rows)
@@ -62,8 +66,7 @@ def _write_delimited(rows: Iterable[Row], path: Path, separator: str) -> None:
 def _through_memory(path: Path) -> Iterator[io.BytesIO]:
     """The libraries report a full disk in their own ways, so they never touch it."""
     yield (buffer := io.BytesIO())
-    with writing(Path(path.name)):
-        path.write_bytes(buffer.getbuffer())
+    path.write_bytes(buffer.getbuffer())
 
 
 def _write_parquet(rows: Iterable[Row], path: Path) -> None:
@@ -162,7 +165,7 @@ def _write_workbook(rows: Iterable[Row], path: Path) -> None:
 
 WRITERS: Mapping[str, Callable[[Iterable[Row], Path], None]] = {
     ".jsonl": _write_json_lines,
-    ".csv": partial(_write_delimited, separator=","),
+    ".csv": _write_delimited,
     ".tsv": partial(_write_delimited, separator="\t"),
     ".parquet": _write_parquet,
     ".xlsx": _write_workbook,
