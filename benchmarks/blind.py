@@ -12,6 +12,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from rapidfuzz.distance import Levenshtein
+
 from benchmarks.figures import share
 from benchmarks.rewrite_jobs import read_lines
 
@@ -88,6 +90,11 @@ def write_sheets(folder):
         print(path)
 
 
+def words_changed(row):
+    before, after = (re.findall(r"\w+", text.lower()) for text in (row["input"], row["output"] or ""))
+    return Levenshtein.distance(before, after)
+
+
 def score(folder):
     known, systems = labels(folder), defaultdict(lambda: defaultdict(list))
     for system, job, key, row in outputs(folder):
@@ -96,6 +103,10 @@ def score(folder):
     for system, jobs in systems.items():
         for job, rows in sorted(jobs.items(), key=lambda item: item[0] == "all"):
             figures = [f"{name} {share(row[name] for row in rows)}" for name in ("usable", "style", "meaning")]
+            if job in ("politeness", "reading-level"):  # paraphrases
+                figures.append(f"differ by more than a word {share(words_changed(row) > 1 for row in rows)}")
+            if "passes" in rows[0]:
+                figures.append(f"passes {sum(row['passes'] for row in rows) / len(rows):.1f}")
             if reached := [row for row in rows if row.get("rewrite_status") == "reached"]:
                 figures.append(f"reached {share(row in reached for row in rows)}")
                 figures.append(f"of those usable {share(row['usable'] for row in reached)}")

@@ -9,6 +9,7 @@ import argparse
 import json
 import random
 import time
+from functools import cache
 from pathlib import Path
 
 import dlmsteer
@@ -19,6 +20,7 @@ from dlmsteer.files.corpus import read_corpus
 from dlmsteer.files.splits import split
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
 from dlmsteer.rewriting.pieces import pieces_of, shown
+from dlmsteer.steering.attribute import resolve_steering
 
 JOBS = ("soften", "simplify", "clean", "flip", "formal")
 CLASSES = {
@@ -26,7 +28,7 @@ CLASSES = {
     "reading-level": ("elementary", "intermediate", "advanced"),
 }
 TAUGHT = {
-    "we-voice": 'direct and warm, in the active voice, with "we" for the organisation and "you" for the reader',
+    "we-voice": 'direct and warm, in the active voice, with "we" for the business and "you" for the reader',
     "telegraphic": "a terse log note, with articles, pleasantries and filler left out, and abbreviations allowed",
 }
 PARAPHRASE = "paraphrase=a paraphrase in any style: the same thing in other words"
@@ -82,8 +84,8 @@ def by_a_model(job, tune):
 def rows_of(job, corpora, tune, count):
     """Return sources that alternate between people's and a model's, so that any first part is half of each."""
     if job in TAUGHT:
-        kind = "politeness" if job == "telegraphic" else "we-voice"
-        people = [row.text for row in by_people(kind, corpora, tune)] if job == "telegraphic" else business(corpora)
+        is_request = job == "telegraphic"
+        people = [row.text for row in by_people("politeness", corpora, tune)] if is_request else restaurants(corpora)
         halves = [[Source(text, f"taught={TAUGHT[job]}") for text in texts] for texts in (people, lines(job))]
     else:
         halves = [by_people(job, corpora, tune), by_a_model(job, tune)]
@@ -92,7 +94,7 @@ def rows_of(job, corpora, tune, count):
     return [row for pair in zip(*halves, strict=False) for row in pair][:count]
 
 
-def business(corpora):
+def restaurants(corpora):
     """People's impersonal descriptions of restaurants."""
     texts = sorted({each.text for each in read_corpus(corpora / "e2e_test.csv", text_column="ref", label_column="mr")})
     return random.Random(0).sample(texts, 60)
@@ -105,9 +107,17 @@ def draft(model, rows, steer, settings):
     return [{"output": each.text, "passes": 1 + max(commit.step for commit in each.trace)} for each in results]
 
 
-def in_words(row):
-    """Ask for the row's style by its name, with no table."""
-    return None if row.steer.startswith(("paraphrase=", "taught=")) else f"prompt:{row.steer}"
+def as_drafted(model, with_table):
+    """Return what maps a row to the steering of `--drafter diffusion`: its style's name, and its table's mild bias."""
+
+    @cache
+    def steering(spec):
+        if spec.startswith(("paraphrase=", "taught=")):
+            return []
+        [table] = resolve_steering(spec, model._vocabulary)
+        return [f"prompt:{spec}", *[table.for_drafts(is_other_model=True)] * with_table]
+
+    return lambda row: steering(row.steer)
 
 
 def main():
@@ -121,6 +131,7 @@ def main():
     parser.add_argument("--model", default=BUILTIN_FOLDER)
     parser.add_argument("--set", type=json.loads, default={}, help='keywords of rewrite, as in {"preset": "paper"}')
     parser.add_argument("--table", metavar="STRENGTH", help="paraphrase toward each class of the job's attribute")
+    parser.add_argument("--no-table", action="store_true", help="draft from the style's name alone")
     options = parser.parse_args()
     bench = Workbench() if options.system == "granite" else None
     model = None if bench else dlmsteer.load(options.model, lazy=True)
@@ -136,7 +147,7 @@ def main():
             rows = [Source(row.text, f"{job}={label}") for row in rows for label in CLASSES[job]]
             outputs = draft(model, rows, lambda row: f"{row.steer}@{options.table}", options.set)
         else:
-            outputs = draft(model, rows, in_words, options.set)
+            outputs = draft(model, rows, as_drafted(model, not options.no_table), options.set)
         print(f"{path.stem}: {(time.process_time() - start) / len(rows):.2f} processor seconds a row", flush=True)
         records = ({"input": row.text, "steer": row.steer, **own} for row, own in zip(rows, outputs, strict=True))
         write_lines(path, records)

@@ -97,7 +97,8 @@ def _every_step(pair: Encoded, rewriter: Rewriter) -> Noised:
     tokens = torch.cat([first.tokens, answer[:-1], torch.full((steps,), rewriter.mask_id)])
     positions = torch.cat([first.positions, committed_at, committed_at + 1])
     targets = torch.cat([first.targets, answer[:-1], answer[1:]])
-    weights = torch.cat([first.weights, torch.zeros(steps), torch.ones(steps)])
+    near = first.weights.masked_fill(first.weights <= _LEAST_WEIGHT, 0)  # the others are not worth their logits
+    weights = torch.cat([near, torch.zeros(steps), torch.ones(steps)])
 
     index = torch.arange(len(tokens))
     in_first_pass = index < len(first.tokens)

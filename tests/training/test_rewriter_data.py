@@ -1,0 +1,35 @@
+"""The pairs that the built-in rewriter is trained on."""
+
+import csv
+import re
+from pathlib import Path
+
+from benchmarks import rewriter as benchmark
+from dlmsteer.defaults import BUILTINS
+from dlmsteer.styles.style import builtin_styles
+from recipes.rewriter import train
+
+JOBS = [*benchmark.JOBS, *benchmark.CLASSES, *benchmark.TAUGHT]
+
+
+def words(text):
+    return re.sub(r"\W", "", text.lower())
+
+
+def cells(paths):
+    for path in paths:
+        with path.open(encoding="utf-8", newline="") as file:
+            yield from (cell for row in csv.reader(file, delimiter="\t") for cell in row)
+
+
+def test_no_source_that_is_reported_on_is_in_the_data(shared):
+    taught = [benchmark.TEXTS / f"{style}.tsv" for style in benchmark.TAUGHT]
+    trained = {words(cell) for cell in cells([*Path(train.PAIRS).glob("*.tsv"), *taught])}
+    reported = [row.text for job in JOBS for row in benchmark.rows_of(job, shared / "data", tune=False, count=60)]
+    assert len(reported) == 60 * len(JOBS)
+    assert [text for text in reported if words(text) in trained] == []
+
+
+def test_every_built_in_class_is_taught():
+    names = {style.taught_as for attribute in BUILTINS for style in builtin_styles(attribute).values()}
+    assert names | {"paraphrase"} == {pair.style for pair in train.examples_of(1)}
