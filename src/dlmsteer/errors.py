@@ -1,6 +1,7 @@
 """How the package tells users about their mistakes."""
 
 import math
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,9 +13,20 @@ from numbers import Integral, Real
 class InputError(ValueError):
     """A mistake that the user can correct. The message names the cause and the remedy."""
 
+    def __init__(self, message: object) -> None:
+        super().__init__(without_passwords(str(message)))
+
 
 class EndpointError(InputError):
-    """An endpoint cannot serve any request: it is down, or it refuses the key or the model's name."""
+    """An endpoint failed. This class itself ends the run: the endpoint is down, or refuses the key or the model."""
+
+
+class AnswerError(EndpointError):
+    """One request to an endpoint failed, and others may not."""
+
+
+class RefusalError(AnswerError):
+    """An endpoint will not answer this text: it is too long, say, or a filter stopped it."""
 
 
 class SteeringWarning(UserWarning):
@@ -48,7 +60,12 @@ def listing(items: Iterable[object], most: int = 20) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def first_line(error: BaseException) -> str:
+def without_passwords(text: str) -> str:
+    """Remove the user's name and the password from each address in a text."""
+    return re.sub(r"(?<=://)[^\s/:]*(:\S*)?@", "", text)
+
+
+def first_line(error: object) -> str:
     """Shorten a library's error to what fits in one of our messages."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 

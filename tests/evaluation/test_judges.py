@@ -94,7 +94,7 @@ def test_an_llm_is_retried_and_then_cached(llm):
 
 def test_an_llm_that_keeps_failing_gives_one_message(llm):
     llm.failures = 99
-    with pytest.raises(InputError, match="slow down.*cached"):
+    with pytest.raises(InputError, match="slow down"):
         politeness_judge().alone(["Hi"])
 
 
@@ -113,7 +113,8 @@ def test_a_verdict_is_found_among_other_words(llm, reply):
 
 def test_a_reply_that_was_cut_is_asked_again(llm):
     llm.reply, llm.finish_reason = lambda system, texts: "", "length"
-    assert politeness_judge().alone(["Hi"])[0].label is None
+    with pytest.raises(InputError, match="no verdict on any text"):
+        politeness_judge().alone(["Hi"])
     llm.reply, llm.finish_reason = lambda system, texts: "polite", "stop"
     assert politeness_judge().alone(["Hi"])[0].label == "polite"
 
@@ -127,7 +128,7 @@ def test_a_refused_text_has_no_verdict_and_the_rest_are_judged(llm):
         assert (scores["accuracy"], scores["unparsed"]) == (0.75, 1)
 
 
-@pytest.mark.parametrize("status", [400, 401])
+@pytest.mark.parametrize("status", [400, 404])
 def test_refusing_every_text_is_an_error(llm, status):
     llm.reply = lambda system, texts: status
     with pytest.raises(InputError, match="not this one"):

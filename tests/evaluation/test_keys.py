@@ -75,8 +75,13 @@ def test_another_host_gets_only_the_key_named_for_it(sent):
     assert json.loads(sent[0].content)["model"] == "m"
 
 
+def test_a_password_in_an_address_is_sent_in_a_header_alone(sent):
+    ask(url="https://ann:p%40ss@judge.example/v1")
+    assert (sent[0].headers["Authorization"], sent[0].url.userinfo) == ("Basic YW5uOnBAc3M=", b"")
+
+
 def test_a_redirect_is_not_followed(sent):
-    with pytest.raises(InputError, match="gave no chat completion"):
+    with pytest.raises(InputError, match="gave no answer"):
         ask(url="https://judge.example/moved", key_env="MY_KEY")
     assert [request.url.host for request in sent] == ["judge.example"]
 
@@ -99,7 +104,7 @@ def test_a_recipe_chooses_neither_a_key_nor_where_one_goes(write):
     with pytest.raises(InputError, match="cannot choose a key"):
         read_recipe(write("a.toml", RECIPE.format(more=', key_env = "MY_KEY"')))
     recipe = read_recipe(write("b.toml", RECIPE.format(more="")))
-    with pytest.raises(InputError, match="judge.example.*--judge-url"):
-        recipe.judged_at(None, "MY_KEY")
-    judge = recipe.judged_at("https://mine.example/v1", "MY_KEY").tasks["tone"].judge
+    with pytest.raises(InputError, match="--judge-url https://judge.example"):
+        recipe.judged_by(None, None, "MY_KEY").check_trust([])
+    judge = recipe.judged_by(None, "https://mine.example/v1", "MY_KEY").tasks["tone"].judge
     assert (judge["url"], judge["key_env"]) == ("https://mine.example/v1", "MY_KEY")

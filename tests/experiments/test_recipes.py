@@ -34,7 +34,7 @@ def test_every_recipe_reads(path):
     assert list(read_recipe(path).cells())
 
 
-@pytest.mark.parametrize(("name", "runs"), [("tables", 18), ("sensitivity", 30)])
+@pytest.mark.parametrize(("name", "runs"), [("tables", 24), ("sensitivity", 30)])
 def test_gpu_recipes_run_to_the_end_on_tiny_checkpoints(checkpoint, llm, write, tmp_path, name, runs):
     for file, classes in CLASSES.items():
         write(file, corpus(classes))

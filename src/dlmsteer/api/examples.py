@@ -7,6 +7,7 @@ from itertools import cycle, product
 from pathlib import Path
 
 from dlmsteer.api.model import Model
+from dlmsteer.api.remote import RemoteModel
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.models.endpoints import parse_endpoint
@@ -54,7 +55,8 @@ def styles_of(given: Styles) -> dict[str, Style]:
 
 def writer(drafter: Model | str, key_env: str | None) -> Chat:
     name = drafter.name if isinstance(drafter, Model) else drafter
-    if endpoint := parse_endpoint(name):
+    endpoint = drafter.endpoint if isinstance(drafter, RemoteModel) else parse_endpoint(name)
+    if endpoint:
         return RemoteChat(endpoint, key_env)
     backbone = drafter._backbone if isinstance(drafter, Model) else Helpers(None).chat("drafter", name)
     if not (backbone and backbone.vocabulary.has_chat_template):

@@ -1,9 +1,7 @@
 """Generating through an OpenAI-compatible endpoint, which is told the style, and sent a table as `logit_bias`."""
 
 import threading
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,10 +11,10 @@ from dlmsteer.api.model import Model
 from dlmsteer.api.stream import Stream
 from dlmsteer.digests import digest
 from dlmsteer.engine.scheduler import CancelledError
-from dlmsteer.errors import InputError, first_line, warn
+from dlmsteer.errors import AnswerError, InputError, warn, without_passwords
 from dlmsteer.files.tables import check_text
 from dlmsteer.hosts.logit_bias import sparse_bias
-from dlmsteer.models.endpoints import connect, parse_endpoint
+from dlmsteer.models.endpoints import AT_ONCE, Client, parse_endpoint
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options.settings import Config
@@ -30,8 +28,6 @@ from dlmsteer.tasks.results import Event, Request, failure, result_of
 _SENT = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
 _UNUSABLE = tuple(name for name in Config.model_fields if name not in (*_SENT, "clip", "instruct"))
 _LOCAL_ONLY = ("trace", "critic", "scorer", "guide", "ban", "include", "workers", "schema", "regex")
-_AT_ONCE = 4
-_WRONG_FOR_ALL = (401, 403, 404)  # the key, or the model's name
 
 
 class RemoteModel(Model):
@@ -43,7 +39,8 @@ class RemoteModel(Model):
         self._name, self._hardware, self._guides = name, hardware, Guides()
         endpoint = parse_endpoint(name)
         assert endpoint
-        self.served, self.url = endpoint
+        self.endpoint = endpoint
+        self.served = endpoint.model
         if given := [key for key, value in hardware.items() if value]:
             raise InputError(f"{self.served} runs behind an endpoint, so it has no use for {given[0]}. Drop it.")
         self.tokens = _known_vocabulary(self.served)
@@ -55,12 +52,15 @@ class RemoteModel(Model):
 
     @property
     def name(self) -> str:
-        return self._name
+        return without_passwords(self._name)
 
     @property
     def digest(self) -> str:
         """An endpoint does not show its weights, so this is a hash of its name and address."""
-        return digest(self._name, self.tokens and self.tokens.fingerprint)
+        return digest(self.name, self.tokens and self.tokens.fingerprint)
+
+    def check(self, *texts: Any, **keywords: Any) -> NoReturn:
+        raise InputError(f"{self.served} runs behind an endpoint. To check with it, name it as a local model's reader.")
 
     def run(self, inputs: Inputs, options: Options) -> Stream:
         reason = f"{self.served} runs behind an endpoint"
@@ -92,79 +92,76 @@ def _known_vocabulary(name: str) -> Vocabulary | None:
 class _Generation:
     """A task, as far as a call needs one. It is its own runner."""
 
-    def __init__(self, endpoint: RemoteModel, options: GenerateOptions) -> None:
-        self._endpoint, self._options, self._cancelled = endpoint, options, threading.Event()
-        self._client = connect(endpoint.url, options.key_env, key_option="--key-env")
-        self._chat, self._bias = options.chat is not False, cache(self._make_bias)
+    def __init__(self, model: RemoteModel, options: GenerateOptions) -> None:
+        self._model = model
+        self._options = options
+        self._cancelled = threading.Event()
+        self._client = Client(model.endpoint, options.key_env, "--key-env", options.batch_size or AT_ONCE)
+        self._chat = options.chat is not False
+        self._bias = cache(self._make_bias)
         self._instruct = options.given.get("instruct", not options.chosen_preset.published)
+        self._blank = Prompt("", None, self._chat, self._instruct)
         self._sent = {_SENT[name]: value for name, value in options.given.items() if name in _SENT}
         self._sent |= {"max_tokens": options.max_new_tokens} | ({"stop": list(options.stop)} if options.stop else {})
         self.name, self.runner = "chat" if self._chat else "continue", self
 
     def identity(self) -> dict[str, Any]:
         own = {"system": self._options.system, "instruct": self._instruct, "clip": self._options.clip}
-        return {"model": self._endpoint.served, "weights": self._endpoint.digest, "task": self.name} | own | self._sent
+        return {"model": self._model.served, "weights": self._model.digest, "task": self.name} | own | self._sent
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
-        """Only so many are under way as there are threads, so that a cancelled call pays for no more."""
-        size, running = self._options.batch_size or _AT_ONCE, deque[Future[Event]]()
-        with ThreadPoolExecutor(size) as pool:
-            for request in requests:
-                if len(running) == size:
-                    yield running.popleft().result()
-                if self._cancelled.is_set():
-                    raise CancelledError
-                running.append(pool.submit(self._answer, request, self._bias(tuple(request.steering))))
-            yield from (each.result() for each in running)
+        biased = ((request, self._bias(tuple(request.steering))) for request in requests)
+        yield from self._client.map(lambda pair: self._answer(*pair), biased)
+        refused = sorted(self._client.refused & {"temperature", "top_p", "seed", "logit_bias"})
+        if refused:
+            warn(f"{self._client.name} refuses {', '.join(refused)}, so the requests went without.")
 
     def _make_bias(self, steering: Sequence[Steering]) -> dict[str, float]:
-        model, tokens, blank = (
-            self._endpoint.served,
-            self._endpoint.tokens,
-            Prompt("", None, self._chat, self._instruct),
-        )
-        tables = [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]
+        tables = _tables(steering)
         for each in steering:
-            is_words = type(each).bind is Steering.bind and each.reword(blank) != blank
+            is_words = type(each).bind is Steering.bind and each.reword(self._blank) != self._blank
             if not (is_words or isinstance(each, TokenBias)):
                 raise InputError(f"An endpoint cannot carry {type(each).__name__} ({each.target}). Use a local model.")
-        if tokens:
-            bias = sparse_bias(tables, tokens, self._options.clip, defaults.BIAS_TOKENS)
+        if self._model.tokens:
+            bias = sparse_bias(tables, self._model.tokens, self._options.clip, defaults.BIAS_TOKENS)
             return {str(token): value for token, value in bias.items()}
-        unknown = f"The tokenizer of {model} is not known, so"
-        if any(each.strength is not None or each.reword(blank) == blank for each in tables):
-            raise InputError(
-                f"{unknown} it can only be asked for a class in words, with no strength or direction. "
-                "Serve it under its name on the Hugging Face Hub."
-            )
+        unknown = f"The tokenizer of {self._model.served} is not known"
+        self._require_words(steering, unknown, "Serve it under its name on the Hugging Face Hub.")
         if tables:
-            warn(f"{unknown} it is asked for the class in words, and gets no logit bias.")
+            warn(f"{unknown}, so it is asked for the class in words, and gets no logit bias.")
         return {}
 
-    def _answer(self, request: Request, bias: dict[str, float]) -> Event:
-        import openai
+    def _require_words(self, steering: Sequence[Steering], cause: str, remedy: str) -> None:
+        """Refuse steering that only a logit bias could carry."""
+        if any(each.strength is not None or each.reword(self._blank) == self._blank for each in _tables(steering)):
+            limit = "it can only be asked for a class in words, with no strength or direction"
+            raise InputError(f"{cause}, so {limit}. {remedy}")
 
-        sent = {"model": self._endpoint.served, **self._sent}
-        if self._options.seed:  # vLLM refuses any seed for a diffusion model, so the default sends none
-            sent["seed"] = int(digest(request.noise), 16) % 2**31
-        where = f"{self._endpoint.served} at {self._client.base_url}"
+    def _answer(self, request: Request, bias: dict[str, float]) -> Event:
+        if self._cancelled.is_set():
+            raise CancelledError
+        fields = self._sent | ({"logit_bias": bias} if bias else {})
+        if self._options.seed:
+            fields["seed"] = int(digest(request.noise), 16) % 2**31
         try:
-            text, reason = self._complete(request, sent | ({"logit_bias": bias} if bias else {}))
+            prompt = self._prompt(request)
         except InputError as error:
             return failure(request, self.name, error)
-        except openai.OpenAIError as error:
-            if isinstance(error, openai.APIConnectionError) or getattr(error, "status_code", 0) in _WRONG_FOR_ALL:
-                raise InputError(f"Cannot use {where}: {first_line(error)}") from error
-            return failure(request, self.name, f"{where} gave no answer: {first_line(error)}")
-        except (AttributeError, TypeError, IndexError, ValueError):
-            return failure(request, self.name, f"{where} did not answer as an OpenAI-compatible endpoint does.")
-        reason = "empty" if not text.strip() else "length" if reason == "length" else "stop"
-        return Event.of(result_of(request, self.name, text, reason))
+        try:
+            reply = self._client.ask(prompt, **fields)
+        except AnswerError as error:
+            return failure(request, self.name, error)
+        if "logit_bias" in self._client.refused:
+            self._require_words(request.steering, f"{self._client.name} refuses logit_bias", "Use a local model.")
+        whole = reply.text.lstrip() if self._chat else reply.text
+        text = min([whole, *(whole.partition(stop)[0] for stop in self._options.stop)], key=len)  # it may refuse `stop`
+        reason = "empty" if not text.strip() else "length" if reply.is_cut and text == whole else "stop"
+        return Event.of(result_of(request, self.name, text.rstrip() if self._chat else text, reason))
 
-    def _complete(self, request: Request, sent: dict[str, Any]) -> tuple[str, str]:
+    def _prompt(self, request: Request) -> str | list[tuple[str, str]]:
         systems = [self._options.system, *(content for role, content in request.history if role == "system")]
         prompt = Prompt(check_text(request.text), "\n\n".join(filter(None, systems)), self._chat, self._instruct)
         for each in request.steering:
@@ -172,10 +169,10 @@ class _Generation:
         if not self._chat:
             if request.history:
                 raise InputError("A conversation needs the chat template. Leave chat on.")
-            choice = self._client.completions.create(prompt=prompt.text, **sent).choices[0]
-            return choice.text or "", choice.finish_reason
+            return prompt.text
         turns = [("system", prompt.system)] if prompt.system else []
-        turns += [*(turn for turn in request.history if turn[0] != "system"), ("user", prompt.text)]
-        messages: Any = [{"role": role, "content": content} for role, content in turns]
-        choice = self._client.chat.completions.create(messages=messages, **sent).choices[0]
-        return (choice.message.content or "").strip(), choice.finish_reason
+        return [*turns, *(turn for turn in request.history if turn[0] != "system"), ("user", prompt.text)]
+
+
+def _tables(steering: Sequence[Steering]) -> list[TokenBias]:
+    return [each for each in steering if isinstance(each, TokenBias) and each.strength != 0]

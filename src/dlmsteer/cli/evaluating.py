@@ -153,6 +153,9 @@ def experiment(
         list[str] | None,
         Option("--import", metavar="MODULE", help="Repeatable. Let the recipe run this module's code."),
     ] = None,
+    judge: Annotated[
+        str | None, Option(help="llm:MODEL in place of the recipe's LLM judges, or a classifier in place of all.")
+    ] = None,
     judge_url: JudgeUrl = None,
     judge_key_env: JudgeKeyEnv = None,
     device: Device = None,
@@ -161,21 +164,20 @@ def experiment(
     from dlmsteer.experiments.recipe import read_recipe
 
     require_extra("matplotlib", "eval")
-    plan = read_recipe(recipe).narrowed(only or [], model, seed, limit).judged_at(judge_url, judge_key_env)
-    plan.check_imports(imports or [])
+    plan = read_recipe(recipe).narrowed(only or [], model, seed, limit).judged_by(judge, judge_url, judge_key_env)
+    plan.check_trust([f"--judge-url {judge_url}", f"--model {model}", *(f"--import {name}" for name in imports or [])])
     sys.path += [str(recipe.resolve().parent), str(Path.cwd())] if imports else []
-    from dlmsteer.experiments import planning
-    from dlmsteer.experiments.execution import run_recipe
+    from dlmsteer.experiments import execution
     from dlmsteer.experiments.report import check_report_folder, write_report
     from dlmsteer.experiments.workspace import Workspace
 
     check_report_folder(output)
     folders = [*([data] if data else []), recipe.parent]
     if dry_run:
-        for line in planning.dry_run(plan, Workspace(plan.training, output, folders, device, tell)):
+        for line in execution.dry_run(plan, Workspace(plan.training, output, folders, device, tell)):
             print(line, flush=True)
         return
-    write_report(run_recipe(plan, output, folders, device, tell), output)
+    write_report(execution.run_recipe(plan, output, folders, device, tell), output)
     tell(f"Wrote {output / 'report.html'}, with report.md and results.json beside it.")
 
 

@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
+from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 from statistics import median
@@ -12,14 +13,15 @@ from typing import Any
 import dlmsteer
 from dlmsteer.digests import digest, file_digest, path_digest
 from dlmsteer.documents.templates import Template
+from dlmsteer.errors import without_passwords
 from dlmsteer.evaluation.diagnostics import curves
 from dlmsteer.evaluation.judging import judge_samples, on_target, score_verdicts, validate
 from dlmsteer.evaluation.paired import differences
 from dlmsteer.evaluation.quality import Quality, combine, score_quality
-from dlmsteer.evaluation.samples import read_run
+from dlmsteer.evaluation.samples import Sample, read_run
 from dlmsteer.experiments.recipe import Cell, Keys, Recipe
 from dlmsteer.experiments.setup import TaskSetup
-from dlmsteer.experiments.workspace import Workspace
+from dlmsteer.experiments.workspace import Workspace, free_models
 from dlmsteer.files.corpus import Example
 from dlmsteer.files.disk import read_text, replacing, to_line
 from dlmsteer.options.records import build
@@ -27,32 +29,33 @@ from dlmsteer.options.records import build
 VERSION = 1
 _VALIDATION_TEXTS = 200  # of each class, at most
 _SHOWN_SOURCES = 2
+_TIMED_OUTPUTS = 8
 
 
 def run_recipe(
     recipe: Recipe, folder: Path, data: Sequence[Path], device: str | None, log: Callable[[str], None]
 ) -> dict[str, Any]:
     """Return the results that results.json holds."""
-    # Equal choices of metrics are one object, so that their models load once.
-    shared = cache(lambda quality: quality)
     workspace = Workspace(recipe.training, folder, data, device, log)
-    meters = {name: shared(_quality(task.metrics, workspace)) for name, task in recipe.tasks.items()}
-    tasks = {name: TaskSetup(name, task, recipe, workspace) for name, task in recipe.tasks.items()}
-    cells = list(recipe.cells())
-    for setup in (tasks[name] for name in dict.fromkeys(cell.task for cell in cells)):
+    tasks = _probed_tasks(recipe, workspace)
+    for setup in tasks.values():
         log(f"{setup.name}: {len(setup.sources)} sources toward {', '.join(setup.targets)}")
-        log(f"{setup.name}: judged as {', '.join(setup.judge.classes)}")  # a bad judge fails now, not hours in
+        log(f"{setup.name}: judged as {', '.join(setup.judge.classes)}")  # one that is to be trained is trained now
     runs = []
     for model in recipe.models:
-        if not (own := list(recipe.cells(model.name))):
+        own = list(recipe.cells(model.name))
+        if not own:
             continue
         loaded = dlmsteer.load(
             workspace.model(model.name), device=device, dtype=model.dtype, device_map=model.device_map
         )
         for number, cell in enumerate(own, 1):
-            log(f"{model.name}, run {number} of {len(own)}: {cell}")
-            runs.append((model.name, cell, _write(cell, tasks[cell.task], loaded)))
+            log(f"{without_passwords(model.name)}, run {number} of {len(own)}: {cell}")
+            runs.append((without_passwords(model.name), cell, _write(cell, tasks[cell.task], loaded)))
         del loaded
+        free_models()
+    shared = cache(lambda quality: quality)  # equal choices of metrics are one object, so their models load once
+    meters = {name: shared(_quality(setup.task.metrics, workspace)) for name, setup in tasks.items()}
     results = []
     for model_name, cell, path in runs:
         setup = tasks[cell.task]
@@ -65,9 +68,50 @@ def run_recipe(
     judges = {
         name: {"name": each.judge_name, "validation": _validations(each, [r for r in results if r["task"] == name])}
         for name, each in tasks.items()
-        if any(cell.task == name for cell in cells)
     }
-    return {"version": VERSION, "recipe": recipe.model_dump(), "judges": judges, "runs": results}
+    settings = json.loads(without_passwords(json.dumps(recipe.model_dump())))
+    return {"version": VERSION, "recipe": settings, "judges": judges, "runs": results}
+
+
+def dry_run(recipe: Recipe, workspace: Workspace) -> Iterator[str]:
+    """Yield a line for each run, and then their total. A few outputs of each are timed, and nothing is trained."""
+    tasks = _probed_tasks(recipe, workspace)
+    total, untimed = 0.0, 0
+    for spec in recipe.models:
+        model = stream = None
+        free_models()
+        hardware = {"device": workspace.device, "dtype": spec.dtype, "device_map": spec.device_map}
+        model = None if spec.name in recipe.training else dlmsteer.load(spec.name, lazy=True, **hardware)  # type: ignore[arg-type]
+        for cell in recipe.cells(spec.name):
+            setup, method = tasks[cell.task], cell.method
+            outputs = len(setup.pairs) * setup.task.samples
+            line = f"{without_passwords(spec.name)}: {cell}: {outputs:,} outputs"
+            if model is None or method.guide in recipe.training:
+                untimed += 1
+                yield f"{line}, after training"
+                continue
+            if method.steer in ("activation", "real"):  # to fit directions takes long, and to apply them no time
+                cell = cell._replace(method=method.replace(steer="none"))
+            stream = _stream(cell, setup, model, setup.pairs[: max(1, _TIMED_OUTPUTS // setup.task.samples)])()
+            start = time.perf_counter()
+            timed = sum(event.result is not None for event in stream)
+            seconds = (time.perf_counter() - start) / timed * outputs
+            total += seconds
+            yield f"{line}, about {timedelta(seconds=round(seconds))}"
+    rest = f" the {untimed} run(s) that wait for training," if untimed else ""
+    yield f"In all, about {timedelta(seconds=round(total))}. That leaves out{rest} training and judging."
+
+
+def _probed_tasks(recipe: Recipe, workspace: Workspace) -> dict[str, TaskSetup]:
+    """Set up the tasks, and try each judge and metric on one text, so that a bad one fails now and not hours in."""
+    tasks = {cell.task: TaskSetup(cell.task, recipe.tasks[cell.task], recipe, workspace) for cell in recipe.cells()}
+    text = f"The time is {time.time()}."  # which no judge has in its cache
+    for setup in tasks.values():
+        setup.probe_judge(text)
+    for quality in dict.fromkeys(_quality(setup.task.metrics, workspace) for setup in tasks.values()):
+        replace(quality).measure([Sample(text, text)])  # a copy, whose models can be freed
+        free_models()
+    return tasks
 
 
 def _compare(results: Sequence[dict[str, Any]], recipe: Recipe) -> None:
@@ -105,17 +149,16 @@ def _real(setup: TaskSetup) -> Path:
     return path
 
 
-def cell_stream(
-    cell: Cell, setup: TaskSetup, model: dlmsteer.Model, pairs: Sequence[tuple[Example, str]]
-) -> partial[Any]:
+def _stream(cell: Cell, setup: TaskSetup, model: dlmsteer.Model, pairs: Sequence[tuple[Example, str]]) -> partial[Any]:
     """Prepare to run sources toward their targets. All methods get the same noise, so comparisons are paired."""
     task, method, template = setup.task, cell.method, setup.task.template
     main = {target: setup.steering(method, target, model) for target in setup.targets}
     guide = method.guide and setup.workspace.model(method.guide)
-    rows = [
-        {"text": template and Template(template).fill({"text": text}), "source": text, "source_label": label}
-        for (text, label, *_), _ in pairs
-    ]
+    rows = []
+    for source, _ in pairs:
+        cells = {task.group_column or "group": source.group, "text": source.text}
+        prompt = template and Template(template).fill(cells)
+        rows.append({"text": prompt, "source": source.text, "source_label": source.label})
 
     def steer(index: int, sample: int) -> list[dlmsteer.Steering | str]:
         also = [method.also[sample % len(method.also)]] if method.also else []
@@ -140,7 +183,7 @@ def cell_stream(
 def _write(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> Path:
     if cell.method.steer == "real":
         return _real(setup)
-    stream = cell_stream(cell, setup, model, setup.pairs)
+    stream = _stream(cell, setup, model, setup.pairs)
     path = setup.workspace.folder / "runs" / f"{stream().fingerprint}.jsonl"
     fresh, start = not any(path.parent.glob(f"{path.name}*")), time.perf_counter()
     outputs = sum(event.result is not None for event in stream(output=path))

@@ -2,7 +2,7 @@
 
 import math
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, model_validator
 from dlmsteer import defaults
 from dlmsteer.errors import InputError, listing
 from dlmsteer.files.disk import read_text
+from dlmsteer.models.endpoints import parse_endpoint
 from dlmsteer.names import choose, fold
 from dlmsteer.options.records import About, Record, build
 from dlmsteer.options.settings import Config
@@ -184,26 +185,26 @@ class Recipe(Record):
             methods={name: each for name, each in self.methods.items() if fold(name) in names} or self.methods,
         )
 
-    def judged_at(self, url: str | None, key_env: str | None) -> Self:
-        """Give the LLM judges the user's own address and key. A key never goes to a host that only the recipe names."""
-        given = {name: value for name, value in {"url": url, "key_env": key_env}.items() if value}
-        tasks = dict(self.tasks)
-        for name, task in self.tasks.items():
-            if not str(task.judge.get("name")).startswith("llm:"):
-                continue
-            if key_env and not url and task.judge.get("url"):
-                raise InputError(
-                    f"The recipe sends the texts of {name} to {task.judge['url']}. To send the key in {key_env} there "
-                    "too, give that address with --judge-url."
-                )
-            tasks[name] = task.replace(judge={**task.judge, **given})
-        return self.replace(tasks=tasks)
+    def judged_by(self, name: str | None, url: str | None, key_env: str | None) -> Self:
+        """Apply the user's own judge, address and key. An LLM takes the place of the LLM judges, with their rubrics."""
+        given = {key: value for key, value in {"name": name, "url": url, "key_env": key_env}.items() if value}
+        if name and not name.startswith("llm:"):
+            return self.replace(tasks={key: task.replace(judge=given) for key, task in self.tasks.items()})
+        by_llm = {key: task for key, task in self.tasks.items() if str(task.judge.get("name")).startswith("llm:")}
+        if name and not by_llm:
+            raise InputError(f"No task has an LLM judge, whose rubric {name} could take. Name it in the recipe.")
+        changed = {key: task.replace(judge={**task.judge, **given}) for key, task in by_llm.items()}
+        return self.replace(tasks={**self.tasks, **changed})
 
-    def check_imports(self, allowed: Sequence[str]) -> None:
-        """A recipe may come from anyone, so it runs only the modules that its user names."""
-        for module, _, name in (cell.method.steer.partition(":") for cell in self.cells()):
-            if name and module not in allowed:
-                raise InputError(f"The recipe would run the code in {module}. If you trust it, add --import {module}.")
+    def check_trust(self, flags: Collection[str]) -> None:
+        """Refuse code and addresses that are not among the user's own `flags`. A recipe may come from anyone."""
+        steers = [cell.method.steer.partition(":") for cell in self.cells()]
+        needed = [f"--import {module}" for module, _, name in steers if name]
+        needed += [f"--judge-url {task.judge['url']}" for task in self.tasks.values() if task.judge.get("url")]
+        needed += [f"--model {model.name}" for model in self.models if parse_endpoint(model.name)]
+        for flag in needed:
+            if flag not in flags:
+                raise InputError(f"The recipe would run code or send texts away. If you trust it, add {flag}")
 
 
 def read_recipe(path: Path) -> Recipe:

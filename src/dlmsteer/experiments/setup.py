@@ -8,6 +8,8 @@ from itertools import cycle
 from pkgutil import resolve_name
 from typing import Any
 
+from transformers import AutoTokenizer
+
 import dlmsteer
 from dlmsteer import Attribute, Model, Steering
 from dlmsteer.defaults import BUILTINS
@@ -15,14 +17,17 @@ from dlmsteer.digests import digest, path_digest, release_digest
 from dlmsteer.errors import InputError
 from dlmsteer.evaluation.judges.base import Judge
 from dlmsteer.evaluation.judges.loading import JudgeSpec
+from dlmsteer.evaluation.judging import judge_samples
+from dlmsteer.evaluation.samples import Sample
 from dlmsteer.experiments.recipe import Method, Recipe, TaskSpec
 from dlmsteer.experiments.workspace import Workspace
 from dlmsteer.files.corpus import Example, read_corpus, read_texts
 from dlmsteer.files.disk import replacing
+from dlmsteer.models.loading import fetching
 from dlmsteer.names import choose
 from dlmsteer.options.records import build
 from dlmsteer.styles.style import builtin_styles
-from dlmsteer.training.plans import ClassifierPlan
+from dlmsteer.training.plans import SCRATCH, ClassifierPlan
 
 
 @dataclass
@@ -141,6 +146,17 @@ class TaskSetup:
         plan = build(ClassifierPlan, {"held_out": 0, **self.task.judge})
         path = self.workspace.trained(f"the judge of {self.name}", plan, self.parts["judge"])
         return JudgeSpec(name=str(path)).load([], self.workspace.device)
+
+    def probe_judge(self, text: str) -> None:
+        """Have the judge label a text for each target. For a judge that is to be trained, open its base's tokenizer."""
+        if "name" in self.task.judge:
+            samples = [Sample("", text, target=target) for target in self.targets]
+            judge_samples(samples, self.judge, forced=False, whole=False)
+            return
+        base = build(ClassifierPlan, self.task.judge).base
+        if base != SCRATCH:
+            with fetching(base):
+                AutoTokenizer.from_pretrained(base, trust_remote_code=False)
 
     @property
     def judge_name(self) -> str:

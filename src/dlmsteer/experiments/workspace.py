@@ -1,8 +1,11 @@
 """The models that a recipe trains. Each is trained when first needed, and kept."""
 
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
+
+import torch
 
 from dlmsteer.digests import digest, path_digest, release_digest
 from dlmsteer.experiments.corpora import locate
@@ -56,8 +59,9 @@ class Workspace:
         return str(self.trained(name, plan, examples))
 
     def trained(self, name: str, plan: ClassifierPlan | DenoiserPlan, examples: Sequence[Example]) -> Path:
-        """Training takes long, so only a change to the code that trains makes an upgrade repeat it."""
-        key = digest(release_digest("training"), asdict(plan), path_digest(plan.base), examples)
+        """Return the folder of a model that is trained by this release, training it if there is none."""
+        starts = [path_digest(start or "") for start in (plan.base, getattr(plan, "denoiser", None))]
+        key = digest(release_digest(), asdict(plan), starts, examples)
         path = self.folder / "models" / key
         if (path / CHECKPOINT).exists() or not (path / "config.json").exists():
             self.log(f"Training {name}")
@@ -67,3 +71,9 @@ class Workspace:
             else:
                 train_denoiser(examples, path, plan, self.device, observer)
         return path
+
+
+def free_models() -> None:
+    """Give back the memory of the models that nothing uses. Each is in a cycle of references, which outlives `del`."""
+    gc.collect()
+    torch.cuda.empty_cache()

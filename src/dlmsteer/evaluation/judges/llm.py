@@ -1,23 +1,17 @@
 """An LLM judge behind any OpenAI-compatible endpoint."""
 
-import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import openai
-
-from dlmsteer.errors import InputError, first_line, warn
+from dlmsteer.errors import EndpointError, RefusalError, warn
 from dlmsteer.evaluation.judges.base import Judge, Verdict
 from dlmsteer.evaluation.judges.rubrics import Rubric
-from dlmsteer.files.disk import read_text, replacing
-from dlmsteer.models.endpoints import connect
+from dlmsteer.files.caching import cached_json
+from dlmsteer.models.endpoints import Client, Endpoint
 from dlmsteer.names import fold
 
-_REFUSALS = (400, 413, 422)  # the statuses that one text can cause: it is filtered, or too long
 _PARALLEL_REQUESTS = 8
 _FORMAT = """
 
@@ -28,12 +22,12 @@ _FORCED = "There is exactly one text of each label, so use every label once."
 
 
 class LlmJudge(Judge):
-    """Every reply that came whole, readable or not, is cached on disk under a hash of its request."""
+    """Each whole reply is cached on disk under a hash of its request, so a rerun goes on where a run has failed."""
 
-    def __init__(self, model: str, rubric: Rubric, url: str | None, key_env: str | None, cache: Path) -> None:
+    def __init__(self, model: str, rubric: Rubric, url: str | None, key_env: str | None) -> None:
         self.name, self.classes = f"llm:{model}", rubric.classes
-        self._model, self._rubric, self._cache = model, rubric, cache
-        self._client = connect(url, key_env, key_option="--judge-key-env")
+        self._rubric = rubric
+        self._client = Client(Endpoint(model, url), key_env, "--judge-key-env", _PARALLEL_REQUESTS)
         self._has_answered = False
 
     def alone(self, texts: Sequence[str]) -> list[Verdict]:
@@ -46,47 +40,34 @@ class LlmJudge(Judge):
         system = self._rubric.text + _FORMAT.format(labels=json.dumps(self.classes), rule=rule)
         questions = [json.dumps(list(group), ensure_ascii=False) for group in groups]
         distinct = list(dict.fromkeys(questions))
-        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-            answers = dict(zip(distinct, pool.map(lambda user: self._ask(system, user), distinct), strict=True))
+        answers = dict(zip(distinct, self._client.map(lambda user: self._ask(system, user), distinct), strict=True))
         replies = {user: answer for user, answer in answers.items() if isinstance(answer, str)}
+        refusals = [answer for answer in answers.values() if not isinstance(answer, str)]
         self._has_answered |= bool(replies)
-        if refusal := next((each for each in answers.values() if not isinstance(each, str)), None):
+        if refusals:
             if not self._has_answered:  # so the fault is not in the texts
-                raise self._failure(refusal)
+                raise EndpointError(f"The judge gave no verdict on any text. {refusals[0]}")
             count = sum(len(group) for user, group in zip(questions, groups, strict=True) if user not in replies)
-            warn(f"The judge refused {count:,} of the texts, which have no verdict: {first_line(refusal)}")
+            warn(f"The judge refused {count:,} of the texts, which have no verdict: {refusals[0]}")
         return [self._parse(replies.get(user, ""), len(group)) for user, group in zip(questions, groups, strict=True)]
 
-    def _ask(self, system: str, user: str) -> str | openai.APIStatusError:
+    def _ask(self, system: str, user: str) -> str | RefusalError:
         """Return the reply, or the endpoint's refusal of this request."""
-        request = json.dumps([str(self._client.base_url), self._model, system, user])
-        path = self._cache / f"{hashlib.sha256(request.encode()).hexdigest()}.json"
-        if path.is_file() and (reply := json.loads(read_text(path))["reply"]).strip():
-            return reply
-        try:
-            messages = [{"role": "system", "content": system}, {"role": "user", "content": user}]
-            completion = self._client.chat.completions.create(model=self._model, messages=messages)  # type: ignore[arg-type]
-            reply = completion.choices[0].message.content or ""
-            is_cut = completion.choices[0].finish_reason == "length"
-        except (openai.OpenAIError, AttributeError, TypeError, IndexError) as error:
-            if isinstance(error, openai.APIStatusError) and error.status_code in _REFUSALS:
-                return error
-            raise self._failure(error) from None
-        if not is_cut:
-            with replacing(path) as partial:
-                partial.write_text(json.dumps({"version": 1, "reply": reply}), encoding="utf-8")
-        return reply
 
-    def _failure(self, error: Exception) -> InputError:
-        return InputError(
-            f"The judge at {self._client.base_url} gave no chat completion: {first_line(error)} Check the address, "
-            "the model's name and the key: a host other than OpenAI gets only the one that --judge-key-env names. "
-            "The verdicts so far are cached, so a rerun goes on from here."
-        )
+        def whole_reply() -> str:
+            reply = self._client.ask([("system", system), ("user", user)])
+            if reply.is_cut or not reply.text.strip():
+                raise RefusalError(f"{self._client.name} gave no whole answer.")
+            return reply.text
+
+        try:
+            return cached_json("verdicts", [self._client.name, system, user], whole_reply)
+        except RefusalError as error:
+            return error
 
     def _parse(self, reply: str, count: int) -> list[Verdict]:
         """Take the last JSON in the reply that has a verdict for each text, or else a bare label."""
-        reply = re.sub(r"(?s)^.*</think>|```(?:json)?", "", reply).strip()
+        reply = re.sub(r"```(?:json)?", "", reply).strip()
         readings = [self._verdicts(items) for items in [[reply], *_json_lists(reply)]]
         complete = [each for each in readings if len({v.label for v in each} - {None}) == len(each) == count]
         return complete[-1] if complete else [Verdict(None)] * count

@@ -9,7 +9,6 @@ from dlmsteer.evaluation.judges.base import Judge
 from dlmsteer.evaluation.judges.local import ClassifierJudge, EntailmentJudge
 from dlmsteer.evaluation.judges.rubrics import RUBRICS, Rubric
 from dlmsteer.evaluation.molecules import QedJudge
-from dlmsteer.files.caching import cache_folder
 from dlmsteer.files.disk import read_text
 from dlmsteer.models.classifier import Classifier
 from dlmsteer.names import fold
@@ -52,7 +51,7 @@ class JudgeSpec:
             rubric = Rubric(self._enough(classes), read_text(Path(self.rubric)).strip())
         else:
             raise InputError(f"An LLM judge needs --rubric: a text file of your criteria, or {listing(RUBRICS)}.")
-        return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, self.key_env, cache_folder() / "verdicts")
+        return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, self.key_env)
 
     def _enough(self, classes: tuple[str, ...]) -> tuple[str, ...]:
         if len(classes) < 2:
