@@ -1,4 +1,7 @@
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 
 from dlmsteer.files.caching import cache_folder, cached, cached_json, entries
 
@@ -35,3 +38,14 @@ def test_clearing_leaves_no_file_of_any_kind(cli, write, tmp_path, monkeypatch):
     assert "verdicts: deleted 1 files" in cli("cache", "--clear").out
     assert not any(path.is_file() for path in cache_folder().rglob("*"))
     assert other.exists()
+
+
+@pytest.mark.parametrize("option", [["--steer", "guide:mine=calm"], ["--steer", "prompt:mine/a=calm"]])
+def test_verdicts_are_made_again_when_a_file_that_an_option_names_changes(cli, write, monkeypatch, option):
+    calls = []
+    model = SimpleNamespace(check=lambda **_: calls.append(1) or [SimpleNamespace(findings=[])])
+    monkeypatch.setattr("dlmsteer.cli.options.ModelOptions.load", lambda self: model)
+    for content in ("first", "first", "later"):
+        write("mine/a", content)
+        assert cli("check", write("page.md", "Shut the gate."), "--style", "calm", *option).status == 0
+    assert len(calls) == 2

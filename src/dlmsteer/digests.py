@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import os
 import sysconfig
 from collections.abc import Iterable, Mapping, Set
 from functools import cache, cached_property
@@ -33,7 +34,7 @@ def file_digest(path: Path) -> str:
 
 def path_digest(name: str) -> str:
     """Hash the file or folder that a user names. Any other name, such as a model's on the Hub, stands for itself."""
-    path = Path(name)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (it never raises)
     if not (name and path.exists()):
         return name
     return digest(

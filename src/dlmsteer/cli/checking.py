@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -60,9 +59,7 @@ def check(
         def compute() -> list[list[Finding]]:
             return [[asdict(each) for each in result.findings] for result in loaded().check(**keywords | call)]
 
-        return (
-            _cached([keywords | call, asdict(model), _file_digests(flags, model)], compute) if use_cache else compute()
-        )
+        return _cached(keywords | call, flags, model, compute) if use_cache else compute()
 
     for path in files:
         if text_column or source_column:
@@ -107,23 +104,12 @@ def _place(text: str, finding: Finding) -> Finding:
     return {"line": before.count("\n") + 1, "column": column, "text": text[finding["start"] : finding["end"]]}
 
 
-def _file_digests(flags: Any, model: ModelOptions) -> list[object]:
-    """A file or folder that an option names may change, and its name stay."""
-    from dlmsteer.digests import path_digest
+def _cached(key: object, flags: Any, model: ModelOptions, compute: Callable[[], list[list[Finding]]]) -> Any:
+    """Keep verdicts by `key`, and by the content of each file or folder that an option names."""
+    from dlmsteer.digests import path_digest, release_digest
+    from dlmsteer.files.caching import cached_json
 
-    specs = [parse_spec(each).name for each in [*(flags.steer or []), *(flags.guide or [])]]
-    return [path_digest(name) for name in [*specs, flags.reader, flags.verifier, model.model] if name]
-
-
-def _cached(key: object, compute: Callable[[], list[list[Finding]]]) -> list[list[Finding]]:
-    from dlmsteer.digests import digest, release_digest
-    from dlmsteer.files.caching import cache_folder
-    from dlmsteer.files.disk import replacing
-
-    path = cache_folder() / "checks" / f"{digest(release_digest(), key)}.json"
-    with suppress(OSError, ValueError, KeyError):
-        return json.loads(path.read_bytes())["findings"]
-    findings = compute()
-    with suppress(OSError), replacing(path) as partial:
-        partial.write_text(json.dumps({"version": 1, "findings": findings}), encoding="utf-8")
-    return findings
+    names = [parse_spec(each).source for each in [*(flags.steer or []), *(flags.guide or [])]]
+    names += [flags.reader, flags.verifier, model.model]
+    files = [path_digest(name) for name in names if name]
+    return cached_json("checks", [release_digest(), key, asdict(model), files], compute)
