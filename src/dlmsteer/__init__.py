@@ -3,6 +3,7 @@
 The names exported here are the public API. They load on first use, so that importing the package is instant.
 """
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -51,6 +52,9 @@ __all__ = [
 ]
 
 limit_kernel_caches()
+# transformers imports torchao wherever it is installed, and that import logs what no user can act on.
+logging.getLogger("torchao").addFilter(lambda record: record.levelno >= logging.ERROR)
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass" not in record.getMessage())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -110,3 +112,10 @@ def test_dream_starts_with_its_tokenizers_token_and_diffucoder_ends_at_its_paddi
     backbone = Dream(module, Vocabulary(tokenizer, "dream"))
     assert backbone.frame(chat=False) == ([151665], [])
     assert backbone.stop_ids == {151643, 151645, 151667}
+
+
+@pytest.mark.slow
+def test_loading_says_nothing_of_torchao(checkpoint):
+    code = f"import dlmsteer; dlmsteer.load({str(checkpoint())!r})"
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    assert not re.search("torchao|Enum", said)

@@ -1,6 +1,5 @@
 """The `dlmsteer` command."""
 
-import logging
 import os
 import sys
 import warnings
@@ -51,8 +50,6 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    for library in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns as it loads
-        logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]

@@ -262,6 +262,7 @@ class Backbone(ABC):
         """Return the backbone of this model's packed `module`."""
         copy = type(self)(module, self.vocabulary)
         copy.weights, copy.digest, copy.dtype, copy.is_packed = self.weights, self.digest, self.dtype, True
+        copy.files = self.files
         return copy
 
     def _read_opening(self, tokens: tuple[int, ...]) -> Slot:
@@ -278,6 +279,7 @@ class Backbone(ABC):
         key = [
             "opening",
             self.digest,
+            self.files,
             torch.__version__,
             torch.backends.cpu.get_cpu_capability(),
             cpu_has("vnni"),

@@ -19,7 +19,7 @@ FILES, HARDWARE, MORE = "Files", "Hardware", "More options"  # headings in --hel
 TEXT_COLUMN = "The column of texts, if its name is not obvious."
 SHEET = "The sheet of an .xlsx file. Default: the visible one with the best header."
 
-_FORMATS = ("markdown", "mdx", "html", "text")
+_FORMATS = ("markdown", "mdx", "html", "mail", "text")
 _STEER = About(
     f"Repeatable. ATTRIBUTE is {', '.join(defaults.BUILTINS)} or a file from fit. "
     "A negative strength, or -auto, steers away. {COLUMN} as the class takes each row's from that column. "
@@ -140,12 +140,12 @@ class CheckOptions(Options):
         str | None,
         About(f"diffusion, a chat model, NAME@URL or none. Default: --model if it chats, else {defaults.DRAFTER}."),
     ] = None
-    reader: Annotated[str | None, About("The chat model that judges, or none. Default: the drafter.")] = None
+    reader: Annotated[str | None, About(f"The chat model that judges, or none. Default: {defaults.DRAFTER}.")] = None
     verifier: Annotated[
         str | None, About(f"The entailment model that checks the meaning, or none. Default: {defaults.VERIFIER}.")
     ] = None
     format: Annotated[
-        str | None, About("How to read the texts. Default: by suffix, or else by content.", MORE, None, _FORMATS)
+        str | None, About("How to read the texts. Default: by suffix, or else as a comment.", MORE, None, _FORMATS)
     ] = None
     key_env: Annotated[str | None, About("The variable that holds the API key for NAME@URL.", MORE)] = None
     # Each takes the sources and the texts, and gives each text its probability of passing, alone or with a reason.
