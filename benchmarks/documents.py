@@ -31,7 +31,6 @@ WORD = re.compile(r"[^\W\d_]+")
 
 
 def growth(characters: int) -> None:
-    Splitter().passages(PROSE, 24)  # loads the word counts
     print("format    characters  CPU s  µs/character  peak MB  bytes/character")
     for format, section in SECTIONS.items():
         for size in (characters, 10 * characters):
@@ -49,9 +48,15 @@ def growth(characters: int) -> None:
             )
 
 
+def markup(text: str) -> list[str]:
+    return [item for _, item in formats.structure(text, "markdown")]
+
+
 def faults(text: str, reference: str) -> dict[str, bool]:
     """The reference's prose is its text outside code and addresses. Words are counted, so each one must be found."""
-    passages, unread = Splitter().passages(text, 1, "markdown"), Splitter().unread(text, "markdown")
+    passages = Splitter().passages(text, 1, "markdown")
+    rest = Splitter().rest(text, passages, "markdown")
+    unread = rest.asides + rest.unread
     changes = [
         (each, "".join(p.space + ("word" if p.text.isalpha() and not p.protected else p.text) for p in each.pieces))
         for each in passages
@@ -64,8 +69,7 @@ def faults(text: str, reference: str) -> dict[str, bool]:
     missing = Counter(WORD.findall(prose)) - Counter(WORD.findall(read))
     return {
         "passages are not exact spans": any(text[each.start : each.end] != join(each.pieces) for each in passages),
-        "new words change the structure": formats.structure(assembled(text, changes), "markdown")
-        != formats.structure(text, "markdown"),
+        "new words change the structure": markup(assembled(text, changes)) != markup(text),
         "prose is in no passage and not flagged": bool(missing),
         "of those, it is not an address, an identifier or a wikilink either": bool(
             missing - Counter(WORD.findall(verbatim))

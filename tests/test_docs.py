@@ -97,8 +97,10 @@ def examples(write, checkpoint, monkeypatch, reader):
         "openai-community/gpt2": checkpoint("causal"),
         r"--max-minutes \d+": "--epochs 1",
         "--checked": f"--checked --reader any@{reader}",
+        "dlmsteer check": f"dlmsteer check --reader any@{reader}",
+        r"(model\.check\(.*)\)": rf'\1, reader="any@{reader}")',
         "14-21": "0-1",
-        r"(rewrite .*--workers \d+)": r"\1 --drafter none --verifier none",  # workers know the real defaults
+        r"(rewrite .*--workers \d+)": r"\1 --drafter none --reader none --verifier none",  # workers have real defaults
         r" < \S+ > \S+": "",
     }
 

@@ -10,18 +10,19 @@ from dlmsteer.documents.sentences import sentences
 
 # Work in proportion to these texts takes about a second, and work in proportion to their squares many minutes.
 LONG_TEXTS = [
-    "read('so <i ' * 30_000)",
-    "read('<html>' + '<i x=\"<i \" ' * 5_000 + '<p>')",
-    "read('<html>' + 'so <!-- ' * 50_000)",
-    "read('<html>' + '<a>' * 80_000 + '</b>' * 80_000)",
+    "read('so <i ' * 30_000, 'text')",
+    "read('<html>' + '<i x=\"<i \" ' * 5_000 + '<p>', 'html')",
+    "read('<html>' + 'so <!-- ' * 50_000, 'html')",
+    "read('<html>' + '<a>' * 80_000 + '</b>' * 80_000, 'html')",
     "[read(each * 20_000, 'markdown') for each in ('{{ a ', '{% a ', '{# a ', '$a ', '[[a ', '{a, plural, one {')]",
     "read('<A b ' * 30_000, 'mdx')",
     "sentences('?\\n\\n' * 100_000)",
     "sentences('`a``' * 200_000)",
-    "amounts('7' * 200_000)",
+    "figures('7' * 200_000)",
+    "[read(each * 20_000) for each in ('`a``', '<code ', '[a](', '<% a ', '{{< a ', 'a.', '<i ')]",
 ]
 IMPORTS = """
-from dlmsteer.documents.facts import amounts
+from dlmsteer.documents.facts import figures
 from dlmsteer.documents.formats import read
 from dlmsteer.documents.sentences import sentences
 """

@@ -1,5 +1,6 @@
 """What the tests of the readers share."""
 
+from dlmsteer.documents.formats import structure
 from dlmsteer.rewriting.documents import Splitter
 from dlmsteer.rewriting.pieces import shown
 
@@ -8,5 +9,17 @@ def read(text, format=None):
     return [shown(each.pieces) for each in Splitter().passages(text, 1, format)]
 
 
+def markup(text, format="markdown"):
+    return [item for _, item in structure(text, format)]
+
+
+def rest(text, format):
+    return Splitter().rest(text, Splitter().passages(text, 1, format), format)
+
+
 def unread(text, format=None):
-    return [text[start:end] for start, end in Splitter().unread(text, format)]
+    return [text[start:end] for start, end in rest(text, format).unread]
+
+
+def asides(text, format=None):
+    return [text[start:end] for start, end in rest(text, format).asides]

@@ -3,8 +3,8 @@
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.documents.formats import FORMATS, MOST_CHARACTERS, format_of, structure, switched_off
-from tests.documents.reading import read, unread
+from dlmsteer.documents.formats import FORMATS, MOST_CHARACTERS, format_of, structure
+from tests.documents.reading import asides, markup, read, unread
 
 MARKDOWN = {
     "> [!CAUTION]\n> Mind the step.": ["Mind the step."],
@@ -27,7 +27,6 @@ MARKDOWN = {
     "---\nNote: not front matter.\n\nIt has prose in it\n\n---\n": ["Note: not front matter.", "It has prose in it"],
     "Put <kbd> or <script> here.\n\nIt is slow.": ["Put {A} or", "here.", "It is slow."],
     '<a id="x">\n\nIt is slow.': ["It is slow."],
-    "Some news.\n\n\tThe van was late and dirty.": ["Some news.", "The van was late and dirty."],
     "Term\n: Its meaning.": ["Term", "Its meaning."],
     "# Hello World\n\n> It is slow.": ["Hello World", "It is slow."],
 }
@@ -48,6 +47,7 @@ HTML = {
     '<div>Sorry.</div><div class="gmail_quote"><div>You oaf.</div>Oaf.</div><p>It works.</p>': ["Sorry.", "It works."],
 }
 TEXT = {
+    "Some news.\n\n\tThe van was late and dirty.": ["Some news.", "The van was late and dirty."],
     "??? what a mess": ["??? what a mess"],
     "Note\n\n    you owe me $5 and an apology": ["Note", "you owe me $5 and an apology"],
 }
@@ -60,9 +60,11 @@ def test_the_prose_is_read_and_nothing_else(format, text):
     assert not unread(text, format)
 
 
-@pytest.mark.parametrize("text", [*list(MARKDOWN)[:8], *MDX, *HTML, *TEXT])
-def test_the_content_tells_the_format(text):
-    assert read(text) == (MARKDOWN | MDX | HTML | TEXT)[text]
+def test_front_matter_is_known_with_any_line_end():
+    text = "---\nlayout: post\ntitle: Oafs\n---\n\nIt was\nslow.\n\n- So is this"
+    for newline in ("\n", "\r\n", "\r"):
+        own = text.replace("\n", newline)
+        assert (read(own, "markdown"), asides(own, "markdown")) == (["It was slow.", "So is this"], ["Oafs"])
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -84,8 +86,8 @@ def test_each_branch_is_a_passage(format):
     ("text", "flagged"),
     [
         ("# Log\n\n    The van was late and dirty.\n", "The van was late and dirty."),
+        ("Log\n\n    the van was late and dirty\n", "the van was late and dirty"),
         ("Run it.\n```\nls\n\nThe van was late and dirty.\n", "The van was late and dirty."),
-        ('<img alt="The van was late and dirty.">', "The van was late and dirty."),
         ("# Deep\n" + "> " * 30 + "late", "> " * 30 + "late"),
         ("If a <b and you are a fool> then stop.", "<b and you are a fool>"),
         ("# Code\n<pre>\n\nlate", "<pre>\n\nlate"),
@@ -96,28 +98,40 @@ def test_what_cannot_be_read_safely_is_flagged(text, flagged):
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
+    ("format", "text", "found"),
     [
-        ("reStructuredText", "Intro\n-----\n\n.. warning:: Hot."),
-        ("LaTeX", "\\section{Intro}\nIt is slow."),
-        ("AsciiDoc", "= Guide\n:toc:\n\nIt is slow."),
-        ("binary office", "PK\x03\x04\x14"),
-        ("JSON", '{"bad": "It is slow."}'),
+        ("markdown", "+++\nslug = 'a-b'\nteaser = 'for dim people'\n+++\nHi.", ["for dim people"]),
+        ("markdown", 'See [this](a.md "oafs") now.\n\n[b]: /b "more oafs"', ["oafs", "more oafs"]),
+        ("html", '<p class="big red"><img src=a.png alt=oaf><a aria-label="Oaf" href="/a">Hi.</a>', ["oaf", "Oaf"]),
+        ("mdx", '<Card size="big" heading="you great oaf" />\n\nHi.', ["you great oaf"]),
+        (
+            "markdown",
+            "Hi.\n\n{{< chart >}}\noaf --> dolt\n{{< /chart >}}",
+            ["{{< chart >}}\noaf --> dolt\n{{< /chart >}}"],
+        ),
     ],
 )
-def test_another_format_is_refused_by_its_content(name, text):
-    for format in (None, "text"):
-        with pytest.raises(InputError, match=name):
-            read(text, format)
-    assert read(f"Like this.\n\n```\n{text}\n```") == ["Like this."]
+def test_text_outside_the_body_is_an_aside(format, text, found):
+    assert (asides(text, format), unread(text, format)) == (found, [])
+
+
+@pytest.mark.parametrize(
+    ("text", "passages"),
+    [
+        ("<p>Dear <%= who.name %>, pay<% if late %> now<% end %></p>", ["Dear {A}, pay", "now"]),
+        ("<p>Dear <?= $who ?>, pay.<?php endif; ?></p>", ["Dear {A}, pay."]),
+        ("Ask @li@awful.example about #24awful and #7.", ["Ask {A} about {B} and #7."]),
+    ],
+)
+def test_template_tags_and_handles_are_kept(text, passages):
+    assert read(text, "html") == read(text, "markdown") == passages
 
 
 def test_a_file_name_tells_the_format():
     names = ["a/B.MD", "b.mdx", "c.html.j2", "d.txt", "NOTES"]
     assert [format_of(each) for each in names] == ["markdown", "mdx", "html", "text", "text"]
-    for name, kind in {"a.rst": "reStructuredText", "a.docx": "Word", "a.tex": "LaTeX", "a.py": r"\.py file"}.items():
-        with pytest.raises(InputError, match=kind):
-            format_of(name)
+    with pytest.raises(InputError, match=r"\.rst file"):
+        format_of("a.rst")
 
 
 def test_bad_input_is_refused():
@@ -135,12 +149,17 @@ def test_comments_switch_reading_off(format, comment):
     off, on = comment.format("off"), comment.format("on")
     text = f'One.\n\n{off}\nTwo <img alt="It was late and dirty.">.\n{on}\n\nThree. {off} Four.'
     assert read(text, format) == ["One.", "Three."]
-    assert [text[start:end].split()[0] for start, end in switched_off(text, format)] == ["Two", "Four."]
-    assert not unread(text, format)
+    assert not unread(text, format) + asides(text, format)
+
+
+@pytest.mark.parametrize("on", ["dlmsteer ON", "Dlmsteer: on", "dlmsteer onn"])
+def test_a_switch_is_on_however_it_is_spelt(on):
+    assert read(f"<!-- dlmsteer off -->\n\nOne.\n\n<!-- {on} -->\n\nTwo.", "markdown") == ["Two."]
 
 
 def test_a_switch_in_code_is_only_an_example():
-    assert not switched_off("Write `<!-- dlmsteer off -->`.\n\n```\n{/* dlmsteer off */}\n```\n", "markdown")
+    text = "Write `<!-- dlmsteer off -->`.\n\n```\n{/* dlmsteer off */}\n```\n\nGo."
+    assert read(text, "markdown") == ["Write {A}.", "Go."]
 
 
 @pytest.mark.parametrize(
@@ -157,5 +176,5 @@ def test_a_switch_in_code_is_only_an_example():
 )
 def test_structure_differs_with_all_but_prose(old, new):
     text = "# Use `a`\n\nSee [ref] and [this](x.md) for *it*, %s.\n\n```\ncode\n```\n\n[ref]: /a\n[fer]: /a\n"
-    assert structure(text) == structure(text.replace("See", "Do look\nat").replace("this", "that page"))
-    assert structure(text) != structure(text.replace(old, new, 1))
+    assert markup(text) == markup(text.replace("See", "Do look\nat").replace("this", "that page"))
+    assert markup(text) != markup(text.replace(old, new, 1))

@@ -10,15 +10,17 @@ import pytest
 from markdown_it import MarkdownIt
 
 from dlmsteer import InputError
-from dlmsteer.documents.formats import FORMATS, structure
+from dlmsteer.documents.formats import FORMATS
 from dlmsteer.rewriting.documents import Splitter, assembled
 from dlmsteer.rewriting.pieces import join, shown, spliced
+from tests.documents.reading import markup
 
 ANY = ["plum", "ripe plum,", "%(rock)s", "{{ rock | rock }}", "{rock}", "https://rock.org/rock", "3.5", "é"]
 ANY += ["{rock, plural, one {plum #} other {plum}}", "{% if rock %}plum{% endif %}", "<b>plum</b>"]
 MARKED = [*ANY, "`rock`", "**plum**", "[plum](rock)", "$rock^2$", "[[rock]]", "![plum](rock)", "<code>rock</code>"]
 INLINE = {
     "text": [*ANY, "`rock`", "*plum*"],
+    "mail": ANY,
     "markdown": [*MARKED, "[^rock]", "[[rock#rock]]", "&amp;", "\\*"],
     "mdx": [*MARKED, "{rock + 1}", "<Rock a={{b: 'rock'}} />"],
     "html": [*ANY, '<a href="rock">plum</a>', "<code>rock</code>", "&amp;", "<!-- rock -->"],
@@ -26,7 +28,8 @@ INLINE = {
 SHARED = ["¶", "¶\n¶", "- ¶\n- ¶", "1. ¶\n   ¶", "```\nrock\n```"]
 BLOCKS = [*SHARED, "## ¶", "> ¶\n> ¶", "> [!NOTE]\n> ¶", "|¶|¶|\n|-|-|\n|¶|¶|", ":::rock\n¶\n:::", "$$\nrock\n$$"]
 FRAMES = {
-    "text": [*SHARED, "> rock\n> rock", "    ¶"],
+    "text": [*SHARED, "> ¶\n> ¶", "    ¶"],
+    "mail": [*SHARED, "> rock\n> rock", "    ¶"],
     "markdown": [*BLOCKS, "!!! rock\n\n    ¶", "[^rock]: ¶", "[rock]: /rock", "¶\n===", "<pre>\n\nrock\n</pre>"],
     "mdx": [*BLOCKS, "export const rock = 'rock'", '<Rock a="rock">\n    ¶\n</Rock>', "{/* rock */}"],
     "html": [
@@ -59,7 +62,7 @@ def test_all_prose_is_rewritten_and_nothing_else(format):
         assert "plum" not in result, text
         assert re.sub(r"[\s>]", "", result) == re.sub(r"[\s>]", "", text.replace("plum", "biggreenpear")), text
         assert not any("rock" in piece.shown.lower() for each in passages for piece in each.pieces), text
-        assert structure(result, format) == structure(text, format), text
+        assert markup(result, format) == markup(text, format), text
         if format == "markdown":  # by a parser that is not set up as ours is
             assert tags(result) == tags(text), text
 

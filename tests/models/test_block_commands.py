@@ -37,8 +37,8 @@ def chat(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reader(folder, chat):
-    """The reader that the family needs named, if it cannot be its own."""
-    return chat if folder.name == "diffusion-gemma" else None
+    """The model itself, if its family can read."""
+    return chat if folder.name == "diffusion-gemma" else str(folder)
 
 
 def test_generate_writes_a_run_that_evaluate_scores(cli, checkpoint, folder):
@@ -62,8 +62,8 @@ def test_it_drafts_for_itself_and_for_an_encoder_and_takes_another_drafter(check
 
 
 def test_check_reads_with_it_or_asks_for_a_reader(cli, write, folder, reader):
-    ran = cli("check", write("note.md", SOURCE), "--model", folder, *STEER, "--threshold", 1)
-    assert (ran.status, CANNOT_READ in ran.err) == ((2, True) if reader else (1, False))
+    ran = cli("check", write("note.md", SOURCE), "--model", folder, "--reader", folder, *STEER, "--threshold", 1)
+    assert (ran.status, CANNOT_READ in ran.err) == ((2, True) if reader != str(folder) else (1, False))
 
 
 def test_it_paraphrases_but_cannot_fill_a_gap(cli, folder):

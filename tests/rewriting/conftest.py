@@ -24,6 +24,8 @@ def rewrite(model, chat):
 
     def run(text, *drafts, **options):
         chat.drafts = drafts or chat.drafts
-        return model.rewrite(text, **{"style": "kind", "drafter": chat.name, "trace": True} | options)[0]
+        return model.rewrite(
+            text, **{"style": "kind", "drafter": chat.name, "reader": chat.name, "trace": True} | options
+        )[0]
 
     return run

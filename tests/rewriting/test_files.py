@@ -20,9 +20,9 @@ PAGE = f"\ufeff# Notes\r\n\r\n```\r\nrubbish()\r\n```\r\n\r\n- {RUDE}\r\n\r\nAll
 def run(cli, chat, checkpoint, write):
     chat.drafts = [KIND]
     write("page.md", PAGE)
-    helper = {"rewrite": "--drafter", "check": "--reader"}
+    helpers = {"rewrite": ["--drafter", chat.name], "check": []}
     return lambda command, *more: cli(
-        command, *more, "--style", "kind", helper[command], chat.name, "--model", checkpoint()
+        command, *more, "--style", "kind", *helpers[command], "--reader", chat.name, "--model", checkpoint()
     )
 
 
@@ -52,11 +52,11 @@ def test_an_output_replaces_no_file_unasked(run, write):
 @pytest.mark.parametrize("command", ["rewrite", "check"])
 def test_a_format_that_cannot_be_read_is_refused_by_name(run, write, command):
     ran = run(command, write("page.rst", RUDE))
-    assert (ran.status, "reStructuredText" in ran.err) == (2, True)
+    assert (ran.status, ".rst file" in ran.err) == (2, True)
 
 
 def test_what_cannot_be_read_is_never_on_target(run, rewrite, write):
-    text = f'All is well.\n\n<img alt="x" title="{RUDE} It really is, you know.">\n'
+    text = f"All is well.\n\n```\n{RUDE} It really is, you know.\n"
     assert "cannot be read" in run("check", write("hidden.md", text)).out
     assert (rewrite(text, format="markdown").rewrite_status, rewrite(text, format="markdown").needs_review) == (
         "kept",
@@ -85,7 +85,7 @@ def test_rewrites_made_elsewhere_are_checked_against_their_sources(run, write):
 
 
 def test_the_server_checks_and_flags(model, chat):
-    service = Service(model, Catalogue({}), helpers={"drafter": chat.name})
+    service = Service(model, Catalogue({}), helpers={"drafter": chat.name, "reader": chat.name})
     chat.drafts = [RUDE]
     with servers.running(service, playground=False) as address:
         checked = httpx.post(f"{address}/v1/check", json={"text": [KIND, RUDE], "style": "kind"}, timeout=60).json()

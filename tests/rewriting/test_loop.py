@@ -132,7 +132,7 @@ def test_an_endpoint_with_no_log_probabilities_still_reads(rewrite, chat, log_pr
 
 def test_a_failed_call_fails_its_row_and_resume_tries_it_again(model, chat, write):
     chat.drafts, chat.status = [KIND], lambda last: 503 if "Oslo" in last else 200
-    options = {"style": "kind", "drafter": chat.name, "output": "run.jsonl"}
+    options = {"style": "kind", "drafter": chat.name, "reader": chat.name, "output": "run.jsonl"}
     with pytest.warns(dlmsteer.SteeringWarning, match="1 of 2 outputs failed"):
         failed, fine = model.rewrite([CURT, "All is well."], **options)
     assert (failed.text, failed.needs_review, "gave no answer" in failed.error, fine.error) == (None, True, True, None)

@@ -14,7 +14,12 @@ def cut(text, keep=(), format=None):
 
 
 def free(text, keep=()):
-    return [piece.shown for each in cut(text, keep) for piece in each.pieces if piece.is_word and not piece.protected]
+    return [
+        piece.shown
+        for each in cut(text, keep, "markdown")
+        for piece in each.pieces
+        if piece.is_word and not piece.protected
+    ]
 
 
 @pytest.mark.parametrize(
@@ -29,7 +34,7 @@ def free(text, keep=()):
         "\ufeff---\ntitle: awful\n---\nok",
         "<div\n  title='awful'>ok <code>awful</code><!-- awful --></div>\n<style>p {awful: 1}</style>",
         "<div><pre>\n\nawful\n\n</pre></div>\n\nok",
-        "<!DOCTYPE html>\n<body>\n\n    <p>ok&nbsp;</p><script>\n\nawful()</script>",
+        "<!DOCTYPE html>\n<body>\n\n<p>ok&nbsp;</p><script>\n\nawful()</script>",
         "[ok](awful 'awful') ![][r] [awful][] <http://awful.org>\n\n[r]: awful\n[awful]: awful",
         "ok --awful=awful -awful ./awful ~/awful/awful $awful %awful% {{ awful }} @awful awful_awful",
         "ok awful.txt awful@awful.org https://awful.org/awful?awful C:\\awful src/awful.py",
@@ -47,9 +52,9 @@ def test_a_word_beside_markup_is_still_prose(text):
     assert "awful" in free(text)
 
 
-def test_names_codes_and_kept_phrases_are_protected():
+def test_kept_phrases_are_protected():
     text = "We sent Okafor AWFUL and sour milk in Q3, idiot2."
-    assert free(text, ["sour milk"]) == ["We", "sent", "AWFUL", "and", "in", "idiot2"]
+    assert free(text, ["sour milk"]) == ["We", "sent", "Okafor", "AWFUL", "and", "in", "Q3", "idiot2"]
 
 
 def test_wrapped_lines_are_one_sentence_and_list_items_are_not():
@@ -58,7 +63,7 @@ def test_wrapped_lines_are_one_sentence_and_list_items_are_not():
 
 
 def test_what_a_rewrite_leaves_keeps_its_bytes():
-    [passage] = cut("> The cafe\u0301 did n't\n> run `x  y` , awful .")
+    [passage] = cut("> The cafe\u0301 did n't\n> run `x  y` , awful .", format="text")
     assert shown(passage.pieces) == "The café didn't run {A}, awful."
     assert (
         join(spliced(passage.pieces, "The café didn't run {A}, sadly."))
@@ -92,12 +97,17 @@ def test_kept_phrases_reach_the_check_whole():
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_wrapped_paragraph_is_wrapped_again(newline):
-    [passage] = cut(f"> Send the form back to us before the month ends, or we{newline}> will close it.")
+    [passage] = cut(f"> Send the form back to us before the month ends, or we{newline}> will close it.", format="text")
     draft = "Would you be so kind as to return the form this month - otherwise we shall sadly have to shut it for good."
     assert join(spliced(passage.pieces, draft)).split(newline) == [
         "Would you be so kind as to return the form this month -",
         "> otherwise we shall sadly have to shut it for good.",
     ]
+
+
+def test_no_space_appears_inside_a_pair_of_tags():
+    [passage] = cut("<em>Pay the bill.</em>")
+    assert join(spliced(passage.pieces, "{A} Please pay the bill. {B}")) == "<em>Please pay the bill.</em>"
 
 
 def test_an_entity_keeps_its_spelling():

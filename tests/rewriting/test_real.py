@@ -11,7 +11,7 @@ from dlmsteer.serving.service import Service
 from tests import servers
 
 pytestmark = pytest.mark.slow
-HELPERS = {"drafter": DRAFTER, "verifier": VERIFIER}
+HELPERS = {"drafter": DRAFTER, "reader": DRAFTER, "verifier": VERIFIER}
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_the_editor_sees_through_emphasis_and_leaves_no_gap(base):
 def test_a_real_server_drafts_and_reads(model):
     served = dlmsteer.load("HuggingFaceTB/SmolLM2-360M-Instruct", device="cpu")
     with servers.running(Service(served, Catalogue({})), playground=False) as address:
-        options = {"drafter": f"any@{address}/v1", "preset": "fast", "trace": True}
+        options = dict.fromkeys(("drafter", "reader"), f"any@{address}/v1") | {"preset": "fast", "trace": True}
         [result] = model.rewrite(
             "Subsequently, the municipality constructed additional facilities.", steer="grade=5", **options
         )

@@ -49,7 +49,7 @@ def drafter():
 
 @pytest.fixture
 def service(model, drafter):
-    return Service(model, Catalogue({}), helpers={"drafter": drafter.name})
+    return Service(model, Catalogue({}), helpers={"drafter": drafter.name, "reader": drafter.name})
 
 
 @pytest.fixture(params=[(1200, 800), (390, 720)], ids=["desk", "phone"])

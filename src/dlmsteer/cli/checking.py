@@ -1,6 +1,7 @@
 """The linter. Its verdicts are cached by content, so that a run on unchanged files loads no model."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import cache
@@ -48,9 +49,7 @@ def check(
 ) -> None:
     """Report the passages that miss a style, and change nothing. The exit status is 1 if there are any."""
     read = {"keep": patterns(flags.keep), "ban": banned(flags.ban)}
-    keywords: dict[str, Any] = CheckOptions(**vars(flags) | read).model_dump(exclude_unset=True) | {
-        "threshold": threshold
-    }
+    keywords = CheckOptions(**vars(flags) | read).model_dump(exclude_unset=True) | {"threshold": threshold}
     if not (flags.steer or flags.style or flags.guide or flags.ban):
         raise InputError("Say what to check for, with --steer or --style.")
     loaded, findings = cache(model.load), list[Finding]()
@@ -99,9 +98,8 @@ def _in_table(
 
 
 def _place(text: str, finding: Finding) -> Finding:
-    before = text[: finding["start"]].removeprefix("\ufeff")
-    column = len(before.rpartition("\n")[2]) + 1
-    return {"line": before.count("\n") + 1, "column": column, "text": text[finding["start"] : finding["end"]]}
+    lines = re.split(r"\r\n?|\n", text[: finding["start"]].removeprefix("\ufeff"))
+    return {"line": len(lines), "column": len(lines[-1]) + 1, "text": text[finding["start"] : finding["end"]]}
 
 
 def _cached(key: object, flags: Any, model: ModelOptions, compute: Callable[[], list[list[Finding]]]) -> Any:

@@ -1,106 +1,78 @@
-"""Finding the numbers and names in an English text."""
+"""Finding the figures and the possible names in an English text. A figure is copied, and never parsed."""
 
-import calendar
 import json
-import re
 from collections import Counter
-from decimal import Decimal
 from functools import cache
 from importlib.resources import files
 from typing import NamedTuple
 
-_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_SPELT = {word: n for n, word in enumerate(f"{_SMALL} seventeen eighteen nineteen".split())}
-_SPELT |= {word: 10 * n for n, word in enumerate(_TENS.split(), 2)}
-_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
-_SPELT |= {word: n for n, word in enumerate(_ORDINALS.split(), 1)}
-_IDIOMATIC = {"zero", "one", *_ORDINALS.split()}  # as in "zero effort", "one of them" and "at first"
-_DATES = {name.lower() for name in (*calendar.month_name, *calendar.day_name)}
-_CAPITALS = 4  # how many times a name is written with a capital, for each time without
-_POWERS = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}
-_SAME_UNITS = {  # the first is the spelling that is compared
-    "$ dollar buck usd": "$", "€ euro eur": "€", "£ pound quid gbp lb": "£", "¥ yen": "¥", "% percent": "%",
-    "am a.m.": "am", "pm p.m.": "pm", "second sec": "s", "minute min": "min", "hour hr": "h", "day": "day",
-    "week wk": "week", "month": "month", "year yr": "year", "km kilometre kilometer": "km", "metre meter": "m",
-    "cm centimetre centimeter": "cm", "mm millimetre millimeter": "mm", "mile mi": "mile", "ft foot feet": "ft",
-    "kg kilo kilogram": "kg", "gram": "g", "mg milligram": "mg", "ml millilitre milliliter": "ml", "kb": "kb",
-    "mb": "mb", "gb": "gb", "tb": "tb",
-}  # fmt: skip
-_UNITS = {spelling: unit for spellings, unit in _SAME_UNITS.items() for spelling in spellings.split()}
-_AMOUNT = re.compile(
-    rf"""
-    (?P<sign>[$€£¥]\ ?)?
-    (?: (?<![^\W_])(?P<digits>\d+(?:[.,:]\d+)*+)(?![a-z]\d)  # not the digits in a word, as in "id1ot"
-      | \b(?P<spelt>(?:{"|".join(_SPELT)})(?:-(?:{"|".join(_SPELT)}))?)\b )
-    (?:\ (?P<power>{"|".join(_POWERS)})\b)?
-    (?:[ -]?(?P<unit>{"|".join(map(re.escape, sorted(_UNITS, key=len, reverse=True)))})s?(?![a-z]))?
-    """,
-    re.IGNORECASE | re.VERBOSE,
+import regex
+
+from dlmsteer.documents.claims import is_grammar
+
+# Characters between spaces, less the sentence's punctuation. A lone sign, as in "< 5", goes with its digits.
+_TERM = regex.compile(
+    r"""(?:[-+−]?[\p{Sc}\p{Sm}]\ (?=\d))? (?:[^\s.,;:!?"“”'‘()\[\]—…] | [.,:'](?=\w)(?<!\.\.)(?<![\d][.,:](?=\D)))++""",
+    regex.VERBOSE,
 )
+_DISGUISED = regex.compile(r"\p{L}++(?:\d\p{Ll}++)++")  # a word, as in "id1ot"
+_SPELT = regex.compile(
+    r"\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:twen|thir|four|for|fif|six|seven|eigh|nine)"
+    r"(?:teen|ty)|hundred|thousand|[mb]illion|trillion)\b",
+    regex.IGNORECASE,
+)
+_CAPITALS = 4  # how many times a name is written with a capital, for each time without
 
 
-class Amount(NamedTuple):
-    number: str  # in one spelling: "1,200.00" gives "1200", and "two" "2"
-    unit: str  # in one spelling, or empty
-    start: int
-    end: int
-    is_digits: bool
-    is_sure: bool  # that it is meant as a number
+class Figure(NamedTuple):
+    text: str  # as it stands, with its sign and symbol: "-$40", "03/04/2027", "5pm" or "three"
+    following: tuple[str, ...]  # the words after it that may be its unit: up to two, until a grammar word
 
     @property
-    def spellings(self) -> set[str]:
-        """The number, and for an afternoon's hour its form on a 24-hour clock."""
-        hour, colon, minutes = self.number.partition(":")
-        is_afternoon = self.unit == "pm" and hour.isdigit()
-        return {self.number, *([f"{int(hour) % 12 + 12}{colon}{minutes}"] if is_afternoon else [])}
+    def is_spelt(self) -> bool:
+        return not any(character.isnumeric() for character in self.text)
 
 
-def amounts(text: str) -> list[Amount]:
-    """Find numbers and their units."""
+def figures(text: str) -> list[Figure]:
+    """Find each term that has a digit or a number word, and the words that follow it."""
+    terms = list(_TERM.finditer(text))
     found = []
-    for match in _AMOUNT.finditer(text):
-        unit = (match["sign"] or "").strip() or _UNITS.get((match["unit"] or "").lower(), "")
-        spelt = (match["spelt"] or "").lower()
-        number = str(sum(map(_SPELT.__getitem__, spelt.split("-")))) if spelt else match["digits"]
-        number = re.sub(r",(?=\d{3}\b)|[.:]00$|^0+(?=\d\b)", "", number)
-        if match["power"] and re.fullmatch(r"\d{1,9}(\.\d{1,9})?", number):
-            number = f"{Decimal(number).scaleb(_POWERS[match['power'].lower()]):f}"
-        is_sure = spelt not in _IDIOMATIC or bool(match["power"] or (unit and spelt == "one"))
-        found.append(Amount(number, unit, *match.span(), not spelt, is_sure))
+    for number, term in enumerate(terms):
+        has_digits = regex.search(r"\p{N}", term[0]) and not _DISGUISED.fullmatch(term[0])
+        if has_digits or _SPELT.search(term[0]):
+            following = _following(text, term.end(), terms[number + 1 : number + 3])
+            found.append(Figure(term[0] if has_digits else term[0].lower(), following))
     return found
 
 
-def is_name(word: str) -> bool:
-    """A capital marks a name, unless the word is often written without one, as "Moron", "Hey" and "AWFUL" are."""
-    word, counts = word.removesuffix("'s"), _spellings()
-    if len(word) < 2 or word == word.lower() or not word.isalpha() or word.lower() in _UNITS:
-        return False
-    return bool(dates_of(word)) or max(counts[word], counts[word.title()]) >= _CAPITALS * counts[word.lower()]
+def _following(text: str, end: int, terms: list[regex.Match[str]]) -> tuple[str, ...]:
+    words = []
+    for term in terms:
+        word = term[0]
+        if word.isupper() and len(word) > 3:  # shouted, unlike "MB"
+            word = word.lower()
+        is_unit = word != word.lower() or word == "am" or not is_grammar(word)
+        if not (is_unit and word != "I" and text[end : term.start()].isspace()):
+            break
+        words.append(word)
+        end = term.end()
+    return tuple(words)
 
 
-def dates_of(word: str) -> set[str]:
-    """Return the months and days that a word may stand for, as "Sept" and "Weds" do."""
-    stem = word.lower().removesuffix("s")
-    return {date for date in _DATES if len(stem) > 2 and date.startswith(stem)}
-
-
-def inner_names(text: str) -> list[str]:
-    """Return the names that do not open a sentence."""
-    return [word for word in re.findall(r"(?<=[\w,] )[^\W\d_]+", text) if is_name(word)]
+def possible_names(text: str) -> list[str]:
+    """Return the words that have a capital inside a sentence, or are seldom written without one, as "Dimwit" is."""
+    counts = _spellings()
+    inner = regex.findall(r"(?<=[\w,] )\p{Lu}\p{Ll}++\b", text)
+    words = regex.findall(r"\b\p{Lu}\p{L}++\b(?!'t)", text)
+    return [w for w in words if w in inner or max(counts[w], counts[w.title()]) >= _CAPITALS * counts[w.lower()]]
 
 
 @cache
 def _spellings() -> Counter[str]:
-    """How often each word is spelt so in the corpora of the built-in styles."""
+    """Count how often each word is spelt so in the corpora of the built-in styles."""
     counts = Counter[str]()
     for path in (files("dlmsteer") / "styles" / "builtin").iterdir():
         if path.name.endswith(".json"):
-            counts.update(
-                {
-                    word.strip(): sum(row)
-                    for word, row in json.loads(path.read_bytes())["words"].items()
-                    if word[0] == " "
-                }
-            )
+            words = json.loads(path.read_bytes())["words"]
+            counts.update({word.strip(): sum(row) for word, row in words.items() if word[0] == " "})
     return counts

@@ -3,9 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from itertools import groupby
 
 import regex
+from py3langid import langid
 from rapidfuzz.distance import LCSseq, Levenshtein
 
 from dlmsteer.errors import InputError, first_line
@@ -16,11 +18,25 @@ _LETTER = rf"(?!{UNSPACED})[\p{{L}}\p{{M}}\xad]"
 _EDGE = rf"(?!(?<={_LETTER}){_LETTER})"
 _OPENING, _CLOSING = f"{_EDGE}(?:", f"){_EDGE}"
 _SECONDS, _SECONDS_A_CHARACTER = 2, 2e-5  # that a user's pattern may take on one text
+_NOT_PROSE = re.compile(r"^\W*+\d|^[A-Z\W]*+\d[A-Z\d\W]*+$|[@{%]|\w[.:/]++\w")
+_LEAST_ENGLISH = 1e-3  # names and short phrases often fall under 1e-2
+_languages = cache(partial(langid.LanguageIdentifier.from_model_file, langid.MODEL_FILE, norm_probs=True))
 
 
 def tidy(text: str) -> str:
     """Undo what copying and file systems do to text: decomposed accents, no-break spaces and soft hyphens."""
     return unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\xad", "")
+
+
+def prose_words(text: str) -> list[str]:
+    """Return the words of a text that are no part of a figure, a code, an address or a placeholder."""
+    return [term for term in text.split() if re.search(r"[^\W\d_]", term) and not _NOT_PROSE.search(term)]
+
+
+def is_foreign(text: str) -> bool:
+    """Say whether a text is clearly in another language than English."""
+    words = prose_words(text)
+    return bool(words) and dict(_languages().rank(" ".join(words)))["en"] < _LEAST_ENGLISH
 
 
 def literal(phrases: Iterable[str]) -> str:
@@ -67,6 +83,9 @@ def word_changes(before: str, after: str) -> Iterator[tuple[str, str | None]]:
             come = "".join(new[steps[0].dest_start : steps[-1].dest_end])
             if same:
                 yield gone, None
+                continue
+            if gone.strip() == come.strip():  # only the spaces differ, and so they are shown
+                yield from ((gone, "removed"), (come, "added"))
                 continue
             spaces = [text.removesuffix(text.lstrip()) for text in (gone, come) if text]
             yield max(spaces, key=lambda space: "\n" in space), None

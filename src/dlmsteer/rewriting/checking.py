@@ -1,7 +1,9 @@
 """The models and checks of one call, which `rewrite` and `check` share."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from dlmsteer import defaults
@@ -15,20 +17,23 @@ from dlmsteer.options.tasks import CheckOptions, GenerateOptions
 from dlmsteer.rewriting.chats.base import Chat
 from dlmsteer.rewriting.chats.local import LocalChat
 from dlmsteer.rewriting.chats.remote import RemoteChat
-from dlmsteer.rewriting.checks.base import Pair
+from dlmsteer.rewriting.checks.base import Pair, Verdict
 from dlmsteer.rewriting.checks.panel import PASSES, Assessment, Panel
 from dlmsteer.rewriting.checks.reader import Reader
-from dlmsteer.rewriting.documents import Splitter
-from dlmsteer.rewriting.loop import REACHED
-from dlmsteer.rewriting.pieces import protected_phrases, shown
-from dlmsteer.rewriting.protecting import Passage
+from dlmsteer.rewriting.documents import Span, Splitter, gaps
+from dlmsteer.rewriting.loop import REACHED, alone
+from dlmsteer.rewriting.pieces import PLACEHOLDER, protected_phrases, shown
+from dlmsteer.rewriting.protecting import Passage, placeholders
 from dlmsteer.rewriting.target import Target
 from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.results import Checked, Finding, Request
 
-UNREADABLE = "Some text looks like prose, but stands where it cannot be read or changed safely."
+_UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
+_NO_PROSE = Verdict(0, "has no prose to judge, only figures, links, code or symbols")
 _PASSAGE_PIECES = 24  # a passage takes sentences until it has so many words and marks, so that a jab can be dropped
+
+Part = tuple[Assessment, Span]
 
 
 @dataclass
@@ -41,8 +46,9 @@ class Checker:
 
     def __post_init__(self) -> None:
         self._splitter, self._targets = Splitter(self.options.keep), dict[tuple[Steering, ...], Target]()
-        job = "reader" if self.options.reader else "drafter"
-        self._reader = self.chat(job, self.options.reader or self.options.drafter)
+        reader = self.options.reader or defaults.DRAFTER  # for which the checks are calibrated, whoever drafts
+        is_own = self.own and reader == self.own.backbone.vocabulary.name
+        self._reader = self.chat("reader", None if is_own else reader)
         self._verifier = self.helpers.verifier(self.options.verifier or defaults.VERIFIER)
 
     def chat(self, job: str, name: str | None) -> Chat | None:
@@ -79,8 +85,15 @@ class Checker:
     def passages(self, text: str) -> list[Passage]:
         return self._splitter.passages(text, _PASSAGE_PIECES, self.options.format)
 
-    def unread(self, text: str) -> list[tuple[int, int]]:
-        return self._splitter.unread(text, self.options.format)
+    def rest(self, request: Request, passages: Sequence[Passage]) -> list[Part]:
+        """Judge the asides of a text, such as its title, and fail each part of it that cannot be judged."""
+        text = request.text
+        rest = self._splitter.rest(text, passages, self.options.format)
+        if rest.lacks_prose:
+            return [(Assessment(_NO_PROSE), (0, len(text)))]
+        pairs = [Pair(None, text[start:end], self.target(request), may_be_formula=True) for start, end in rest.asides]
+        asides = zip(self.new_panel().assess(pairs, whole=True), rest.asides, strict=True)
+        return [*asides, *((Assessment(_UNREADABLE), span) for span in rest.unread)]
 
     def new_panel(self) -> Panel:
         return Panel(Reader(self._reader) if self._reader else None, self._verifier, self.options.checks)
@@ -93,42 +106,53 @@ class Checker:
         self, requests: Sequence[Request], sources: Sequence[str] | None, threshold: float | None
     ) -> list[Checked]:
         """Judge each passage of each text, or each whole text beside its source."""
+        if not all(self.reads(self.target(request)) for request in requests):
+            raise InputError("Word counts alone cannot judge a style. Name a chat model with --reader.")
         least = threshold if threshold is not None else PASSES if sources is None else REACHED
-        parts = [self._parts(request, sources and sources[request.index]) for request in requests]  # type: ignore[arg-type]
-        found = iter(self.new_panel().assess([pair for own in parts for pair, *_ in own], whole=True))
+        cut = [(request, self.passages(request.text)) for request in requests]
+        parts = [self._parts(request, own, sources[request.index] if sources else None) for request, own in cut]
+        found = iter(self.new_panel().assess([pair for own in parts for pair, _ in own], whole=True))
+        assessed = [[(next(found), span) for _, span in own] for own in parts]
         return [
-            self._checked(request, [(next(found), start, end) for _, start, end in own], sources is not None, least)
-            for request, own in zip(requests, parts, strict=True)
+            _checked(request, self.rest(request, passages), own, bool(sources), least)
+            for (request, passages), own in zip(cut, assessed, strict=True)
         ]
 
-    def _parts(self, request: Request, source: str | None) -> list[tuple[Pair, int, int]]:
-        target, passages = self.target(request), self.passages(request.text)
+    def _parts(self, request: Request, passages: list[Passage], source: str | None) -> list[tuple[Pair, Span]]:
+        target = self.target(request)
         if source is None:
-            return [(Pair(None, shown(each.pieces), target), each.start, each.end) for each in passages]
+            return [(alone(each, target), (each.start, each.end)) for each in passages]
         old = self.passages(source)
-        before, after = (" ".join(shown(each.pieces) for each in side) for side in (old, passages))
+        labels = defaultdict[str, str](placeholders().__next__)
+        before, after = _masked(source, old, labels), _masked(request.text, passages, labels)
         protected = [phrase for each in old for phrase in protected_phrases(each.pieces)]
-        return [(Pair(before, after, target, protected), 0, len(request.text))]
+        judged = " ".join(each.judged(each.pieces) for each in passages)
+        return [(Pair(before, after, target, protected, judged=judged), (0, len(request.text)))]
 
-    def _checked(
-        self, request: Request, parts: Sequence[tuple[Assessment, int, int]], is_rewrite: bool, least: float
-    ) -> Checked:
-        overall = [each.overall for each, *_ in parts]
-        if error := next((each.error for each in overall if each.error), None):
-            raise InputError(str(error))
-        findings = tuple(
-            Finding(start=start, end=end, probability=verdict.probability, reason=f"The text {verdict.reason}.")
-            for verdict, (_, start, end) in zip(overall, parts, strict=True)
-            if verdict.probability < least
-        )
-        unread = [
-            Finding(start=start, end=end, probability=0.0, reason=UNREADABLE)
-            for start, end in self.unread(request.text)
-        ]
-        return Checked(
-            index=request.index,
-            text=request.text,
-            on_target=min((each.style.probability for each, *_ in parts), default=1.0) * (not unread),
-            meaning=parts[0][0].meaning.probability if is_rewrite else None,
-            findings=tuple(sorted([*findings, *unread], key=lambda each: each.start)),
-        )
+
+def _masked(text: str, passages: Sequence[Passage], labels: dict[str, str]) -> str:
+    """Show a whole text with a placeholder for all that is not prose. The same content gets the same one."""
+    parts = []
+    for (start, end), passage in zip_longest(gaps(text, passages), passages):
+        gap = " ".join(text[start:end].split())
+        parts += [labels[gap]] if gap else []
+        pieces = passage.pieces if passage else []
+        parts.append(shown([replace(p, shown=labels[p.text]) if PLACEHOLDER.fullmatch(p.shown) else p for p in pieces]))
+    return " ".join(filter(None, parts))
+
+
+def _checked(request: Request, rest: list[Part], parts: list[Part], is_rewrite: bool, least: float) -> Checked:
+    findings = []
+    for assessment, (start, end) in sorted(rest + parts, key=lambda part: part[1]):
+        probability, reason, error = assessment.overall
+        if error:
+            raise error
+        if probability < least:
+            findings.append(Finding(start=start, end=end, probability=probability, reason=f"The text {reason}."))
+    return Checked(
+        index=request.index,
+        text=request.text,
+        on_target=min((each.style.probability for each, _ in rest + parts), default=1.0),
+        meaning=parts[0][0].meaning.probability if is_rewrite else None,
+        findings=tuple(findings),
+    )

@@ -1,12 +1,24 @@
 """What both ways of rewriting share: finding a document's passages, and putting new text in their place."""
 
+import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 from unicodedata import normalize
 
 from dlmsteer.documents import formats
-from dlmsteer.documents.words import word_pattern
+from dlmsteer.documents.words import prose_words, word_pattern
 from dlmsteer.files.tables import check_text
 from dlmsteer.rewriting.protecting import Passage, passages
+
+Span = tuple[int, int]
+
+
+class Rest(NamedTuple):
+    """The words of a text that are in no passage. Code, and what the user has set apart, are in neither list."""
+
+    asides: list[Span]  # which are judged, but cannot change
+    unread: list[Span]  # which look like prose, but cannot be read safely
+    lacks_prose: bool  # whether the text has something, but nothing to judge
 
 
 class Splitter:
@@ -15,12 +27,34 @@ class Splitter:
         self._keep = [word_pattern(each) for each in self.expressions]
 
     def passages(self, text: str, at_least: int, format: str | None = None) -> list[Passage]:
-        """`format` is a name in `formats.FORMATS`. With none, the content tells it."""
+        """`format` is a name in `formats.FORMATS`. A text with none is a cell or a comment."""
         return passages(check_text(text), self._keep, at_least, format)
 
-    def unread(self, text: str, format: str | None = None) -> list[tuple[int, int]]:
-        """Return the spans that look like prose, but are in no passage because they cannot be read safely."""
-        return formats.unread(check_text(text), format)
+    def rest(self, text: str, found: Sequence[Passage], format: str | None = None) -> Rest:
+        """Account for what is in none of the passages `found`. In a cell or a comment, all of that is an aside."""
+        reading = formats.read(check_text(text), format)
+        asides = _trimmed(text, reading.asides if format else gaps(text, found), reading.skipped)
+        unread = _trimmed(text, reading.unread, reading.skipped + asides)
+        is_judged = found or any(prose_words(text[start:end]) for start, end in asides)
+        return Rest(asides, unread, bool(text.strip("\ufeff \t\r\n")) and not (is_judged or unread or reading.skipped))
+
+
+def gaps(text: str, found: Sequence[Passage]) -> list[Span]:
+    """Return the span before each passage, and the one after the last."""
+    starts = [0, *(each.end for each in found)]
+    ends = [*(each.start for each in found), len(text)]
+    return list(zip(starts, ends, strict=True))
+
+
+def _trimmed(text: str, spans: Iterable[Span], excluded: Iterable[Span]) -> list[Span]:
+    """Merge spans, take out what is excluded, and return the parts that have a letter, with no space at their ends."""
+    flags = bytearray(len(text))
+    for each, flag in ((spans, b"\1"), (excluded, b"\0")):
+        for start, end in each:
+            flags[start:end] = flag * (end - start)
+    trim = re.compile(r"\S(?:.*\S)?", re.DOTALL).search
+    parts = (trim(text, *run.span()) for run in re.finditer(b"\1+", flags))
+    return [part.span() for part in parts if part and re.search(r"[^\W\d_]", part[0])]
 
 
 def assembled(text: str, changes: Iterable[tuple[Passage, str]]) -> str:

@@ -8,6 +8,7 @@ from itertools import product
 from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError
 from dlmsteer.rewriting.checks.base import WEIGHTS, Measures, Pair, Verdict, log_odds
+from dlmsteer.rewriting.checks.on_target import FOREIGN
 from dlmsteer.rewriting.checks.panel import Assessment, Panel
 from dlmsteer.rewriting.pieces import Piece, protected_phrases, shown
 from dlmsteer.rewriting.protecting import Passage
@@ -67,7 +68,8 @@ class Work:
 
     def pair(self, candidate: Candidate) -> Pair:
         protected, before = protected_phrases(self.passage.pieces), " ".join(each.text for each in self.earlier)
-        return Pair(self.source, shown(candidate.pieces), self.target, protected, before)
+        judged = self.passage.judged(candidate.pieces)
+        return Pair(self.source, shown(candidate.pieces), self.target, protected, before, judged)
 
     @property
     def best(self) -> Candidate | None:
@@ -92,14 +94,22 @@ class Work:
 Proposer = Callable[[Sequence[Work]], Generator[Event, None, list[tuple[Work, Candidate]]]]
 
 
+def alone(passage: Passage, target: Target) -> Pair:
+    """Return a passage as it is checked with no source."""
+    judged = passage.judged(passage.pieces)
+    return Pair(None, shown(passage.pieces), target, judged=judged, may_be_formula=passage.is_short_line)
+
+
 def rewrite_all(works: Sequence[Work], rounds: Sequence[Proposer], panel: Panel, enough: float) -> Iterator[Event]:
     """Go through the rounds, until a passage has a candidate whose chance of being usable is `enough`.
 
     Neighbours take turns, so that each sees what became of those before it. Passages further apart share batches.
     """
-    sources = panel.assess([Pair(None, work.source, work.target) for work in works], whole=True)
+    sources = panel.assess([alone(work.passage, work.target) for work in works], whole=True)
     for work, found in zip(works, sources, strict=True):
         work.as_it_is, work.error = found.overall, found.overall.error
+        if work.as_it_is.reason == FOREIGN:
+            work.given_up = f"The text {FOREIGN}."
     for turn, propose in product(range(IN_VIEW + 1), rounds):
         wanting = [work for work in works if work.request.part % (IN_VIEW + 1) == turn and _wants_more(work, enough)]
         new = []

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import regex
 from rapidfuzz.distance import Indel
 
+from dlmsteer.documents.claims import is_grammar
 from dlmsteer.documents.words import UNSPACED, tidy
 
 PADDING = "\udfff"  # fills out a decoded entity to the length of its spelling. No valid text has it
@@ -16,6 +17,7 @@ _CLITIC = rf"(?: ?n?['’]{PADDING}*+(?:t|s|m|d|re|ve|ll)\b)"  # some corpora wr
 _NUMBER = r"\d+(?:[.,:/]\d+)+"
 _WORD = rf"(?:{_NUMBER}|{_LETTER}+(?:(?:['’-]{PADDING}*+|(?<=\b\p{{L}}{{1,2}})\*+){_LETTER}+)*){_CLITIC}?"
 PLACEHOLDER = re.compile(r"\{[A-Z]+\}")
+MARK = re.compile(rf"{PLACEHOLDER.pattern}|(?<![^\W_])[*_~]+|[*_~]+(?![^\W_])|[{{}}|]")
 PIECE = regex.compile(rf"(?V1){PLACEHOLDER.pattern}|{_WORD}|\*+|_+|~~|\S{PADDING}*+")
 _SLACK = 8  # columns by which a wrapped line may grow before its paragraph is wrapped again
 
@@ -53,9 +55,30 @@ def shown(pieces: Sequence[Piece]) -> str:
     return re.sub(r" (?=[.,!?;:](?: |$))", "", text).strip()
 
 
+def content_words(text: str) -> set[str]:
+    return {word for word in re.findall(r"[^\W_]+", MARK.sub(" ", text).lower()) if not is_grammar(word)}
+
+
+def enclosed(text: str) -> dict[int, str]:
+    """Return the words that two marks enclose tightly, as a link's text is, by the number of the first mark."""
+    parts = enumerate(MARK.split(text)[1:-1])
+    return {number: part for number, part in parts if re.fullmatch(r"[^ ,.;:!?].*(?<! )", part)}
+
+
+def _tightened(source: str, text: str) -> str:
+    """Move out the spaces that a model has put inside a pair of placeholders, as in "{A} Send it. {B}"."""
+    pairs = list(pairwise(MARK.findall(source)))
+    for number in enclosed(source):
+        opening, closing = map(re.escape, pairs[number])
+        match = re.search(f"({opening})( *)(.*?)( *)({closing})", text)
+        if match and content_words(match[3]) and all(map(PLACEHOLDER.fullmatch, pairs[number])):
+            text = text[: match.start()] + match.expand(r"\2\1\3\5\4") + text[match.end() :]
+    return text
+
+
 def spliced(source: Sequence[Piece], text: str) -> list[Piece]:
     """Read a model's rewrite of `source`. What it leaves as it was keeps its bytes, spacing and protection."""
-    written = pieces_of(text)
+    written = pieces_of(_tightened(shown(source), text))
     protected = {piece.shown: piece for piece in source if piece.protected}
     # What the source spells with an entity, such as &amp;, is spelt so wherever it goes.
     protected |= {piece.shown: piece for piece in source if "&" in piece.text}
@@ -91,9 +114,9 @@ def _wrapped(source: Sequence[Piece], pieces: list[Piece]) -> list[Piece]:
 
 
 def protected_phrases(pieces: Sequence[Piece]) -> tuple[str, ...]:
-    """Return what a rewrite must still say: each kept phrase whole, and each other protected word."""
+    """Return what a rewrite must still say: each kept phrase whole, and each word of a link's label."""
     found = []
     for phrase, group in groupby(pieces, key=lambda piece: piece.phrase):
         own = list(group)
         found += [shown(own)] if phrase else [piece.shown for piece in own if piece.protected and piece.is_word]
-    return tuple(dict.fromkeys(each.removesuffix("'s") for each in found if not PLACEHOLDER.fullmatch(each)))
+    return tuple(dict.fromkeys(found))

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import regex
 
-from dlmsteer.documents.facts import is_name
 from dlmsteer.documents.formats import Reading, Role, read
 from dlmsteer.documents.sentences import sentence_ends
-from dlmsteer.documents.words import match_spans
-from dlmsteer.rewriting.pieces import PADDING, PIECE, Piece, join
+from dlmsteer.documents.words import match_spans, prose_words
+from dlmsteer.rewriting.pieces import PADDING, PIECE, PLACEHOLDER, Piece, join, shown
 
 _EMPHASIS = re.compile(r"\*+|_+|~~|\|")
-_OPENERS = ("", *'.!?:"“(')  # after these, any word may have a capital
+_SHORT_LINE = 12  # the most pieces in a greeting, a sign-off or a line of a signature
 _MOST_PIECES = 120  # in a sentence; a longer one is cut
 _WRAPPED_LINE = 50  # characters from which a line may have been broken only for its length
 
@@ -25,10 +24,17 @@ _WRAPPED_LINE = 50  # characters from which a line may have been broken only for
 class Passage(NamedTuple):
     start: int  # in the document
     pieces: Sequence[Piece]  # the first has no space
+    is_comment: bool = False  # whether it is part of a cell or a comment, in which code and links are judged too
+    is_short_line: bool = False  # whether it stands as a greeting or a signature would
 
     @property
     def end(self) -> int:
         return self.start + len(join(self.pieces))
+
+    def judged(self, pieces: Sequence[Piece]) -> str:
+        """Return these pieces, the passage's own or a rewrite's, as their style is judged."""
+        unmasked = [replace(each, shown=each.text) if PLACEHOLDER.fullmatch(each.shown) else each for each in pieces]
+        return shown(unmasked if self.is_comment else pieces)
 
 
 def passages(
@@ -37,16 +43,18 @@ def passages(
     """A passage takes whole sentences of one paragraph until it has `at_least` so many pieces."""
     reading = read(text, format)
     kept = sorted(span for pattern in keep for span in match_spans(pattern, text))
-    paragraphs = [list(_sentences(paragraph)) for paragraph in _paragraphs(reading, kept)]
-    names = {name for sentences in paragraphs for each in sentences for name in _names(each)}
+    paragraphs = list(_paragraphs(text, reading, kept))
     found = []
-    for sentences in paragraphs:
+    for paragraph in paragraphs:
         groups: list[list[_Placed]] = []
-        for sentence in sentences:
+        for sentence in _sentences(paragraph):
             if not groups or len(groups[-1]) >= at_least:
                 groups.append([])
             groups[-1] += sentence
-        found += [_passage(group, names) for group in groups if any(each.piece.is_word for each in group)]
+        is_short = len(paragraphs) > 1 and len(paragraph) <= _SHORT_LINE and paragraph[-1].piece.shown not in (".", "?")
+        for group in groups:
+            if prose_words(" ".join(each.piece.shown for each in group)):
+                found.append(Passage(group[0].start, _labelled(group), format is None, is_short))
     return found
 
 
@@ -55,22 +63,23 @@ class _Placed(NamedTuple):
     piece: Piece
 
 
-def _paragraphs(reading: Reading, kept: Sequence[tuple[int, int]]) -> Iterator[list[_Placed]]:
+def _paragraphs(text: str, reading: Reading, kept: Sequence[tuple[int, int]]) -> Iterator[list[_Placed]]:
     """Layout ends a paragraph, and so does a line break, unless it only wraps a sentence."""
-    text, roles = reading.text, reading.roles
+    lines = reading.text  # in which every line ends in a line feed
+    roles = reading.roles
     paragraph: list[_Placed] = []
     end = line_start = phrase = phrase_end = following = 0
     for start, stop, letters in _spans(reading):
-        is_apart = Role.LAYOUT in roles[end:start] or Role.COURTESY in roles[end:start]
-        if paragraph and (is_apart or (start >= phrase_end and _breaks_line(text, end, start))):
+        is_apart = Role.LAYOUT in roles[end:start]
+        if paragraph and (is_apart or (start >= phrase_end and _breaks_line(lines, end, start))):
             yield paragraph
             paragraph = []
         while following < len(kept) and kept[following][0] < stop:  # phrases that overlap become one
             phrase += kept[following][0] >= phrase_end
             phrase_end, following = max(phrase_end, kept[following][1]), following + 1
-        line_start = text.rfind("\n", end, start) + 1 or line_start
+        line_start = lines.rfind("\n", end, start) + 1 or line_start
         seen, own = Piece.of("", letters).shown, phrase if start < phrase_end else 0
-        protected = bool(own) or not seen or roles[start] == Role.LABEL or _is_fixed(seen)
+        protected = bool(own) or not seen or roles[start] == Role.LABEL or bool(_EMPHASIS.fullmatch(seen))
         paragraph.append(
             _Placed(start, Piece(text[end:start], text[start:stop], seen, protected, own, start - line_start))
         )
@@ -107,12 +116,8 @@ def _breaks_line(text: str, end: int, start: int) -> bool:
     if gap.count("\n") > 1 or gap.startswith("  ") or text[end - 1] in ".!?:":
         return True
     is_long = end >= _WRAPPED_LINE and "\n" not in text[end - _WRAPPED_LINE : end]
-    return not (is_long or text[start].islower() or text[start] in "<[`*_(")
-
-
-def _is_fixed(word: str) -> bool:
-    """A code such as Q3 or A-77120, or a mark of emphasis. A digit does not shield a word, as in "id1ot"."""
-    return bool(re.fullmatch(r"[A-Z]+-?\d[A-Z\d-]*", word) or _EMPHASIS.fullmatch(word))
+    goes_on = text[end - 1] != "," and (text[start].islower() or text[start] in "<[`*_(")
+    return not (is_long or goes_on)
 
 
 def _sentences(paragraph: Sequence[_Placed]) -> Iterator[list[_Placed]]:
@@ -129,18 +134,12 @@ def _sentences(paragraph: Sequence[_Placed]) -> Iterator[list[_Placed]]:
     yield sentence
 
 
-def _names(sentence: Sequence[_Placed]) -> Iterator[str]:
-    """Any word may open a sentence, so there a name is known by the comma or the capital that follows it."""
-    words = ["", *(piece.shown or "x" for _, piece in sentence if not _EMPHASIS.fullmatch(piece.shown)), ""]
-    for previous, word, following in zip(words, words[1:], words[2:], strict=False):
-        if is_name(word) and (previous not in _OPENERS or following == "," or is_name(following)):
-            yield word
+def placeholders() -> Iterator[str]:
+    """Yield {A}, {B} and so on."""
+    return ("{" + "".join(letters) + "}" for size in count(1) for letters in product(ascii_uppercase, repeat=size))
 
 
-def _passage(group: Sequence[_Placed], names: set[str]) -> Passage:
-    labels = ("".join(letters) for size in count(1) for letters in product(ascii_uppercase, repeat=size))
-    pieces = [
-        replace(piece, shown=piece.shown or f"{{{next(labels)}}}", protected=piece.protected or piece.shown in names)
-        for _, piece in group
-    ]
-    return Passage(group[0].start, [replace(pieces[0], space=""), *pieces[1:]])
+def _labelled(group: Sequence[_Placed]) -> list[Piece]:
+    labels = placeholders()
+    pieces = [replace(piece, shown=piece.shown or next(labels)) for _, piece in group]
+    return [replace(pieces[0], space=""), *pieces[1:]]

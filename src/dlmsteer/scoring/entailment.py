@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dlmsteer.cancelling import stop_if_cancelled
 from dlmsteer.errors import InputError
 from dlmsteer.models.classifier import Classifier
 from dlmsteer.names import fold
@@ -33,6 +34,7 @@ class Entailment:
         """Each pair is a premise and a hypothesis."""
         if not pairs:
             return []
+        stop_if_cancelled()
         with self._lock:  # the tokenizer changes its own settings as it truncates
             chances = self._classifier.pair_logits(*zip(*pairs, strict=True)).softmax(dim=1).tolist()
         return [

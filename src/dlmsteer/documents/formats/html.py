@@ -18,7 +18,7 @@ BLOCK_TAGS = {
 _RAW = ("script", "style")  # whose content is not HTML
 _CODE_BLOCKS = {*_RAW, "pre"}
 _NOT_PROSE = {*_CODE_BLOCKS, "code", "kbd", "math", "samp", "svg", "textarea", "tt", "var"}
-_MAIL_CLASSES = re.compile(r"gmail_(?:quote|attr|signature)|moz-(?:cite-prefix|signature)|yahoo_quoted")
+_MAIL_CLASSES = re.compile(r"gmail_(?:quote|attr)|moz-cite-prefix|yahoo_quoted")
 _TAG_OR_STRAY = re.compile(
     r"""
     (</?[a-zA-Z][^\s/<>]*+ (?:[^<>="']++ | =\s*+(?:"[^"]*+"|'[^']*+')?){0,200}+ > | <!-- | <[!?][^<>]*+>) | <
@@ -80,7 +80,7 @@ class _Parser(HTMLParser):
         start = self._span()[0]
         end = start + len(self.get_starttag_text() or "")
         self.reading.mark(start, end, self._role(tag))
-        self.reading.doubt(start, end)
+        self.reading.note_markup(start, end)
         if len(attrs) > 3 and all(value is None for _, value in attrs):  # words between a "<" and a ">"
             self.reading.unread.append((start, end))
 

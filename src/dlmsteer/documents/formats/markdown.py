@@ -1,7 +1,6 @@
 """Reading Markdown: CommonMark, with the extensions of GitHub, MkDocs, Docusaurus, Pandoc and Obsidian."""
 
 import re
-from collections.abc import Callable
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -15,7 +14,7 @@ from mdit_py_plugins.deflist import deflist_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
 from dlmsteer.documents.formats import html, inline
-from dlmsteer.documents.formats.reading import Reading, Role, has_sentence
+from dlmsteer.documents.formats.reading import Reading, Role
 
 INTERRUPTS: Any = {"alt": ["paragraph", "reference", "blockquote", "list"]}
 FRONT_MATTER = re.compile(
@@ -23,12 +22,15 @@ FRONT_MATTER = re.compile(
     (?:(?!\1)(?:[ \t\#\[\]}-][^\n]*+|[\w"'.$/-][\w"'.$/ -]{0,60}[:=][^\n]*+|\r?)\n)++ \1[ \t]*(?![^\r\n])""",
     re.VERBOSE,
 )
+_FIELD = re.compile(r"""(?m)^[ \t-]*+(?:(?P<key>[\w.-]++)[ \t]*+[:=])?[ \t"'\[]*+(?P<value>[^\r\n]*[^\s"'\]])""")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n|\Z)")
 _CONTAINER = re.compile(r":{3,}+[ \t]*+(?:\{[^}]*+\}|[\w-]*+)[ \t]*+\[?(?P<title>[^\]{]*)")
 _PROSE_FENCE = re.compile(r"\{(?:admonition|attention|caution|danger|error|hint|important|note|seealso|tip|warning)\}")
 _TAB = re.compile(r'(?m)^([ \t]*+)===(?= ")')  # MkDocs lays out a tab as it does an admonition
 _EQUATION_LINES = 200
-_CODE_SIGN = re.compile(r"[=;{}<>|\\_$#`]|\w\(|^\s*at \S+$|\s--?\w|\w/\w+[/.]|\bline \d", re.MULTILINE)
+_CODE = re.compile(  # a sign of code, in a block that does not end as a sentence does
+    r"(?m)\A(?![\s\S]*[.!?]\s*\Z)[\s\S]*?(?:[={}<>|\\_]|;$|^[$#] |\w\(|^\s*at \S+$|\s--?\w|\w/\w+[/.]|\bline \d)"
+)
 
 
 def new_parser() -> MarkdownIt:
@@ -56,23 +58,17 @@ def read(reading: Reading, source: str) -> None:
     read_with(_parser(), reading, source)
 
 
-def read_with(parser: MarkdownIt, reading: Reading, source: str, is_prose: Callable[[str], bool] | None = None) -> None:
-    """`is_prose` says which indented blocks are paragraphs. It is for formats in which an indent means little."""
-    start = front.end() if (front := FRONT_MATTER.match(source, source.startswith("\ufeff"))) else 0
-    start = start or source.startswith("\ufeff")
+def read_with(parser: MarkdownIt, reading: Reading, source: str, indents_prose: bool = False) -> None:
+    """`indents_prose` is for formats in which an indented block is a paragraph, unless it has the signs of code."""
+    start = int(source.startswith("\ufeff"))
+    front = FRONT_MATTER.match(source, start)
+    if front:
+        for field in _FIELD.finditer(reading.text, *front.span()):
+            reading.note_value(field["key"] or "", *field.span("value"))
+        start = front.end()
     # The parser would change these, and then its content could not be found in the text.
     source = _TAB.sub(r"\1!!!", source.replace("\\|", "\\!").replace("\0", "\ufffd"))
-    _Blocks(parser, reading, source, start, is_prose).read()
-
-
-def looks_like_code(text: str) -> bool:
-    return bool(_CODE_SIGN.search(re.sub(r"`[^`]*`", "", text)))
-
-
-def looks_like_prose(text: str) -> bool:
-    is_word = [bool(re.fullmatch(r"[^\W\d_]+(?:['’-]\w+)?[,.;:!?]*", each)) for each in text.split()]
-    has_shape = bool(re.fullmatch(r"[A-Z][a-z'’]*,?\s.*[.!?]", text.strip(), re.DOTALL))
-    return has_shape or has_sentence(text) or sum(is_word) >= max(5, 0.8 * len(is_word))
+    _Blocks(parser, reading, source, start, indents_prose).read()
 
 
 def _equations(state: StateBlock, line: int, end: int, silent: bool) -> bool:
@@ -92,21 +88,20 @@ def _container(state: StateBlock, line: int, _: int, silent: bool) -> bool:
 class _Blocks:
     """The parser gives each block's lines, and its content without their markers. That is looked up in those lines."""
 
-    def __init__(
-        self, parser: MarkdownIt, reading: Reading, source: str, start: int, is_prose: Callable[[str], bool] | None
-    ) -> None:
-        self._parser, self._reading, self._source, self._is_prose = parser, reading, source, is_prose
+    def __init__(self, parser: MarkdownIt, reading: Reading, source: str, start: int, indents_prose: bool) -> None:
+        self._parser, self._reading, self._source, self._indents_prose = parser, reading, source, indents_prose
         self._starts = list(accumulate(map(len, _LINE.findall(source, start)), initial=start))
         self._env: dict[str, Any] = {}
         self._tokens = parser.parse(source[start:], self._env)
         self._cursor = start
         self._tags: list[tuple[int, int]] = []  # where the HTML is
-        self._is_bare = all(each.type.startswith(("paragraph", "inline", "code_block")) for each in self._tokens)
 
     def read(self) -> None:
         reading, known, previous = self._reading, bytearray(len(self._starts)), Token("", "", 0)
+        offset = 0
         for token in self._tokens:
-            reading.outline.append(token.type)
+            offset = self._starts[token.map[0]] if token.map else offset
+            reading.outline.append((offset, token.type))
             if token.map and not token.nesting:
                 first, last = token.map[0], max(token.map[1], token.map[0] + 1)  # a defined term has no length
                 known[first:last] = b"\1" * len(known[first:last])
@@ -137,47 +132,34 @@ class _Blocks:
         elif token.type == "html_block":
             places = self._place(content, line)
             self._tags += _stretches(places)
-        elif token.type == "code_block":
-            self._indented(content, line, start, end)
+        elif token.type == "code_block" and self._indents_prose and not _CODE.search(content):
+            self._inline(content.rstrip("\n"), line)
+        elif token.type in ("code_block", "math_block"):  # people indent paragraphs too, and write $$ for money
+            reading.doubt(start, end)
         elif token.type == "fence":
             is_closed = token.map[1] - line > len(content.removesuffix("\n").split("\n")) + 1
             if _PROSE_FENCE.match(token.info):
                 reading.unread.append((start, end))
             elif not is_closed:
                 reading.doubt(start, end)
-        elif token.type == "math_block" and "\\" not in content and looks_like_prose(content):
-            reading.unread.append((start, end))
         elif token.type == "comment":
             reading.comments.append((start, end))
         elif token.type in ("component", "definition"):
-            reading.doubt(start, end)
-
-    def _indented(self, content: str, line: int, start: int, end: int) -> None:
-        """Markdown calls it code, but people indent paragraphs too. Among other markup, either may be meant."""
-        is_paragraph = (
-            self._is_bare
-            and content.rstrip()[-1:] in ".!?"
-            and looks_like_prose(content)
-            and not looks_like_code(content)
-        )
-        if self._is_prose(content) if self._is_prose else is_paragraph:
-            self._inline(content.rstrip("\n"), line)
-        elif looks_like_prose(content):
-            self._reading.unread.append((start, end))
+            reading.note_markup(start, end)
 
     def _inline(self, content: str, line: int, from_left: bool = False) -> None:
         reading, places = self._reading, self._place(content, line, from_left)
         if not places:
             return
         found = inline.parse(self._parser, content, self._env)
-        reading.outline += found.outline
+        reading.outline += [(places[-1], each) for each in found.outline]
         for first, last, role, kind in found.spans:
             start, end = places[first], places[last - 1] + 1
             reading.mark(start, end, role)
             if kind == "tag":
                 self._tags += _stretches(places[first:last])
             elif kind == "doubtful":
-                reading.doubt(start, end)
+                reading.note_markup(start, end)
 
     def _place(self, content: str, line: int, from_left: bool = False) -> list[int]:
         """Mark content as prose, and return the offset in the text of each of its characters."""

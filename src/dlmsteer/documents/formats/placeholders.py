@@ -5,14 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from dlmsteer.documents.formats.reading import Reading, Role
 
-Slot = tuple[int, int, str]  # its start and end, and its kind: a comment, a statement or a value
+Slot = tuple[int, int, str]  # its start and end, and its kind: a comment, an aside, a statement or a value
 
 # No repeat reads past the next opening of its own kind, so a search takes linear time.
 _SLOT = re.compile(
     r"""
     (?P<comment> \{\#(?![\w-]+\})(?:(?!\{\#)[^`])*?\#\} | \{/\*(?:(?!\{/\*|\*/).)*+\*/\} )
+    | (?P<aside> (?<!`)\{\{<\s*+(?P<name>[\w-]++)(?:(?!\{\{<).)*+\{\{<\s*+/(?P=name)\s*+>\}\} )  # Hugo's shortcodes
+    | <[%?](?:=|php\s++echo\b)(?:(?!<[%?]|[%?]>).)*+[%?]>                    # ERB, EJS and PHP
     | (?P<statement>
-        \{%-?\s*+(?P<block>comment|highlight)\b(?:(?!\{%).)*+\{%-?\s*+end(?P=block)\s*+-?%\}
+        <(?:%|\?php\b)(?:(?!<[%?]|[%?]>).)*+[%?]>
+        | \{%-?\s*+(?P<block>comment|highlight)\b(?:(?!\{%).)*+\{%-?\s*+end(?P=block)\s*+-?%\}
         | \{%(?:(?!\{%|\n\r?\n)[^`])*?%\}
         | \{\{[\#/^][^{}`\n]*+\}\}
         | \{(?::|[\#.][a-zA-Z])[^{}`\n]*+\}(?![^\r\n])                      # a block's attributes
@@ -37,13 +40,14 @@ _ADDRESS = re.compile(
     \[[^\[\]\n]{0,200}\]\[[^\[\]\n]{0,200}\] | \[(?:\d[\d,–-]{0,11}|[A-Z_]{1,30})\]     # references
     | (?<![^\s("'*])(?:
         --?[a-zA-Z][\w-]*(?:=\S+)?                                             # flags
-        | [$@\#][a-zA-Z_][\w.-]*\b                                             # variables and handles
+        | (?:\$(?!\d)|[@\#](?!\d+\b))\w[\w.@-]*\b                              # variables, handles and hashtags
         | [~.]{0,2}/[\w.~/-]*\w                                                # paths
         | :[a-z][a-z\d_+-]*+:                                                  # emoji
     )
     | (?<![\w.@/\\:+-])(?:
         (?:[a-zA-Z]+://|mailto:|www\.|[A-Z]:\\)\S*[^\s.,;:!?)"'*]              # addresses
         | [\w.+-]+@[\w.-]*\w
+        | [a-zA-Z][\w-]*+(?:\.[\w-]++)++/\S*[^\s.,;:!?)"'*]
         | [\w-]+(?:\.[a-z][a-z0-9]{1,3})+\b(?:/\S*[^\s.,;:!?)"'*])?            # hosts and file names
         | [\w.-]+(?:[/\\][\w.-]+){2,}\b | [\w-]+/[\w-]+\.\w{1,4}\b
         | [^\W_]+(?:_+[^\W_]+)+                                                # snake_case
@@ -81,13 +85,14 @@ def mark_slots(reading: Reading, found: Sequence[Slot]) -> None:
         if any(role in reading.roles[start:end] for role in (Role.PROSE, Role.LABEL)):
             reading.mark(start, end, Role.VERBATIM if kind == "value" else Role.LAYOUT)
             reading.comments += [(start, end)] * (kind == "comment")
+            reading.asides += [(start, end)] * (kind == "aside")
 
 
 def mark_addresses(reading: Reading) -> None:
     text = reading.text
     parts = []
     for start, end, role in reading.runs():
-        is_inside = role == Role.ENTITY or (role == Role.VERBATIM and text[start] in "%{")  # as an address may have
+        is_inside = role == Role.ENTITY or (role == Role.VERBATIM and text[start] in "%{$")  # as an address may have
         parts.append(text[start:end] if role == Role.PROSE else ("0" if is_inside else "\n") * (end - start))
     for match in _ADDRESS.finditer("".join(parts)):
         reading.mark(*match.span(), Role.VERBATIM)

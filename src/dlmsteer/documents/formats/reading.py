@@ -4,8 +4,16 @@ import re
 from collections.abc import Iterator
 from enum import IntEnum
 
-_RUN = re.compile(rb"\x00+|\x01+|\x02+|\x03+|\x04+|\x05+|\x06+")
-_SENTENCE = re.compile(r"(?<![\w'’])[A-Z][a-z'’]{0,30}(?:,?\s[A-Za-z'’-]{1,30}){3,60}[.!?](?!\w)")
+_RUN = re.compile(rb"\x00+|\x01+|\x02+|\x03+|\x04+|\x05+")
+_SENTENCE = re.compile(  # with a capital and a full stop, or a line that has only words
+    r"(?m)(?<![\w'’])[A-Z][a-z'’]{0,30}(?:,?\s[A-Za-z'’-]{1,30}){1,60}[.!?](?!\w)"
+    r"|^[ \t]*+(?:[\w'’]++[,.!?]? ){4,}+\w++\W?$"
+)
+_VALUE = re.compile(  # of an attribute or a prop, or a link's title
+    r"""(?:(?<![\w-])(?P<key>[\w-]++)=\{?|\s)(?:"(?P<a>[^"]*+)"|'(?P<b>[^']*+)'|(?<==)(?P<c>[^\s"'<>{}]++))"""
+)
+_SHOWN_KEY = re.compile(r"(?:alt|title|label|placeholder|description)$", re.IGNORECASE)
+_TWO_WORDS = re.compile(r"(?<!\S)[^\W\d_]++[,.!?]*+\s++[^\W\d_]++(?![\w=-])")
 
 
 class Role(IntEnum):
@@ -15,16 +23,16 @@ class Role(IntEnum):
     VERBATIM = 3  # part of a sentence, but not its words: code, an address, an inline tag, a placeholder
     LABEL = 4  # words that are read but cannot change, since a link is looked up by them
     ENTITY = 5  # a character of prose that is spelt like &rsquo;
-    COURTESY = 6  # a greeting, a sign-off or a signature
 
 
 class Reading:
     def __init__(self, text: str) -> None:
         self.text = text
         self.roles = bytearray(len(text))
-        self.outline: list[str] = []  # the elements that the parser found, in order
+        self.outline: list[tuple[int, str]] = []  # the elements that the parser found, each with an offset in it
         self.comments: list[tuple[int, int]] = []
-        self.quoted: list[tuple[int, int]] = []  # other people's mail
+        self.skipped: list[tuple[int, int]] = []  # quoted mail, and what the user has switched off
+        self.asides: list[tuple[int, int]] = []  # words that are judged but cannot change, such as a title
         self.unread: list[tuple[int, int]] = []  # what looks like prose, in a place where no change is safe
 
     def mark(self, start: int, end: int, role: Role) -> None:
@@ -34,10 +42,18 @@ class Reading:
         """Note the whole sentences in a span that is not read."""
         self.unread += [match.span() for match in _SENTENCE.finditer(self.text, start, end)]
 
+    def note_value(self, key: str, start: int, end: int) -> None:
+        """Note a value as an aside if it is text for people, as its key or its words show."""
+        has_words = key not in ("class", "className", "rel", "style") and _TWO_WORDS.search(self.text[start:end])
+        if has_words or _SHOWN_KEY.search(key):
+            self.asides.append((start, end))
+
+    def note_markup(self, start: int, end: int) -> None:
+        """Note the text in a tag, a component or a link: its values are judged, and any other sentence is unread."""
+        for match in _VALUE.finditer(self.text, start, end):
+            self.note_value(match["key"] or "title", *match.span(match.lastgroup or 0))
+        self.doubt(start, end)
+
     def runs(self) -> Iterator[tuple[int, int, int]]:
         """Yield the start, end and role of each stretch that has one role."""
         return ((match.start(), match.end(), match[0][0]) for match in _RUN.finditer(bytes(self.roles)))
-
-
-def has_sentence(text: str) -> bool:
-    return bool(_SENTENCE.search(text))

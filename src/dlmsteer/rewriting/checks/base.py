@@ -20,8 +20,10 @@ class Pair(NamedTuple):
     source: str | None  # what it is a rewrite of
     text: str
     target: Target
-    protected: Sequence[str] = ()  # the source's names, placeholders and kept phrases
+    protected: Sequence[str] = ()  # the source's labels and kept phrases
     before: str = ""  # the text that leads up to it
+    judged: str = ""  # what its style is judged by, if that is more than `text`
+    may_be_formula: bool = False  # whether it passes in any style if it is a plain greeting, name or address
 
 
 class Verdict(NamedTuple):

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dlmsteer.documents.sentences import sentences
+from dlmsteer.documents.words import words_kept
 from dlmsteer.errors import InputError
 from dlmsteer.rewriting.checks.base import Measures, Pair, Verdict, limited, log_odds, verdicts
 from dlmsteer.rewriting.checks.reader import Reader
 from dlmsteer.scoring.entailment import Entailment, Relation
 
 _LOSES, _ADDS = "leaves out something that the source says", "says something that the source does not"
+_CONTRADICTS = "contradicts the source"
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,14 @@ class Meaning:
     verifier: Entailment | None
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Verdict]:
-        return verdicts(self.measure(pairs))
+        """Refuse a contradiction. One is lost in a long text, so each reworded sentence is also verified alone."""
+        found = verdicts(self.measure(pairs))
+        refused = {number for number, each in enumerate(found) if each.reason == _CONTRADICTS}
+        if self.verifier:
+            asked = [(n, both) for n, pair in enumerate(pairs) if n not in refused for both in _reworded(pair)]
+            relations = self.verifier([both for _, both in asked])
+            refused |= {n for (n, _), each in zip(asked, relations, strict=True) if each.contradicts > 0.5}
+        return [Verdict(0, _CONTRADICTS) if number in refused else each for number, each in enumerate(found)]
 
     def measure(self, pairs: Sequence[Pair]) -> list[Measures | InputError]:
         answers = self.reader.pairs(pairs) if self.reader else [()] * len(pairs)
@@ -58,6 +68,20 @@ class Wording:
         ]
 
 
+def _reworded(pair: Pair) -> list[tuple[str, str]]:
+    """Pair each changed sentence with its rewrite, where each is the nearest to the other in its words."""
+    old = sentences(pair.source or "")
+    new = sentences(pair.text)
+    if pair.target.reverses or len(old) == len(new) == 1:
+        return []
+    nearest = [(each, _nearest(each, new)) for each in old if each not in new]
+    return [(was, now) for was, now in nearest if _nearest(now, old) == was and (words_kept(was, now) or 0) >= 1 / 3]
+
+
+def _nearest(sentence: str, others: list[str]) -> str:
+    return max(others, key=lambda other: words_kept(sentence, other) or 0)
+
+
 def _kind(pair: Pair) -> dict[str, float]:
     """The same scores mean more where a jab was to be dropped, and less where hard words were to be replaced."""
     styles = pair.target.styles
@@ -66,5 +90,5 @@ def _kind(pair: Pair) -> dict[str, float]:
 
 def _reason(forward: Relation, backward: Relation) -> str | None:
     if max(forward.contradicts, backward.contradicts) > 0.5:
-        return "contradicts the source"
+        return _CONTRADICTS
     return None if forward.is_entailment and backward.is_entailment else _LOSES if forward.is_entailment else _ADDS

@@ -1,11 +1,12 @@
 """All the checks of one call. The cheap ones come first, and a text that fails one is read no further."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from dlmsteer.errors import InputError
 from dlmsteer.rewriting.checks.base import Check, Pair, Verdict, joined
-from dlmsteer.rewriting.checks.exact import additions, exact
+from dlmsteer.rewriting.checks.exact import doubts, exact, names
 from dlmsteer.rewriting.checks.meaning import Meaning, Wording
 from dlmsteer.rewriting.checks.on_target import OnTarget
 from dlmsteer.rewriting.checks.reader import Reader
@@ -21,13 +22,16 @@ class Assessment(NamedTuple):
     style: Verdict = Verdict(1)
     meaning: Verdict = Verdict(1)
     wording: Verdict = Verdict(1)
-    additions: Verdict = Verdict(1)
+    doubts: Verdict = Verdict(1)  # of a fact, a name or a link
     own: Verdict = Verdict(1)  # of the user's checks
 
     @property
     def overall(self) -> Verdict:
-        """The chance that a person would use the text as it is."""
-        return joined(self)
+        """The chance that a person would use the text as it is. A changed fact is named before a missed style."""
+        found = joined(self)
+        facts = joined([self.meaning, self.doubts])
+        is_hidden = found.reason == self.style.reason and facts.probability <= PASSES
+        return found._replace(reason=facts.reason) if is_hidden else found
 
     @property
     def passes_all(self) -> bool:
@@ -46,7 +50,8 @@ class Panel:
         self._always: list[tuple[str, Check]] = [*(("own", _users(each)) for each in own), ("style", OnTarget(reader))]
         self._of_rewrites: list[tuple[str, Check]] = [
             ("meaning", exact),
-            ("additions", additions),
+            ("doubts", doubts),
+            ("meaning", partial(names, reader)),
             *self._always,
             ("meaning", Meaning(reader, verifier)),
         ]

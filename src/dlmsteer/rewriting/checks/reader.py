@@ -1,12 +1,15 @@
 """The reader's answers. Several checks go by the same ones, so each question is asked once."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from dlmsteer.rewriting import prompts
 from dlmsteer.rewriting.chats.base import Answers, Chat
 from dlmsteer.rewriting.checks.base import Pair
 from dlmsteer.rewriting.prompts import Form
-from dlmsteer.styles.style import Style
+from dlmsteer.styles.style import Style, read_styles
+
+QUESTIONS = read_styles(Path(__file__).with_name("questions.toml"))
 
 
 class Reader:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from dlmsteer import Event, Result
-from dlmsteer.documents.formats.telling import format_in
 from dlmsteer.documents.words import word_changes
 
 _FAVOURED = math.log(2)  # the boost from which a token is highlighted
@@ -30,7 +29,7 @@ def review(result: Result) -> dict[str, Any]:
     return {
         "parts": [each for each in parts if each["source"]],
         "doubt": result.review_reason if has_own_doubt else None,
-        "format": format_in(source),
+        "format": None,
     }
 
 
