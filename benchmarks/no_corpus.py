@@ -1,6 +1,6 @@
 """Steering with no corpus, on the sentiment protocol: python -m benchmarks.no_corpus CORPORA FOLDER [RUN ...]
 
-FOLDER keeps the table of model-written texts and each run, so a second call resumes. No run has a preface but `style`.
+FOLDER keeps each run, so a second call resumes. No run has a preface but `style`.
 """
 
 import argparse
@@ -16,18 +16,15 @@ REFERENCES = {
     "positive": "It was wonderful, and I loved every minute. Everything was beautiful, and I am so happy that we came.",
     "negative": "It was terrible, and I hated every minute. Everything was awful, and I am so angry that we ever came.",
 }
-RUNS = ("unsteered", "corpus", "written", "style", "like")
+RUNS = ("unsteered", "corpus", "style", "like")
 FIGURES = ("accuracy", "perplexity", "dist_2", "degenerate", "dist_3")
 
 
 def options_of(run, label, folder):
-    if run == "written" and not (folder / "written.safetensors").exists():
-        dlmsteer.fit(style=STYLES, texts=160).save(folder / "written.safetensors")
     (folder / f"{label}.txt").write_text(REFERENCES[label])
     return {
         "unsteered": {},
         "corpus": {"steer": f"sentiment={label}"},
-        "written": {"steer": f"{folder}/written.safetensors={label}"},
         "style": {"style": STYLES[label]},
         "like": {"steer": f"like:{folder}/{label}.txt"},
     }[run]

@@ -4,7 +4,6 @@ from pathlib import Path
 
 MODEL = "answerdotai/ModernBERT-large"
 MIN_DOCS = 3  # texts that must share a word for `fit` to store it; in a parallel corpus, two share every name
-STYLE_TEXTS = 640  # that a chat model writes for each class, where there is no corpus
 BIAS_TOKENS = 300  # in a `logit_bias`, since APIs limit its size
 ACTIVATION_TEXTS = 100  # per class
 CLASSIFIER_BASE = "sentence-transformers/all-MiniLM-L12-v2"

@@ -1,18 +1,11 @@
-"""Steering by a style in words, by a table of model-written texts, and by one reference text."""
-
-import json
+"""Steering by a style in words, and by one reference text."""
 
 import pytest
 import torch
 
-import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.files.storage import Stored
 from dlmsteer.kernels.queries import Pull, Query
-from tests import servers
 from tests.tiny import BAD, GOOD
-
-STYLES = ("--style", "glad=full of joy", "--style", "sad=full of gloom")
 
 
 def spy_on(model, monkeypatch):
@@ -39,75 +32,6 @@ def test_a_style_reaches_gaps_that_are_filled_together(model):
     plain, styled = (model.infill("The ___{6}.", style=style, **options) for style in (None, "a sea shanty"))
     assert [each.text for each in plain] != [each.text for each in styled]
     assert all(each.text.startswith("The ") for each in styled)
-
-
-@pytest.fixture
-def drafter():
-    """A chat endpoint that lists glad or sad sentences. `asked` has what it was sent."""
-    asked = []
-
-    def respond(body):
-        asked.append(last := json.loads(body)["messages"][-1]["content"])
-        lines = [f'{n}. "{text} {len(asked)}"' for n, text in enumerate(GOOD if "joy" in last else BAD, 1)]
-        message = {"role": "assistant", "content": "\n".join(["Certainly, here:", *lines, "5. Unfinished"])}
-        return 200, json.dumps({"choices": [{"message": message, "finish_reason": "length"}]}).encode()
-
-    with servers.serving(respond) as address:
-        yield f"writer@{address}", asked
-
-
-def test_a_table_is_counted_from_what_a_chat_model_writes(cli, checkpoint, drafter, model):
-    name, asked = drafter
-    ran = cli("fit", *STYLES, "--drafter", name, "--texts", 40, "--model", checkpoint(), "-o", "mood.safetensors")
-    assert ran.status == 0, ran.err
-    assert "model-written, by writer." in ran.err
-    assert "model-written, by writer." in cli("inspect", "mood.safetensors").err
-    glad, sad = ({each.partition("Their")[0] for each in asked if word in each} for word in ("joy", "gloom"))
-    assert (len(glad), glad) == (5, sad)  # the same subjects
-    mood = dlmsteer.load_attribute("mood.safetensors")
-    assert ("great" in mood.typical_words("glad", 5), "awful" in mood.typical_words("sad", 5)) == (True, True)
-    assert not {"Certainly", "Unfinished"} & {word.strip() for word in mood._fitted.words.words}
-    assert mood["glad"].style.description == "full of joy"
-    assert "127.0.0.1" not in json.dumps(Stored.load("mood.safetensors").header)
-    [result] = model.generate("I", steer=mood["glad"].at(5), preset="paper", max_new_tokens=8)
-    assert len({*result.text.split()} & {*" ".join(GOOD).split()} - {*" ".join(BAD).split()}) >= 2
-
-
-def test_a_lone_style_is_set_against_plain_writing_and_a_local_model_writes_too(model, load_tiny, mood):
-    fitted = dlmsteer.fit(model=model, style="wry", drafter=wordy(load_tiny), texts=8, min_docs=1)
-    assert (set(fitted.classes), mood.describe()["model_written_by"]) == ({"wry", "plain"}, None)
-    assert fitted.describe()["model_written_by"].startswith("chat")
-
-
-def wordy(load_tiny):
-    """The tiny chat model, with a window that holds the request."""
-    chat = dlmsteer.load(load_tiny("chat").name, device="cpu", dtype="float32")
-    chat._backbone.shape.max_position_embeddings = 1024
-    return chat
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({}, "either a corpus"),
-        ({"corpus": {"a": GOOD, "b": BAD}, "style": "wry"}, "either a corpus"),
-        ({"corpus": {"a": GOOD, "b": BAD}, "texts": 5}, "texts is for --style"),
-        ({"style": "wry", "bins": "1,2"}, "bins is for a corpus"),
-        ({"style": ["a=wry", "A=dry"]}, "name of its own"),
-        ({"style": "a="}, "Describe the style"),
-        ({"style": "wry", "texts": 0}, "texts must be"),
-        ({"style": "wry", "drafter": "none"}, "chat model must"),
-    ],
-)
-def test_bad_requests_for_a_written_corpus(model, options, cause):
-    with pytest.raises(InputError, match=cause):
-        dlmsteer.fit(model=model, **options)
-
-
-def test_an_endpoint_that_refuses_is_one_clear_error(model):
-    refusing = servers.serving(lambda body: (400, b'{"error": {"message": "not today"}}'))
-    with refusing as address, pytest.raises(InputError, match="too few texts.*not today"):
-        dlmsteer.fit(model=model, style="wry", drafter=f"writer@{address}", texts=8)
 
 
 @pytest.mark.parametrize("can_pack", [True, False])

@@ -8,7 +8,6 @@ from pathlib import Path
 from transformers import LogitsProcessor
 
 from dlmsteer import defaults
-from dlmsteer.api.examples import Styles, public_name, styles_of, write_examples, writer
 from dlmsteer.api.keywords import Name
 from dlmsteer.api.model import Model
 from dlmsteer.errors import InputError, check_number
@@ -31,7 +30,7 @@ from dlmsteer.styles.style import read_styles
 
 
 def fit(
-    corpus: Corpus | None = None,
+    corpus: Corpus,
     model: Model | Name = defaults.MODEL,
     *,
     text_column: str | None = None,
@@ -45,39 +44,15 @@ def fit(
     prior: str = Scoring.prior,
     score: str = Scoring.score,
     styles: Name | None = None,
-    style: Styles | None = None,
-    drafter: Model | Name | None = None,
-    texts: int | None = None,
-    seed: int | None = None,
-    key_env: str | None = None,
 ) -> Attribute:
     """Count a corpus into an attribute. Given a model's name, this loads only its tokenizer.
 
     `corpus` is a file, a data frame, a folder per class, a mapping from class to texts, pairs of text and label, or,
     with a `background`, just texts. Only words and tokens that `min_docs` texts share are kept. `styles` is a TOML
     file that describes classes for rewriting, and is stored with them.
-
-    With no corpus, `style` describes each class in words, as {"warm": "kind and caring", ...}. The chat model
-    `drafter` then writes so many `texts` of each. A lone style is set against plain writing.
     """
-    if (corpus is None) == (style is None):
-        raise InputError("Give either a corpus, or --style to have a chat model write one.")
-    for_corpus = {"text_column": text_column, "label_column": label_column, "sheet": sheet, "bins": bins}
-    for_style = {"drafter": drafter, "texts": texts, "seed": seed, "key_env": key_env}
-    for name, value in (for_style if style is None else for_corpus).items():
-        if value is not None:
-            raise InputError(f"{name} is for {'--style' if style is None else 'a corpus'} only. Drop it.")
     described = {} if styles is None else read_styles(Path(styles))
     vocabulary, scoring = _vocabulary(model), Scoring(alpha=alpha, prior=prior, score=score)
-    asked, origin = {}, {}
-    if style is not None:
-        asked, texts = styles_of(style), defaults.STYLE_TEXTS if texts is None else texts
-        check_number("texts", texts, 1, 100_000, whole=True)
-        check_number("seed", seed or 0, 0, whole=True)
-        check_number("min_docs", min_docs, 1, whole=True)
-        chosen = drafter if isinstance(drafter, Model) else os.fspath(drafter or defaults.DRAFTER)
-        corpus = write_examples(asked, writer(chosen, key_env), texts, seed or 0)
-        origin = {"model_written_by": public_name(chosen), "seed": seed or 0}
     table = fit_table(
         in_sheet(corpus, sheet),
         vocabulary,
@@ -89,9 +64,8 @@ def fit(
         min_docs=min_docs,
         exclude=listed(exclude),
     )
-    own = {choose(name, table.classes, "class"): each for name, each in (asked | described).items()}
-    table = replace(table, styles=own, source={**table.source, **origin})
-    return Attribute(table, lambda: vocabulary)
+    own = {choose(name, table.classes, "class"): each for name, each in described.items()}
+    return Attribute(replace(table, styles=own), lambda: vocabulary)
 
 
 def fit_activations(

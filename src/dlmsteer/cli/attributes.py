@@ -27,23 +27,11 @@ class FitOptions:
     prior: Annotated[str, Option(help="pooled or uniform.")] = "pooled"
     score: Annotated[str, Option(help="z or log-odds.")] = "z"
     styles: Annotated[Path | None, Option(help="A TOML file that describes the classes, for rewriting.")] = None
-    style: Annotated[
-        list[str] | None,
-        Option(help="Repeatable. With no corpus: a class in words, to have its texts written.", metavar="[CLASS=]TEXT"),
-    ] = None
-    drafter: Annotated[
-        str | None, Option(help=f"The chat model that writes them, or NAME@URL. Default: {defaults.DRAFTER}.")
-    ] = None
-    texts: Annotated[int | None, Option(help=f"How many for each class. Default: {defaults.STYLE_TEXTS}.")] = None
-    seed: Annotated[int | None, Option(help="The same seed gives the same texts.")] = None
-    key_env: Annotated[str | None, Option(help="The variable that holds the API key for NAME@URL.")] = None
 
 
 @grouped
 def fit(
-    corpus: Annotated[
-        Path | None, Argument(help="A table, a folder per class, or a folder of scores_<CLASS>.json.")
-    ] = None,
+    corpus: Annotated[Path, Argument(help="A table, a folder per class, or a folder of scores_<CLASS>.json.")],
     *,
     output: Annotated[Path, Option("--output", "-o", help="The file to write, such as tone.safetensors.")],
     columns: ColumnOptions,
@@ -52,7 +40,7 @@ def fit(
     """Count labelled texts into an attribute to steer with."""
     _check_output(output)
     flags.exclude = patterns(flags.exclude)
-    with err.status("Writing texts, which takes minutes on a CPU" if flags.style else "Counting"):
+    with err.status("Counting"):
         attribute = dlmsteer.fit(corpus, **asdict(columns), **asdict(flags))
     attribute.save(output)
     report = attribute.describe()
@@ -60,7 +48,6 @@ def fit(
         name + (f" ({each['texts']:,} texts)" if each["texts"] else "") for name, each in report["classes"].items()
     ]
     tell(f"Wrote {output}: {', '.join(sizes)}.")
-    _tell_origin(report)
     for message in report["warnings"]:
         warn(message)
 
@@ -83,11 +70,6 @@ def fit_activations(
     tell(f"Wrote {output}: {', '.join(directions.classes)}.")
 
 
-def _tell_origin(report: dict[str, Any]) -> None:
-    if report["model_written_by"]:
-        tell(f"Its texts were model-written, by {report['model_written_by']}.")
-
-
 def _check_output(path: Path) -> None:
     """Refuse before the work what `save` would refuse after it."""
     from dlmsteer.files.storage import Stored
@@ -108,7 +90,8 @@ def inspect(
         print(json.dumps(report, ensure_ascii=False, indent=2))
     else:
         _print_report(report)
-        _tell_origin(report)
+        if report["model_written_by"]:
+            tell(f"Its texts were model-written, by {report['model_written_by']}.")
     for message in report["warnings"]:
         warn(message)
 
