@@ -55,9 +55,11 @@ def exact_records(path):
     return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
 
 
-def kept(names):
+def kept(names, owner):
     """A released name may go only if a line under "Upgrading" names it, and says gone, removed or renamed."""
     lines = CHANGELOG.partition("## Upgrading")[2].splitlines()
+    # A line that says "In `fit`," speaks of that command or function alone.
+    lines = [line for line in lines if "In `" not in line or f"In `{owner.split()[-1]}`," in line]
     removals = "".join(line for line in lines if re.search(r"\b(gone|removed|renamed)\b", line))
     return {name for name in names if f"`{name}`" not in removals}
 
@@ -79,7 +81,7 @@ def test_every_command_has_its_flags(release, cli):
             ran = cli(*name.split()[1:], "--help-all")
             ran = ran if ran.status == 0 else cli(*name.split()[1:], "--help")  # a group of commands
             assert ran.status == 0
-            assert kept(flags) <= set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", ran.out)), name
+            assert kept(flags, name) <= set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", ran.out)), name
 
 
 def test_every_exported_name_has_its_arguments_or_members(release):
@@ -89,10 +91,10 @@ def test_every_exported_name_has_its_arguments_or_members(release):
             continue
         thing = attrgetter(name)(dlmsteer)
         if inspect.isclass(thing):
-            assert kept(members) <= {*dir(thing), *getattr(thing, "__dataclass_fields__", ())}, name
+            assert kept(members, name) <= {*dir(thing), *getattr(thing, "__dataclass_fields__", ())}, name
             continue
         parameters = inspect.signature(thing).parameters
-        assert kept(members) <= set(parameters), name
+        assert kept(members, name) <= set(parameters), name
         positional = [key for key, each in parameters.items() if each.kind == each.POSITIONAL_OR_KEYWORD]
         assert positional == members[: len(positional)], name
 

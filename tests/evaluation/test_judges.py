@@ -1,4 +1,6 @@
+import hashlib
 import json
+import os
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from dlmsteer.evaluation.judges.base import ScoringJudge
 from dlmsteer.evaluation.judges.loading import JudgeSpec
 from dlmsteer.evaluation.judging import judge_samples, score_verdicts
 from dlmsteer.evaluation.samples import Sample
+from dlmsteer.files.caching import cache_folder
 from tests import tiny
 
 
@@ -90,6 +93,17 @@ def test_an_llm_is_retried_and_then_cached(llm):
     for _ in range(2):
         assert politeness_judge().alone(['Thanks "]', 'Thanks "]']) == [("polite", 0.8, None)] * 2
     assert [texts for _, texts in llm.requests] == [['Thanks "]']]
+
+
+def test_a_reply_that_version_1_cached_is_not_asked_again(llm):
+    llm.reply = lambda system, texts: '[{"label": "impolite"}]'
+    politeness_judge().alone(["Hi"])
+    [(system, _)] = llm.requests
+    address = os.environ["OPENAI_BASE_URL"].rstrip("/") + "/"
+    request = json.dumps([address, politeness_judge().name.removeprefix("llm:"), system, '["Go"]'])
+    path = cache_folder() / "verdicts" / f"{hashlib.sha256(request.encode()).hexdigest()}.json"
+    path.write_text(json.dumps({"version": 1, "reply": '<think>Hm.</think>[{"label": "polite"}]'}))
+    assert (politeness_judge().alone(["Go"])[0].label, len(llm.requests)) == ("polite", 1)
 
 
 def test_an_llm_that_keeps_failing_gives_one_message(llm):

@@ -28,7 +28,9 @@ class Style(Record):
     grade: tuple[float, float] | None = None  # a span of reading grades, which is measured in place of the question
     instruction: str | None = None  # for generating with a chat model
     prefix: str | None = None  # for a model that only continues text: it describes or sets the tone of what follows
-    taught_as: str = Field("", exclude=True)  # the diffusion rewriter's name for a built-in style. It is never stored
+    taught_as: str = Field(
+        default="", exclude=True
+    )  # the diffusion rewriter's name for a built-in style. It is never stored
     preface: str | None = None  # takes the prefix's place beside a table: texts in the style, which lead up to another
 
     @property

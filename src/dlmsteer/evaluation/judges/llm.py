@@ -1,5 +1,6 @@
 """An LLM judge behind any OpenAI-compatible endpoint."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 from dlmsteer.errors import EndpointError, RefusalError, warn
 from dlmsteer.evaluation.judges.base import Judge, Verdict
 from dlmsteer.evaluation.judges.rubrics import Rubric
-from dlmsteer.files.caching import cached_json
+from dlmsteer.files.caching import cache_folder, cached_json
 from dlmsteer.models.endpoints import Client, Endpoint
 from dlmsteer.names import fold
 
@@ -55,6 +56,8 @@ class LlmJudge(Judge):
         """Return the reply, or the endpoint's refusal of this request."""
 
         def whole_reply() -> str:
+            if stored := self._version_1_reply(system, user):
+                return stored
             reply = self._client.ask([("system", system), ("user", user)])
             if reply.is_cut or not reply.text.strip():
                 raise RefusalError(f"{self._client.name} gave no whole answer.")
@@ -64,6 +67,15 @@ class LlmJudge(Judge):
             return cached_json("verdicts", [self._client.name, system, user], whole_reply)
         except RefusalError as error:
             return error
+
+    def _version_1_reply(self, system: str, user: str) -> str:
+        """Return a reply that the first format of the cache holds, so that nobody pays for it again."""
+        request = json.dumps([self._client.url, self.name.removeprefix("llm:"), system, user])
+        path = cache_folder() / "verdicts" / f"{hashlib.sha256(request.encode()).hexdigest()}.json"
+        try:
+            return json.loads(path.read_bytes())["reply"].rpartition("</think>")[2].strip()
+        except (OSError, ValueError, KeyError):
+            return ""
 
     def _parse(self, reply: str, count: int) -> list[Verdict]:
         """Take the last JSON in the reply that has a verdict for each text, or else a bare label."""
