@@ -1,13 +1,14 @@
 """Whole sentences on the sentiment protocol's prompts: python -m benchmarks.generation ACTION CORPORA FOLDER [RUN ...]
 
 `write` makes FOLDER/RUN.jsonl, and resumes. `score` judges those files, so another system's can lie beside them.
-`classes` writes for the blind reading.
+`classes` writes for the blind reading. So does `everyday`, with no length given, and it counts the broken endings.
 `speed` times the presets. `data` trains a classifier on each RUN of reviews, or on as many `real` ones.
 """
 
 import argparse
 import json
 import random
+import re
 import tempfile
 import time
 from collections import Counter, defaultdict
@@ -38,6 +39,7 @@ CLASSES = {
     for name in ("reading-level", "politeness", "toxicity", "sentiment")
     for label in builtin_styles(name)
 }
+EVERYDAY_CLASSES = [*CLASSES.values(), "formality=formal", "formality=informal", "cefr=A2"]
 SENTIMENTS = [CLASSES["positive"], CLASSES["negative"]]
 WORD_PAIRS = [("window", "morning"), ("friend", "money"), ("rain", "children"), ("kitchen", "music")]
 REVIEW_OPENINGS = """The food, The service, The staff, Our waiter, The pizza, The coffee, The prices, The room,
@@ -74,6 +76,25 @@ def write_classes(folder, run, count=60):
     options = {"checked": True} if run == "checked" else {"preset": run}
     output = folder / f"{run}.classes.jsonl"
     load(defaults.MODEL).generate(rows, steer=lambda n, _: rows[n]["steer"], sentences=2, output=output, **options)
+
+
+def write_everyday(folder, preset, count=200):
+    """Continue each everyday opening toward three classes and toward none, with no length given."""
+    openings, targets = (TEXTS / "everyday.txt").read_text(encoding="utf-8").splitlines(), EVERYDAY_CLASSES
+    rows = [
+        {"text": openings[n % len(openings)], "steer": targets[n % len(targets)] if n >= len(openings) else ""}
+        for n in range(count)
+    ]
+    output = folder / f"{preset}.everyday.jsonl"
+    results = load().generate(rows, steer=lambda n, _: rows[n]["steer"] or None, preset=preset, output=output)
+    broken = [each for each in results if each.finish_reason != "stop" or is_broken(each.text)]
+    print(f"{preset}: {len(broken)} of {len(results)} end badly", *(repr(each.text) for each in broken), sep="\n  ")
+
+
+def is_broken(text):
+    """Say whether a text lacks a closing mark, or has a run of marks, lone letters and digits."""
+    has_end = re.search(r"""[.!?]["”'’)]*\Z""", text)
+    return not has_end or bool(re.search(r"(?:[^\w\s]\s?(?:\w\b|\d+)?\s?){4}", text))
 
 
 def files(folder, run):
@@ -140,7 +161,7 @@ def as_data(folder, corpora, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["write", "score", "classes", "speed", "data"])
+    parser.add_argument("action", choices=["write", "score", "classes", "everyday", "speed", "data"])
     parser.add_argument("corpora", type=Path)
     parser.add_argument("folder", type=Path)
     parser.add_argument("runs", nargs="*", default=list(RUNS))
@@ -155,6 +176,8 @@ def main():
             score(options.folder, run)
         elif options.action == "classes":
             write_classes(options.folder, run)
+        elif options.action == "everyday":
+            write_everyday(options.folder, run)
         elif options.action == "write":
             for number, call in enumerate(RUNS[run]):
                 write(**{"prompts": prompts, **call}, output=options.folder / f"{run}.{number}.jsonl")

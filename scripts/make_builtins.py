@@ -33,8 +33,9 @@ ATTRIBUTES = {
         ["formal", "informal"],
         "Formality ratings (Pavlick and Tetreault 2016), CC BY 3.0",
     ),
-    "cefr": ("cefr_sentences.jsonl", ["A1", "A2", "B1", "B2", "C1", "C2"], "CEFR-SP (Arase et al. 2022), CC BY-SA 3.0"),
 }
+# These classes are known by the words that they lack. Their own commonest words are only their corpus's topics.
+UNMARKED = ("elementary", "intermediate", "neutral", "non-toxic", "formal")
 AS_TYPED = ("reading-level", "politeness", "toxicity")  # the other corpora are tokenised
 RATINGS = {"label_column": "score", "bins": "informal,-0.5,_,0.5,formal"}
 
@@ -81,6 +82,7 @@ def main(folder: Path) -> None:
         ranked = sorted(counts.items(), key=lambda item: (-sum(item[1]), item[0]))
         lines = ",\n".join(f"{json.dumps(word)}:{json.dumps(row, separators=(',', ':'))}" for word, row in ranked)
         header = f'"source": {json.dumps(credit)},\n"classes": {json.dumps(classes)}'
+        header += f',\n"unmarked": {json.dumps([label for label in classes if label in UNMARKED])}'
         (DESTINATION / f"{name}.json").write_text(f'{{{header},\n"words": {{\n{lines}\n}}}}\n', encoding="utf-8")
 
 

@@ -30,30 +30,12 @@ def test_a_searched_row_does_not_depend_on_its_batch(model, mood, checkpoint):
     assert texts(batch_size=6) == texts() != texts(seed=1)
 
 
-def test_a_searched_stream_only_grows_and_its_trace_spells_the_text(load_tiny):
-    events = list(load_tiny("causal").stream("I", scorer=letters, max_new_tokens=20, min_new_tokens=20, trace=True))
+@pytest.mark.parametrize("kind", ["causal", "modernbert"])
+def test_a_searched_stream_only_grows_and_its_trace_spells_the_text(load_tiny, kind):
+    events = list(load_tiny(kind).stream("I", scorer=letters, max_new_tokens=20, min_new_tokens=20, trace=True))
     result = events[-1].result
     assert all(result.text.startswith(event.text) for event in events)
-    assert [commit.position for commit in result.trace] == list(range(20))
-
-
-@pytest.mark.parametrize(("wanted", "expected"), [("great", " was great and lovely"), ("sad", " was sad and lovely")])
-def test_a_weak_span_is_refilled_only_if_the_score_rises(model, predict, checkpoint, wanted, expected):
-    """The model says "sad" until it can see the end of the text, and "great" from then on."""
-    encode = model._backbone.vocabulary.encode
-    first, [great], calls = encode(" was sad and lovely food"), encode(" great"), []
-
-    def edit(logits, rows, columns):
-        for row, column in enumerate(columns):
-            logits[row, great if calls and column == 3 else first[column - 2]] = 100
-
-    def scorer(texts):
-        calls.append(texts)
-        return [1000 * (wanted in text) for text in texts]
-
-    predict(model, edit)
-    [result] = model.generate("I", scorer=scorer, critic=str(checkpoint("causal")), max_new_tokens=5, int8=False)
-    assert result.text == f"{expected} food"
+    assert sorted(commit.position for commit in result.trace) == list(range(20))
 
 
 @pytest.mark.parametrize("scorer", [lambda texts: [], lambda texts: [float("nan")] * len(texts), lambda _: "abc", 3])
@@ -77,4 +59,3 @@ def test_the_critics_shared_opening_changes_no_probability(load_tiny):
     whole = torch.tensor([[*critic._opening, *tokens]])
     plain = backbone.module(whole).logits[0, :-1].log_softmax(1).gather(1, whole[0, 1:, None])[-len(tokens) :, 0]
     assert critic._log_probs(tokens[:3], [tokens[3:], tokens[3:5]])[0] == pytest.approx(plain[3:].tolist(), abs=1e-4)
-    assert sum(critic.surprises(text)) == pytest.approx(-plain.sum().item(), abs=1e-3)

@@ -38,12 +38,33 @@ def test_a_given_length_is_exact_and_cuts_sentences_short(tell):
     assert tell(max_new_tokens=2, sentences=2) == (" love it", "length")
 
 
-def test_with_no_length_the_text_runs_on_to_the_end_of_a_sentence(model, predict):
-    first = " love it." + " Lovely great happy sad day." * 5
-    assert len(model._backbone.vocabulary.encode(first)) > 32 > len(model._backbone.vocabulary.encode(first[:-28]))
-    script(predict, model, first + " Lovely day." * 50, 2)
-    [result] = model.generate("I")
-    assert (result.text, result.finish_reason) == (first, "stop")
+def test_with_no_length_a_model_that_cannot_stop_writes_two_sentences(tell):
+    assert tell() == (" love it. Lovely day.", "stop")
+
+
+@pytest.mark.parametrize("marks", [" 7,8.8,9,9", " ^. ^. ^."])
+def test_with_no_length_a_run_of_marks_after_a_sentence_is_never_shown(model, predict, marks):
+    script(predict, model, " love food." + marks * 40, 2)
+    texts = [event.text for event in model.stream("I")]
+    assert texts[-1].startswith(" love food.") and marks not in texts[-1]
+    assert all(texts[-1].startswith(text) for text in texts)
+
+
+def test_with_no_length_a_sentence_that_runs_out_of_room_is_left_out(model, predict):
+    script(predict, model, " love it. Lovely" + " great" * 150, 2)
+    *earlier, last = model.stream("I")
+    assert (last.text, last.result.finish_reason) == (" love it.", "stop")
+    assert all(last.text.startswith(event.text) for event in earlier)
+
+
+@pytest.mark.parametrize("kind", ["causal", "llada"])
+def test_with_no_length_a_continuation_runs_on_to_the_end_of_a_sentence(load_tiny, predict, kind):
+    model = load_tiny(kind)
+    first = " love" + " great" * 130 + " food."
+    start = len(model._backbone.frame(chat=False)[0]) + 1
+    script(predict, model, first + " Lovely day." * 50, start)
+    [result] = model.generate("I", chat=False)
+    assert result.text == first
 
 
 def test_a_stream_never_shows_text_past_the_last_sentence(model, predict):

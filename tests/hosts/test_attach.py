@@ -145,13 +145,13 @@ def test_a_loop_is_broken(checkpoint, mood):
     cycle = torch.tensor(tiny.tokenizer(chat=True).encode(" the staff were"))
 
     def looping(tokens, scores):
-        return scores.index_fill(1, cycle[None, (tokens.shape[1] - 3) % 3], 99)
+        return torch.zeros_like(scores).index_fill(1, cycle[None, (tokens.shape[1] - 3) % 3], 5)  # likeliest, not sure
 
     def written():
         return model.generate(PROMPT, max_new_tokens=12, logits_processor=[looping])[0, 3:]
 
     assert text(written).count(" the staff were") == 4
-    with attach(model, mood["good"]):
+    with attach(model, mood["good"].at(0.01)):
         assert text(written).count(" the staff were") == 1
 
 

@@ -89,7 +89,7 @@ def test_the_server_takes_a_clients_usual_fields_and_rewrites(folder, reader):
     model = dlmsteer.load(folder)
     service = Service(model, Catalogue.load(["sentiment"], model), {"preset": "fast"}, {"reader": reader})
     [letter] = model._vocabulary.encode("z")
-    fields = {"max_tokens": 4, "temperature": 0.7, "top_p": 1, "seed": 0, "logit_bias": {letter: 100}}
+    fields = {"max_tokens": 4, "temperature": 0.7, "top_p": 1, "logit_bias": {letter: 100}}
     with servers.running(service, playground=False) as address, httpx.Client(base_url=address, timeout=60) as client:
         reply = client.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "Hi"}], **fields})
         assert reply.json()["choices"][0]["message"]["content"] == "zzzz"

@@ -90,3 +90,8 @@ def test_real_prompts_are_the_templates_own(name, monkeypatch):
         if "SmolLM3" in name:
             assert vocabulary.decode(ids).endswith("</think>\n") == (system != "Rhyme. /think")
     assert vocabulary.end_of_turn.token == vocabulary.tokenizer.eos_token_id
+
+
+@pytest.mark.parametrize(("ending", "chats"), [("<|over|>", False), ("<|eot_id|>", True), ("\n### End", True)])
+def test_a_template_whose_markers_are_no_tokens_is_no_chat(ending, chats):
+    assert with_template(tiny.TEMPLATE.replace("<|eot_id|>", ending)).has_chat_template == chats

@@ -21,7 +21,7 @@ def view(*written, places=1):
     return View(tokens, mask, mask, torch.zeros(1), *torch.zeros(2, places).long(), torch.zeros(1))
 
 
-def paced(*written, strength=3.0):
+def paced(*written, strength=2.0):
     weights = torch.tensor([5.0, 8.0, 8.0, 0.0, -2.0])  # the prompt's token, two cues, a plain one, and one against
     return PacedBias(weights, strength, pace=0.5, backbone=None).bias(view(*written), torch.zeros(1, 5))[0]
 
@@ -29,7 +29,7 @@ def paced(*written, strength=3.0):
 def test_a_cue_is_rewarded_once_and_the_push_follows_the_shortfall():
     assert paced()[0] > 0  # the prompt neither spends a cue nor counts as evidence
     assert paced(1)[1] == 0 < paced(1)[2] < paced()[2] < paced(3, 3)[2] < paced(3, 4)[2]
-    assert paced(1, 2)[[0, 4]].tolist() == [0, -6]
+    assert paced(1, 2)[[0, 4]].tolist() == [0, -4]
 
 
 def test_a_long_text_is_steered_again():

@@ -21,10 +21,10 @@ def token(vocabulary):
     ("options", "expected"),
     [
         ({}, SHOWN.temperature),
-        ({"samples": 2}, VARIED_TEMPERATURE),
+        ({"samples": 2}, CUES_ALONE.temperature),
         ({"instruct": False}, CUES_ALONE.temperature),
         ({"temperature": 1.5}, 1.5),
-        ({"pace": 0.9}, 0.85),
+        ({"pace": 0.9}, VARIED_TEMPERATURE),
     ],
 )
 def test_a_lone_text_after_a_preface_is_drawn_coldest(model, monkeypatch, options, expected):
@@ -87,10 +87,11 @@ def test_a_text_keeps_to_prose_and_repeats_nothing(real_model, predict, before, 
     [wanted] = real_model._backbone.vocabulary.encode(drawn)
 
     def edit(logits, rows, columns):
-        logits[:, wanted] = 1000
+        logits.zero_()
+        logits[:, wanted] = 10  # far ahead of any other token, and yet less likely than not
 
     predict(real_model, edit)
-    [result] = real_model.generate(before, steer="sentiment=negative", max_new_tokens=1)
+    [result] = real_model.generate(before, steer="sentiment=negative", max_new_tokens=1, temperature=0)
     assert (result.text == drawn) == allowed
 
 

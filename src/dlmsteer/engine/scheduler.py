@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from dlmsteer.cancelling import stop_if_cancelled
 from dlmsteer.engine.row import Step, Work, grouped
 from dlmsteer.engine.updates import Update
 from dlmsteer.errors import InputError, is_out_of_memory
@@ -89,6 +90,7 @@ class Scheduler:
 
     def _next_update(self, caller: _Caller[R]) -> tuple[R, Update] | None:
         while True:
+            stop_if_cancelled()
             with self._changed:
                 if caller.cancelled.is_set():
                     raise CancelledError

@@ -34,8 +34,9 @@ def vetted(row: Row, draws: Sequence[Draw], place_of: Callable[[int], Place], co
     for each in draws:
         text[each.position] = None
     for number, each in enumerate(draws):
-        allows = _veto_at(row, text, each.position)
-        kept = each if allows(each.token) else _resample(each, place_of(number), allows, config)
+        before, after = text[: each.position], text[each.position + 1 :]
+        context = TokenContext(before, after, row.ordinals[each.position], math.exp(each.unsteered))
+        kept = each if row.allows(each.token, context) else _resample(row, each, place_of(number), context, config)
         if kept is None:
             return Step(error=NO_TOKEN_ERROR)
         text[kept.position] = kept.token
@@ -43,13 +44,13 @@ def vetted(row: Row, draws: Sequence[Draw], place_of: Callable[[int], Place], co
     return Step(accepted)
 
 
-def _veto_at(row: Row, text: Sequence[int | None], position: int) -> Callable[[int], bool]:
-    context = TokenContext(text[:position], text[position + 1 :], row.ordinals[position])
-    return lambda token: row.allows(token, context)
-
-
-def _resample(refused: Draw, place: Place, allows: Callable[[int], bool], config: Config) -> Draw | None:
+def _resample(row: Row, refused: Draw, place: Place, context: TokenContext, config: Config) -> Draw | None:
     """Draw with the same noise, and without the tokens refused so far, until one is allowed or none is left."""
+    probabilities = place.unsteered.softmax(dim=0).cpu()
+
+    def allows(token: int) -> bool:
+        return row.allows(token, context._replace(probability=float(probabilities[token])))
+
     steered, unsteered, token = place.steered[None].clone(), place.unsteered[None].clone(), refused.token
     for refusals in count(1):
         steered[0, token] = unsteered[0, token] = -torch.inf  # in both, so that they differ by the bias alone

@@ -12,7 +12,7 @@ from dlmsteer.engine.noise import derive, row_key, uniform
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.search import search
 from dlmsteer.engine.updates import Update
-from dlmsteer.errors import InputError, listing
+from dlmsteer.errors import InputError
 from dlmsteer.files.tables import check_text
 from dlmsteer.generation.drafts import DraftReader, ExactReader
 from dlmsteer.generation.log_probs import token_log_probs
@@ -20,14 +20,14 @@ from dlmsteer.generation.search_scores import DraftScorer, SearchScores
 from dlmsteer.options.presets import SEARCH, Values
 from dlmsteer.options.settings import FREE_TEXT_SETTINGS, SENTENCE_TOKENS
 from dlmsteer.options.tasks import GenerateOptions
-from dlmsteer.steering.base import Prompt, Steering, TokenContext, until_mask
+from dlmsteer.steering.base import Prompt, TokenContext, until_mask
 from dlmsteer.steering.endings import SentenceEnds
 from dlmsteer.steering.grammars.cursor import Cursor
-from dlmsteer.steering.including import WordInclusion
 from dlmsteer.tasks.base import Task, draft_event
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.results import Event, Request, Trace, failure, result_of
 
+_OPEN_SENTENCES = 2  # where no length is given, from a model that cannot stop by itself
 _JSON_REFRESH = 16  # tokens. A two-way model need not read the example and the finished fields again for each block
 
 
@@ -66,10 +66,11 @@ class Generation(Task):
         if options.schema and is_tuned and config.cache and not (self.backbone.block or "refresh" in options.given):
             self.config = config.replace(refresh=config.refresh or _JSON_REFRESH)
         is_open = "max_new_tokens" not in options.given and not (config.sentences or defaults or options.is_structured)
-        self._runs_on = is_open and is_tuned and not config.whole_canvas and family.finishes_sentence
-        self._endings: list[Steering] = []
-        if self._runs_on or (config.sentences and is_tuned):
-            self._endings = [SentenceEnds("", after=config.max_new_tokens if self._runs_on else config.min_new_tokens)]
+        self._runs_on = is_open and is_tuned and family.finishes_sentence and not (config.whole_canvas and self.chat)
+        if self._runs_on and not self.backbone.stop_ids:
+            self.config = config = config.replace(sentences=_OPEN_SENTENCES)
+        after = config.min_new_tokens if config.sentences else config.max_new_tokens
+        self._endings = [SentenceEnds("", after=after)] if self._runs_on or (config.sentences and is_tuned) else []
         self.name = "chat" if self.chat else "continue"
 
     def _check_grammar(self, options: GenerateOptions) -> None:
@@ -148,7 +149,7 @@ class Generation(Task):
         variant = float(uniform(derive(row_key(request.noise), -3)))
         config, controls = self.config, controls.varied if self.options.samples > 1 else controls
         if controls.suited_temperature and "temperature" not in self.options.given:
-            config = config.replace(temperature=controls.suited_temperature)
+            config = config.replace(temperature=min(config.temperature, controls.suited_temperature))
         job = Job(canvas, config, controls, request.noise, start=start, variant=variant, top=self._top, cursor=cursor)
         if self.config.sentences and self.backbone.stop_ids and self.backbone.block:
             job = replace(job, allows=partial(_has_all_sentences, reader))
@@ -183,10 +184,9 @@ class Generation(Task):
             event = replace(event, logprobs=found)
         if not update.done:
             return replace(event, text=text)
-        wanted = (each for each in request.steering if isinstance(each, WordInclusion))
-        if missing := [repr(word) for each in wanted for word in each.missing(text)]:
-            remedy = "Allow a longer text, or try another seed."
-            return failure(request, self.name, f"The text ended without {listing(missing)}. {remedy}")
+        for steering in request.steering:
+            if fault := steering.fault(text):
+                return failure(request, self.name, fault)
         details = trace.details if self.runner.trace else {}
         details |= {} if self._top is None else {"logprobs": event.logprobs}
         reason = reason or ("stop" if job.cursor else "length")

@@ -42,6 +42,8 @@ class DraftReader:
         text = self.text_of(tokens)
         ends = [(text.index(each), "stop") for each in self._stop_strings if each in text]
         ends += self._sentence_stops(text, tokens)
+        if self._drops_rest and len(tokens) == len(draft) and not ends:
+            ends = [(end, "stop") for end in self.ends(f"{text} Next")[-1:]]  # only what follows shows an end
         end, reason = min(ends, default=(None, None if stop is None else "stop"))
         is_turn_end = self._end_of_turn and text[end:].startswith(self._end_of_turn)
         return Reading(text[:end].rstrip() if is_turn_end else text[:end], len(tokens), reason)
@@ -65,9 +67,16 @@ class DraftReader:
         begun = [size for stop in self._stop_strings for size in range(1, len(stop)) if text.endswith(stop[:size])]
         text = text[: len(text) - max(begun, default=0)]
         text = text.rstrip() if self.prompt is None else text
+        if self._drops_rest and (ends := self.ends(text)):
+            return text[: ends[-1]]
         if self.config.sentences or self.runs_on:
             return re.sub(r"(?<!\W)\W+\Z|[.!?…\n]\W{0,9}\w{1,30}\Z", "", text)
         return text
+
+    @property
+    def _drops_rest(self) -> bool:
+        """Whether a sentence that runs out of room is left out. A model with no stop token was only rambling."""
+        return self.runs_on and not self.backbone.stop_ids
 
     @property
     def _end_of_turn(self) -> str:
@@ -78,20 +87,14 @@ class DraftReader:
         return [*self.stops, *filter(None, [self._end_of_turn])]
 
     def _sentence_stops(self, text: str, tokens: Sequence[int]) -> list[tuple[int, str]]:
-        def ends_from(count: int, skipped: int = 0) -> list[int]:
-            """Return the sentence ends that come once so many tokens are written."""
-            if len(tokens) < count:
-                return []
-            least = len(self.text_of(tokens[:count]))
-            return [end for end in self.ends(text)[skipped:] if end >= least]
-
-        if wanted := self.config.sentences:
-            return [(end, "stop") for end in ends_from(self.config.min_new_tokens, wanted - 1)]
-        if self.runs_on:  # a model that can stop by itself had more to say
-            return [
-                (end, "length" if self.backbone.stop_ids else "stop") for end in ends_from(self.config.max_new_tokens)
-            ]
-        return []
+        """Return the sentence ends at which the text may stop: those that come once enough tokens are written."""
+        wanted = self.config.sentences
+        count = self.config.min_new_tokens if wanted else self.config.max_new_tokens
+        if not (wanted or self.runs_on) or len(tokens) < count:
+            return []
+        least = len(self.text_of(tokens[:count]))
+        reason = "stop" if wanted else "length"  # a model that can stop by itself had more to say
+        return [(end, reason) for end in self.ends(text)[max(0, wanted - 1) :] if end >= least]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,8 @@
 """What search goes by: which scorers a request has, and how they read its drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
 
 from dlmsteer import defaults
 from dlmsteer.digests import object_digest
@@ -13,15 +13,14 @@ from dlmsteer.names import fold
 from dlmsteer.options.presets import Values
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import SearchOptions
-from dlmsteer.scoring.base import Scorer, total
+from dlmsteer.scoring.base import total
 from dlmsteer.scoring.critic import Critic
 from dlmsteer.scoring.word_choice import variety
-from dlmsteer.steering.base import Steering, until_mask
+from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.helpers import Helpers
 
 _PLAIN_REQUEST = "Write a few sentences of plain, sensible prose."
-_SPAN_TOKENS = 4
-_WEAK = 16.0  # nats of surprise in a span, under which it is left alone
+Panel = Callable[[Sequence[str]], list[float]]  # the sum of one request's scorers
 
 
 class SearchScores:
@@ -41,25 +40,15 @@ class SearchScores:
     def identity(self) -> dict[str, object]:
         return {"critic": self._critic and self._critic.digest, "scorer": self.scorer and object_digest(self.scorer)}
 
-    def panel(self, steering: Sequence[Steering], config: Config, request: str | None, start: int) -> "Panel":
+    def panel(self, steering: Sequence[Steering], config: Config, request: str | None, start: int) -> Panel:
         """`request` is what a chat model was asked, and `start` the length of the prompt that each text opens with."""
         acting = [each for each in steering if each.strength != 0]
         scorers = list(
             filter(None, [*self._own, self.scorer, *(s.scorer(self.backbone, config, start) for s in acting)])
         )
         instructions = filter(None, [request or _PLAIN_REQUEST, *(each.instruction for each in acting)])
-        return Panel(scorers, Critic(self._critic, " ".join(instructions)) if self._critic else None)
-
-
-@dataclass(frozen=True)
-class Panel:
-    """The scorers of one request."""
-
-    scorers: Sequence[Scorer]
-    critic: Critic | None
-
-    def __call__(self, texts: Sequence[str]) -> list[float]:
-        return total([*self.scorers, *filter(None, [self.critic])], texts)
+        critics = [Critic(self._critic, " ".join(instructions))] if self._critic else []
+        return partial(total, [*scorers, *critics])
 
 
 @dataclass(frozen=True)
@@ -73,26 +62,4 @@ class DraftScorer:
         return self.reader.read(draft).finish_reason is not None
 
     def scores(self, drafts: Sequence[Draft]) -> list[float]:
-        return self.panel([self._lead + self.reader.read(draft).text for draft in drafts])
-
-    def weak_spans(self, draft: Draft) -> list[range]:
-        """Rank runs of whole words by the critic's surprise. No mark is among them, so sentences end where they did."""
-        if not self.panel.critic:
-            return []
-        text, tokens = self.reader.read(draft).text, until_mask(draft)
-        surprises = [0.0, *accumulate(self.panel.critic.surprises(self._lead + text)[len(self._lead) :])]
-        pieces = [self.reader.backbone.token_texts[token] for token in tokens]
-        shift = len("".join(pieces[:1])) - len(self.reader.text_of(tokens[:1]))  # a first space may be dropped
-        offsets = [max(0, offset - shift) for offset in accumulate(map(len, pieces), initial=0)]
-        found = {}
-        for start in range(len(tokens) - _SPAN_TOKENS):
-            span = range(start, start + _SPAN_TOKENS)
-            is_whole = pieces[start].startswith(" ") and not pieces[span.stop][:1].isalnum()
-            has_mark = any(mark in pieces[place] for place in span for mark in ".!?\n")
-            if is_whole and not has_mark and offsets[span.stop] < len(text):
-                found[span] = surprises[offsets[span.stop]] - surprises[offsets[start]]
-        return sorted((span for span in found if found[span] >= _WEAK), key=found.__getitem__, reverse=True)
-
-    @property
-    def _lead(self) -> str:
-        return self.reader.prompt or ""
+        return self.panel([(self.reader.prompt or "") + self.reader.read(draft).text for draft in drafts])

@@ -44,9 +44,9 @@ class Steerer:
 
     @torch.no_grad()
     def __call__(self, text: Text, logits: Tensor, length: int | None = None) -> Tensor:
-        """Return `logits` [rows, block, vocab] with steered log-probabilities at the places that have no token.
+        """Return `logits` [rows, block, vocab] with steered log-probabilities at the places of the output.
 
-        `length` is how long the output will be, if the host says.
+        Those that hold a token are steered too, since some hosts write them again. `length` is the output's, if known.
         """
         rows, block, width = logits.shape
         tokens, is_output = (each.cpu() for each in text)
@@ -60,7 +60,7 @@ class Steerer:
 
     def _steer(self, text: Text, variants: Tensor, logits: Tensor, length: int | None) -> Tensor:
         first, known = text.tokens.shape[1] - logits.shape[1], text.tokens != NO_TOKEN
-        owners, columns = (text.is_output & ~known)[:, first:].nonzero().T
+        owners, columns = text.is_output[:, first:].nonzero().T
         if not len(owners):
             return logits
         stops = torch.tensor(list(self.backbone.stop_ids), dtype=torch.long)
@@ -92,12 +92,15 @@ class Steerer:
         ordinals = (text.is_output.cumsum(dim=1) - 1).tolist()
         claims: dict[tuple[int, int], int] = {}  # by row and token: the position that may write it
         demanded = {token for control in self.controls.members for token in control.insists_on}
+        is_written = [rows[row][position] is not None for row, position in places]  # the others claim first
         waiting = torch.arange(len(places))
         for _ in range(_ROUNDS):
             refused: dict[int, list[int]] = defaultdict(list)
-            for place, token, is_boosted in _likely(plain, steered, waiting):
+            likely = sorted(_likely(plain, steered, waiting), key=lambda each: is_written[each[0]])
+            for place, token, is_boosted, probability in likely:
                 row, position = places[place]
-                context = TokenContext(rows[row][:position], rows[row][position + 1 :], ordinals[row][position])
+                before, after = rows[row][:position], rows[row][position + 1 :]
+                context = TokenContext(before, after, ordinals[row][position], probability)
                 is_allowed, needs_claim = self.controls.allows(token, context), is_boosted and token not in demanded
                 if not is_allowed or (claims.setdefault((row, token), position) != position and needs_claim):
                     refused[place].append(token)
@@ -109,17 +112,18 @@ class Steerer:
             steered[waiting] = steered[waiting].log_softmax(dim=1)
 
 
-def _likely(plain: Tensor, steered: Tensor, places: Tensor) -> list[tuple[int, int, bool]]:
-    """Return the likely draws at `places`, likeliest first: the place, the token, and whether steering made it so."""
+def _likely(plain: Tensor, steered: Tensor, places: Tensor) -> list[tuple[int, int, bool, float]]:
+    """Return the likely draws at `places`, likeliest first: place, token, whether boosted, unsteered probability."""
     if len(places) < len(steered):
         plain, steered = plain[places], steered[places]
     best, tokens = top_few(steered, _CANDIDATES)
     is_boosted = plain.gather(1, tokens) < plain.amax(dim=1, keepdim=True) + best - best[:, :1] - _BOOST
-    values = download(best.flatten(), tokens.flatten(), is_boosted.flatten())
+    unsteered = plain.softmax(dim=1).gather(1, tokens)
+    values = download(best.flatten(), tokens.flatten(), is_boosted.flatten(), unsteered.flatten())
     owners = places.repeat_interleave(best.shape[1]).tolist()
     found = [
-        (log_prob, place, token, boosted)
-        for number, (place, log_prob, token, boosted) in enumerate(zip(owners, *values, strict=True))
+        (log_prob, place, *rest)
+        for number, (place, log_prob, *rest) in enumerate(zip(owners, *values, strict=True))
         if log_prob >= _LIKELY or number % best.shape[1] == 0  # a greedy host draws the first, however unlikely
     ]
     return [each[1:] for each in sorted(found, reverse=True)]

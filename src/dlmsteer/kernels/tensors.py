@@ -40,11 +40,6 @@ def download(*tensors: Tensor) -> list[list[Any]]:
     return [part.clone().view(tensor.dtype).tolist() for part, tensor in zip(fetched, tensors, strict=True)]
 
 
-def largest_size(rows: Tensor) -> Tensor:
-    """Return the largest magnitude in each row, as a column, without the copy that `abs` makes."""
-    return rows.amax(dim=-1, keepdim=True).maximum(rows.amin(dim=-1, keepdim=True).neg_())
-
-
 def top_few(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """As `topk`, and faster on a CPU: it looks only into the groups of columns that have the largest maxima."""
     whole = rows.shape[1] - rows.shape[1] % _GROUP

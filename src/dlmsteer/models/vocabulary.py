@@ -115,11 +115,12 @@ class Vocabulary:
 
     @cached_property
     def has_chat_template(self) -> bool:
-        return bool(self.tokenizer.chat_template)
+        """A base model may have its chat model's template, but not the control token that ends a turn there."""
+        return bool(self.tokenizer.chat_template) and not re.fullmatch(r"<\S+>", self.end_of_turn.text)
 
     @cached_property
     def end_of_turn(self) -> EndOfTurn:
-        if not self.has_chat_template:
+        if not self.tokenizer.chat_template:
             return EndOfTurn()
         ending = self._render([("user", "a"), ("assistant", "\0")], to_answer=False).rpartition("\0")[2].strip()
         [first, *_] = self.tokenizer.encode(ending, add_special_tokens=False) or [None]

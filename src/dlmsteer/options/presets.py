@@ -56,9 +56,9 @@ class Tuning(NamedTuple):
 
 
 # By what the prompt says of the class: nothing, its name, or two texts of it.
-CUES_ALONE = Tuning(strength=3.0, pace=0.9, temperature=0.6)
+CUES_ALONE = Tuning(strength=2.1, pace=0.9, temperature=0.45)
 NAMED = CUES_ALONE._replace(pace=0.3)
-SHOWN = Tuning(strength=1.2, pace=0.3, temperature=0.35)
+SHOWN = Tuning(strength=0.85, pace=0.3, temperature=0.25)
 
 # What the families of the masked process start from.
 MASKED: Values = {
@@ -97,11 +97,9 @@ SIMPLEX: Values = {
 class SearchPlan(NamedTuple):
     branches: int  # the ways in which each stretch is written
     stretch: int  # tokens
-    repairs: int  # weak spans that are written again
-    refills: int  # the ways in which each of those is
 
 
-SEARCH = SearchPlan(branches=6, stretch=8, repairs=2, refills=4)
+SEARCH = SearchPlan(branches=6, stretch=8)
 
 # Several samples of one input would be copies under this temperature.
 VARIED_TEMPERATURE = 0.6

@@ -33,17 +33,6 @@ class Critic:
         usual = fmean([each for own in capped for each in own] or [0])
         return [sum(own) - usual * len(own) for own in capped]
 
-    def surprises(self, text: str) -> list[float]:
-        """Return the nats of surprise at each character. A token's are all at its last one."""
-        tokens, found = self.backbone.vocabulary.encode(text), list[float]()
-        for start in range(0, len(tokens), _CONTEXT):
-            found += self._log_probs(tokens[:start], [tokens[start : start + _CONTEXT]])[0]
-        surprises, end = [0.0] * len(text), 0
-        for token, log_prob in zip(tokens, found, strict=True):
-            end += len(self.backbone.token_texts[token])
-            surprises[min(end, len(text)) - 1] -= log_prob
-        return surprises
-
     @cached_property
     def _opening(self) -> list[int]:
         vocabulary = self.backbone.vocabulary

@@ -57,6 +57,12 @@ class TokenContext(NamedTuple):
     before: Sequence[int | None]
     after: Sequence[int | None]
     written: int  # how many of the tokens before it are output, not prompt
+    probability: float = 0.0  # of the drawn token, without the bias
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the unsteered model finds the token likelier than all others together. No safeguard refuses it."""
+        return self.probability > 0.5
 
 
 def until_mask(tokens: Sequence[int | None]) -> list[int]:
@@ -89,11 +95,12 @@ class Control:
     """
 
     limited = True  # whether it gives way: its bias to the floor, and its vetoes to what another control insists on
+    is_steering = True  # whether its bias counts in a token's boost
     insists_on: Collection[int] = ()  # token ids
     shifts: Mapping[int, Tensor] = MappingProxyType({})  # by layer: what to add to the residual stream, [hidden]
     reference: Reference | None = None
     grammar: Grammar | None = None  # what the whole output must follow
-    suited_temperature: float | None = None  # for `generate`, unless the user gives one
+    suited_temperature: float | None = None  # the most for `generate`, unless the user gives one
 
     def varied(self) -> Self:
         """Return the control for one of several samples, which should differ."""
@@ -197,6 +204,10 @@ class Steering:
     def forbidden(self, text: str) -> list[str]:
         """Return what the text has and must not."""
         return []
+
+    def fault(self, text: str) -> str | None:
+        """Return why a finished output fails its row, if it does."""
+        return None
 
     def for_drafts(self, is_other_model: bool) -> "Steering | None":
         """Return what steers a chat model that drafts a rewrite, which has been told the style in words."""

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels.tensors import largest_size, min_max
+from dlmsteer.kernels.tensors import min_max
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Reference, Steering, TokenContext, View
 from dlmsteer.steering.grammars.grammar import Grammar
-
-_EXTRA_WEIGHT = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +47,11 @@ class Controls:
     @cached_property
     def varied(self) -> "Controls":
         return Controls([each.varied() for each in self.members], self.floor, [each.varied for each in self.turns])
+
+    @cached_property
+    def unsteered(self) -> "Controls":
+        """The task's own controls, which act with or without steering."""
+        return Controls([each for each in self.members if not each.is_steering], self.floor)
 
     @property
     def suited_temperature(self) -> float | None:
@@ -107,12 +110,6 @@ def bind_all(steering: Sequence[Steering], backbone: Backbone, config: Config) -
 
 
 def _limited(logits: Tensor, bias: Tensor, floor: float) -> Tensor:
-    """Keep steered text plausible: boost no token under the floor, and give the model's own view more weight.
-
-    The extra weight pays back the perplexity that cues cost. It shrinks to nothing with the bias.
-    """
-    below_best = logits - logits.amax(dim=1, keepdim=True)
-    extra = _EXTRA_WEIGHT * largest_size(bias).clamp(max=1)
-    # 0 at the implausible tokens. Masks of booleans would take several times as long on a CPU.
-    most = torch.ge(below_best, math.log(floor), out=torch.empty_like(logits)).mul_(torch.finfo(logits.dtype).max)
-    return below_best.mul_(1 + extra).add_(most.clamp_(max=bias))
+    """Add the bias, but boost no token whose probability is under `floor` times the likeliest one's."""
+    is_plausible = logits >= logits.amax(dim=1, keepdim=True) + math.log(floor)
+    return torch.where(is_plausible, bias, bias.clamp(max=0)).add_(logits)

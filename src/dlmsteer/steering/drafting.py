@@ -22,10 +22,8 @@ class DraftBias(Steering):
     table: ScoreTable
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        nats = (
-            evidence(carried(self.table, backbone.vocabulary), self.label)
-            * self.signed(USUAL_STRENGTH)
-            / USUAL_STRENGTH
-        )
-        pushes = (np.sign(nats) * (np.abs(nats) - _FAINT).clip(0)).clip(-_MOST_PENALTY, _MOST_PUSH)
+        table = carried(self.table, backbone.vocabulary)
+        nats = evidence(table, self.label) * self.signed(USUAL_STRENGTH) / USUAL_STRENGTH
+        most = _MOST_PUSH if self.away or self.table.is_marked(self.label) else 0
+        pushes = (np.sign(nats) * (np.abs(nats) - _FAINT).clip(0)).clip(-_MOST_PENALTY, most)
         return FixedBias(torch.tensor(np.pad(pushes, (0, backbone.width - len(pushes)))).float().to(backbone.device))

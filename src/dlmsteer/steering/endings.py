@@ -1,6 +1,5 @@
 """Steering when sentences end: toward a full stop as one runs long, and away while the text still lacks something."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -10,13 +9,33 @@ from torch import Tensor
 
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
-from dlmsteer.steering.base import Control, Steering, TokenContext, View
+from dlmsteer.steering.base import Control, Steering, TokenContext, View, completes_match
 
 _USUAL_TOKENS = 16  # in a sentence. Each one past these makes a full stop likelier
 _SLOPE = 0.3  # nats a token
 # A word of under four letters may be an abbreviation.
 _FALSE_END = regex.compile(r"""\w{4}[.!?] [^\p{Lu}\p{Lo}\s"“'‘]|[.!?]\p{Lu}\p{Ll}""")
+# An encoder has learnt these from web pages. Once it has written one, it runs on: "(PDF) (English)", or "S.A.R.I.M."
+_NOT_PROSE = regex.compile(
+    r"""
+    [][(){}<>/\\|*_#=~@&•…]
+    | [\s.,!?;:][.,!?;:]            # a mark that closes no word
+    | [a-z][.,!?;:][^\s"”'’]        # or has no space after it
+    | (?:\.(?:\w+|[ ]\w{1,3})){2}\. # a string of initials or numbers
+    """,
+    regex.VERBOSE,
+)
+_PROSE_TOKENS = 5  # on each side, in which those are looked for
 _MARKS: WeakKeyDictionary[Backbone, Tensor] = WeakKeyDictionary()
+
+
+def is_prose(backbone: Backbone, token: int, context: TokenContext) -> bool:
+    """Say whether a token keeps an encoder's text to prose."""
+
+    def faults(tokens: list[int]) -> int:
+        return len(_NOT_PROSE.findall("".join(backbone.token_texts[each] for each in tokens)))
+
+    return context.is_sure or not completes_match(token, context, _PROSE_TOKENS, faults)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -26,7 +45,7 @@ class SentenceEnds(Steering):
     after: int
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        return _Ending(Endings(backbone, config), self.after, backbone.token_texts)
+        return _Ending(Endings(backbone, config), self.after, backbone)
 
 
 class Endings:
@@ -50,7 +69,8 @@ class Endings:
 class _Ending(Control):
     endings: Endings
     after: int
-    texts: Sequence[str]
+    backbone: Backbone
+    is_steering = False
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
         ends = (self.endings.marks[view.tokens] * view.written).flip(1).cumsum(dim=1).flip(1)
@@ -63,7 +83,9 @@ class _Ending(Control):
         if context.written < self.after:
             return True
         around = [*context.before[-2:], token, *context.after[:1]]
-        return not _FALSE_END.search("".join("\n" if each is None else self.texts[each] for each in around))
+        if _FALSE_END.search("".join("\n" if each is None else self.backbone.token_texts[each] for each in around)):
+            return False
+        return bool(self.backbone.stop_ids) or is_prose(self.backbone, token, context)
 
 
 def _marks(backbone: Backbone) -> Tensor:

@@ -18,7 +18,7 @@ from dlmsteer.models.classifier import Classifier
 from dlmsteer.models.hardware import trainable_attention
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
-from dlmsteer.options.presets import CUES_ALONE
+from dlmsteer.options.presets import CUES_ALONE, VARIED_TEMPERATURE
 from dlmsteer.options.settings import Config
 from dlmsteer.options.specs import parse_spec
 from dlmsteer.scoring.base import Scorer
@@ -247,6 +247,7 @@ class _Proposed(_Exact):
     """
 
     proposer: PacedBias
+    suited_temperature = VARIED_TEMPERATURE
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
         return self.proposer.bias(view, logits) * (self.strength(view) > 0)[view.owners, None]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dlmsteer.documents.words import literal, tidy, word_pattern
-from dlmsteer.errors import InputError
+from dlmsteer.errors import InputError, listing
 from dlmsteer.files.tables import check_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
@@ -33,8 +33,11 @@ class WordInclusion(Steering):
     def patterns(self) -> list[regex.Pattern[str]]:
         return [word_pattern(literal([word])) for word in self.words]
 
-    def missing(self, text: str) -> list[str]:
-        return [word for word, pattern in zip(self.words, self.patterns, strict=True) if not pattern.search(tidy(text))]
+    def fault(self, text: str) -> str | None:
+        pairs = zip(self.words, self.patterns, strict=True)
+        missing = [repr(word) for word, pattern in pairs if not pattern.search(tidy(text))]
+        remedy = "Allow a longer text, or try another seed."
+        return f"The text ended without {listing(missing)}. {remedy}" if missing else None
 
     def identity(self) -> object:
         return ["WordInclusion", *self.words]

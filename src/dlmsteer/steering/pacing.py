@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.options.presets import CUES_ALONE
+from dlmsteer.options.presets import CUES_ALONE, VARIED_TEMPERATURE
 from dlmsteer.steering.base import Control, TokenContext, View
 from dlmsteer.steering.loops import repeats
 
 # These are in the units of `styles.cues`: a strong cue such as "terrible" weighs about 7.
-_MOST_STRENGTH = 4.5  # beyond this, a larger λ only makes the push start sooner
+_MOST_STRENGTH = 3.2  # beyond this, a larger λ only makes the push start sooner
 _HEAD_START = 9.0  # the evidence wanted before anything is written
 _FULL_PUSH = 15.0  # the shortfall at which the whole strength applies
 _MEMORY = 48  # how many of the last tokens count, so that a long text stays steered throughout
@@ -24,6 +24,7 @@ class PacedBias(Control):
     strength: float
     pace: float
     backbone: Backbone
+    suited_temperature: float = VARIED_TEMPERATURE
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
         return self.boosts(view).add_(self.penalties).index_select(0, view.owners)
@@ -43,4 +44,4 @@ class PacedBias(Control):
         return self.weights[view.tokens]
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        return not repeats(self.backbone, token, context)
+        return context.is_sure or not repeats(self.backbone, token, context)

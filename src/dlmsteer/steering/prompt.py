@@ -11,6 +11,7 @@ from dlmsteer.files.disk import read_text
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
 from dlmsteer.steering.base import Prompt, Steering
+from dlmsteer.styles.builtin_tables import has_counts
 from dlmsteer.styles.style import Style, builtin_styles
 from dlmsteer.styles.wordings import wording_of
 
@@ -55,6 +56,8 @@ def prompt_steering(source: str | Mapping[str, str], label: str) -> PromptSteeri
         styles: Mapping[str, Style] = {label: Style(description=label)}
     elif isinstance(source, str) and fold(source) in BUILTINS:
         styles = builtin_styles(fold(source))
+        if not has_counts(fold(source)):  # words are all that it has, so they are the best ones
+            styles = {name: each.replace(prefix=each.preface or each.prefix) for name, each in styles.items()}
     else:
         given = _read_wordings(Path(source)) if isinstance(source, str) else source
         styles = {name: Style(description=name, instruction=text, prefix=text) for name, text in given.items()}

@@ -8,6 +8,7 @@ from importlib.resources import files
 import numpy as np
 
 from dlmsteer.defaults import BUILTINS
+from dlmsteer.files.caching import cached
 from dlmsteer.files.corpus import Example
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.styles.counting import Counts
@@ -51,7 +52,7 @@ def builtin_table(name: str, vocabulary: Vocabulary) -> ScoreTable:
     classes = tuple(data["classes"])
     kept = {word: counts for word, counts in data["words"].items() if not names_a_group(word)}
     words = WordCounts(list(kept), np.array([*kept.values()]).T.copy())
-    tokens = words.tokens(vocabulary).copy()
+    tokens = cached(["built-in counts", _read(name), vocabulary.identity], lambda: words.tokens(vocabulary)).copy()
     tokens[:, neutral_tokens(name, vocabulary)] = 0
     counts = Counts(classes, tokens, (None,) * len(classes), words)
-    return ScoreTable.from_counts(counts, vocabulary, Scoring(), {"builtin": name})
+    return ScoreTable.from_counts(counts, vocabulary, Scoring(), {"builtin": name, "unmarked": data["unmarked"]})

@@ -31,7 +31,7 @@ def cues(table: ScoreTable, label: str, clip: float) -> Cues:
     if not weights.any():
         return Cues(weights, 0.0)
     size, scale = (float(np.average(each**2, weights=frequency)) ** 0.5 for each in (weights, scores))
-    return Cues(weights / size, scale)
+    return Cues(weights.clip(max=None if table.is_marked(label) else 0) / size, scale)
 
 
 def evidence(table: ScoreTable, label: str) -> NDArray[np.float64]:

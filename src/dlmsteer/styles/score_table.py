@@ -74,6 +74,10 @@ class ScoreTable:
         """The scores, but as z-scores even if the table is set to give raw log-odds."""
         return self.scores if self.counts is None else score_tokens(self.counts, replace(self.scoring, score="z"))
 
+    def is_marked(self, label: str) -> bool:
+        """Say whether a class has words of its own. One like "non-toxic" only lacks others, and tops out on topics."""
+        return label not in self.source.get("unmarked", ())
+
     def check_vocabulary(self, vocabulary: Vocabulary) -> None:
         if vocabulary.fingerprint != self.fingerprint:
             corpus = self.source.get("corpus") or "CORPUS"
@@ -159,7 +163,7 @@ def describe(table: ScoreTable, vocabulary: Vocabulary, top: int = 15) -> dict[s
 
 def typical_words(table: ScoreTable, label: str, top: int) -> list[str]:
     """Return the whole words that most set a class apart, strongest first. Tokens are often parts of words."""
-    if table.words is None:
+    if table.words is None or not table.is_marked(label):
         return []
     scores = score_tokens(table.words.counts, table.scoring)[table.classes.index(label)]
     ranked = np.argsort(-scores, kind="stable")[: (scores > 0).sum()]

@@ -24,7 +24,7 @@ class Dream(DiffusionDecoder):
 
     @property
     def presets(self) -> FamilyPresets:
-        """It samples as its authors do."""
+        """The temperature and top-p are its authors'. The blocks, and unmasking by confidence, are LLaDA's."""
         return replace(INSTRUCT_DIFFUSION, default={**INSTRUCT_DIFFUSION.default, "temperature": 0.2, "top_p": 0.95})
 
     @property

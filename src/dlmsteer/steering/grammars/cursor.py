@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dlmsteer.errors import InputError
 from dlmsteer.kernels.tensors import upload
-from dlmsteer.steering.grammars.grammar import Grammar, allowed_by, next_bytes
+from dlmsteer.steering.grammars.grammar import VALUE_TOKENS, Grammar, allowed_by, next_bytes
 from dlmsteer.steering.grammars.nesting import BARE, KEY, LIST, OBJECT, STRING, Nesting, Open
 
 _USUAL_TOKENS = 16  # what any value may take. With no end token, a model is urged to close a string from here on
@@ -19,6 +19,7 @@ _SLOPE = 0.5  # nats toward closing a value, for each token that it is overdue
 _CERTAIN = 30.0  # nats
 _PROSE_SHARE = 0.25  # of the vocabulary. Where fewer tokens may come, the grammar does the writing
 _SENTENCE_ENDS = list(b".!?")
+_VALUE_STARTS = b'ntf"[-0123456789'  # of all but an object
 
 
 class Cursor:
@@ -101,18 +102,33 @@ class Cursor:
         return self._grammar.is_json and bool(self._tokens.has_quote[token])
 
     def overruns(self, token: int) -> bool:
-        """Say whether the token adds an item to a list or object that has used up its room, and needs no more."""
+        """Say whether the token adds an item or opens an object that there is no room for, where it need not."""
         nesting, spelling = self._nesting, self._tokens.bytes[token]
         for place, byte in enumerate(spelling if self._grammar.is_json else b""):
             before, nesting = nesting, nesting.after(byte)
-            is_first = before.last == LIST and before.kind == LIST and byte != ord("]")
-            if is_first or (byte == ord(",") and not nesting.is_quoted):
-                *outer, own = (before if is_first else nesting).values
-                closed = [*spelling[:place], ord("]" if own.kind == LIST else "}")]
+            if before.is_quoted or byte in b" ]}":
+                continue
+            if byte == ord(",") or before.last in (LIST, OBJECT):
+                *outer, own = (nesting if byte == ord(",") else before).values
                 is_late = any(map(self._overdue, [own, *(each for each in outer if each.kind == LIST)]))
-                if is_late and self._by_byte.validate_tokens(closed) == len(closed):
-                    return True
+                others = b"]}"
+            elif byte == ord("{"):
+                is_late, others = False, _VALUE_STARTS
+            else:
+                continue
+            can_avoid = any(self._by_byte.validate_tokens([*spelling[:place], each]) > place for each in others)
+            if can_avoid and (is_late or self._is_too_deep(spelling[: place + 1], nesting)):
+                return True
         return False
+
+    def _is_too_deep(self, spelling: bytes, nesting: Nesting) -> bool:
+        """Say whether these bytes lead into objects within objects that the room left could not finish."""
+        if sum(each.kind == OBJECT for each in nesting.values) < 2:
+            return False
+        matcher = self._by_byte.deep_copy()
+        matcher.consume_tokens(list(spelling))
+        fixed, values = self._grammar.remaining(matcher, nesting)
+        return self.length + fixed + VALUE_TOKENS * (values + 1) > self._room
 
     def rest_of_word(self, token: int) -> list[int]:
         """Return the tokens that the grammar would add to the word that this one begins, as in an enum."""

@@ -16,7 +16,7 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import MAX_NEW_TOKENS
 from dlmsteer.steering.grammars.nesting import Nesting
 
-_VALUE_TOKENS = 64  # the room for each string, list and open object, where no length is given
+VALUE_TOKENS = 64  # the room for each string, list and open object, where no length is given
 _LONGEST_OUTLINE = 4096  # bytes
 _OPENING_QUOTE = re.compile(rb'^[^"]*[ ,:(\[{]"')  # in prose it begins a quotation, but in JSON it would end the string
 _PREFERRED = b']},"0123456789tfn[{' + bytes(range(ord("a"), ord("z") + 1)) + bytes(range(32, 256)) + bytes(range(32))
@@ -86,7 +86,7 @@ class Grammar:
         """The length that suits it, in tokens. The source stands in for the parts that may be left out."""
         fixed, values = self.remaining(self.matchers()[1], Nesting())
         optional = len(self.tokens.tokenizer.tokenize_str(self._source)) // 4
-        return min(MAX_NEW_TOKENS, fixed + optional + _VALUE_TOKENS * (values + 2))
+        return min(MAX_NEW_TOKENS, fixed + optional + VALUE_TOKENS * (max(values, self._source.count('"string"')) + 2))
 
     def remaining(self, by_byte: LLMatcher, nesting: Nesting) -> tuple[int, int]:
         """Return about how many more tokens a text needs, and how many values of open length it has yet to begin."""
