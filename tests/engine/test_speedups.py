@@ -58,6 +58,15 @@ def test_work_grows_linearly_with_a_refresh_window(model, monkeypatch):
     assert widths[5:8] == [4, 3, 2]  # within a block, its masks and the token just written
 
 
+@pytest.mark.parametrize("length", [40, 80])
+def test_a_window_ahead_bounds_the_work_on_a_whole_canvas(model, monkeypatch, length):
+    widths, predict = [], model._backbone.predict
+    monkeypatch.setattr(model._backbone, "predict", lambda all_: widths.append(len(all_[0].computed)) or predict(all_))
+    model.generate("I", max_new_tokens=length, whole_canvas=True, refresh=8, refresh_ahead=6)
+    assert widths[0] > length  # the first pass fills the cache
+    assert max(widths[1:]) == 8 + 4 + 6  # recent tokens, the block and the masks ahead
+
+
 @pytest.mark.parametrize("kind", ["modernbert", "llada", "dream"])
 @pytest.mark.parametrize("preset", ["default", "fast", "paper"])
 def test_a_step_reads_from_the_device_once(checkpoint, monkeypatch, kind, preset):

@@ -46,13 +46,15 @@ def resolve(options: Options, model: Traits, task_defaults: Values | None = None
     config = Config(**{**values, "max_new_tokens": _length(options, values), **given})
     if options.refresh and not config.cache:
         raise InputError("refresh says how much of the cache to recompute, so it needs --cache.")
+    if options.refresh_ahead is not None and not (config.cache and config.refresh):
+        raise InputError("refresh_ahead limits what --refresh recomputes, so it needs --cache and --refresh.")
     if config.cache and not model.can_cache:
         raise InputError("This model does not support the cache. Use --no-cache.")
     return config
 
 
 def _refuse_two_way_settings(options: Options, block: int) -> None:
-    unusable = ("block_size", "lookahead", "whole_canvas", "refresh", *presets.REVISION)
+    unusable = ("block_size", "lookahead", "whole_canvas", "refresh", "refresh_ahead", *presets.REVISION)
     if block == 1:
         unusable += ("steps", "order", "threshold", "eos_last")
     unit = "one token" if block == 1 else f"a block of {block} tokens"

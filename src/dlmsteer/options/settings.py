@@ -64,6 +64,9 @@ class Config(Record):
     eos_last: Annotated[bool, _masking("Unmask last where the model wants to stop.")] = False
     cache: Annotated[bool, _masking("Within a block, recompute only that block.")] = False
     refresh: Annotated[int, _masking("Between blocks, recompute only so many tokens; 0 for all.", (0, 10**6))] = 0
+    refresh_ahead: Annotated[
+        int | None, _masking("Under --refresh, recompute only so many masks after the block.", (0, 10**6))
+    ] = None  # None: all of them
     threshold: Annotated[float, _masking("Also commit every token that is at least this likely.", _SHARE)] = 0.0
     revisions: Annotated[int, _masking("Rounds of masking again and rewriting.", (0, 1000))] = 0
 

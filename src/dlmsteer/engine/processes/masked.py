@@ -77,6 +77,8 @@ class MaskedRow(Row):
         block = {self._columns[position] for position in self._block}
         if first:
             wanted = changed.union(everything[max(0, min(block) - config.refresh) :])
+            if config.refresh_ahead is not None:
+                wanted = {column for column in wanted if column <= max(block) + config.refresh_ahead}
         else:
             wanted = block & changed if config.refresh else block
         return sorted(wanted | {max(0, column - self.backbone.shift) for column in wanted})
