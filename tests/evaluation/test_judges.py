@@ -99,7 +99,7 @@ def test_a_reply_that_version_1_cached_is_not_asked_again(llm):
     llm.reply = lambda system, texts: '[{"label": "impolite"}]'
     politeness_judge().alone(["Hi"])
     [(system, _)] = llm.requests
-    address = os.environ["OPENAI_BASE_URL"].rstrip("/") + "/"
+    address = os.environ["OPENAI_BASE_URL"]
     request = json.dumps([address, politeness_judge().name.removeprefix("llm:"), system, '["Go"]'])
     path = cache_folder() / "verdicts" / f"{hashlib.sha256(request.encode()).hexdigest()}.json"
     path.write_text(json.dumps({"version": 1, "reply": '<think>Hm.</think>[{"label": "polite"}]'}))

@@ -30,7 +30,7 @@ class Style(Record):
     prefix: str | None = None  # for a model that only continues text: it describes or sets the tone of what follows
     taught_as: str = Field(
         default="", exclude=True
-    )  # the diffusion rewriter's name for a built-in style. It is never stored
+    )  # the rewriter's name for a built-in style. Never stored
     preface: str | None = None  # takes the prefix's place beside a table: texts in the style, which lead up to another
 
     @property
