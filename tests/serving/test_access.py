@@ -1,5 +1,6 @@
 """Who is answered, on which routes, and up to which limits."""
 
+import csv
 import json
 import socket
 import tempfile
@@ -7,6 +8,7 @@ import tempfile
 import httpx
 import pytest
 
+import dlmsteer
 from tests import servers
 
 UPLOAD, CSV = "/playground/upload?name=moods.csv", b"text,label\nso sad,toxic\nso happy,fine\n"
@@ -108,6 +110,29 @@ def test_only_a_table_may_be_large(client):
     assert client.post(UPLOAD, content=b"a" * 5_000_001).status_code == 413
     assert client.post(UPLOAD, content=CSV + b" " * 300_000).status_code == 200
     assert client.post("/playground/rewrite", json={"text": "a" * 300_000}).status_code == 413
+
+
+def test_an_upload_that_is_counted_for_another_tokenizer_leaves_no_cache(client, checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    stored = []
+    for word in ("happy", "lovely"):  # the first round may store what is derived from the model
+        own = dlmsteer.fit({"low": ["so sad"], "high": [f"so {word}"]}, checkpoint("foreign-classifier"), min_docs=1)
+        own.save(tmp_path / f"{word}.safetensors")
+        content = (tmp_path / f"{word}.safetensors").read_bytes()
+        offer = last_line(client.post("/playground/upload?name=own.safetensors", content=content))["answer"]
+        body = {"text": "It was so sad.", "target": {"upload": offer["attribute"]["upload"], "label": "high"}}
+        assert last_line(client.post("/playground/rewrite", json=body))["answer"]["parts"]
+        stored.append(sorted(tmp_path.glob("cache/**/*")))
+    assert stored[0] == stored[1]
+
+
+def test_a_reviewed_csv_keeps_its_separator_and_phone_numbers_and_runs_no_formula(client):
+    content = b"Nom;Portable;Note\nInes;+33 6 12 34 56 78;=SUM(A1)\n"
+    upload = last_line(client.post(UPLOAD, content=content))["answer"]["upload"]
+    rows = [{"output": "Merci", "review": "edited", "needs_review": False, "review_reason": None}]
+    reply = client.post("/playground/download", json={"upload": upload, "suffix": ".csv", "rows": rows})
+    _, row = csv.reader(reply.text.splitlines(), delimiter=";")
+    assert row[:4] == ["Ines", "+33 6 12 34 56 78", "'=SUM(A1)", "Merci"]
 
 
 def test_an_upload_leaves_no_file_and_the_oldest_is_forgotten(client, monkeypatch, tmp_path):

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from urllib.parse import urlsplit
 
 import pytest
 import xlsxwriter
@@ -65,10 +66,71 @@ def test_it_opens_on_an_example_and_a_text_of_ones_own_stays(page):
     box(page, "Attribute").select_option("mood")
     expect(box(page, "Toward")).to_have_value("positive")
     expect(box(page, "Your text")).to_have_value(tiny.BAD[0])
-    expect(box(page, "Result")).to_be_hidden()
+    expect(page.locator("#text-origin")).to_have_text(
+        "Target: non-toxic (toxicity). The input or a setting has changed."
+    )
     box(page, "Toward").select_option("negative")
     page.get_by_role("tab", name="Cues").click()
     expect(page.locator("#cues")).to_contain_text("awful")
+
+
+def test_a_style_replaces_the_suggested_class_and_joins_a_chosen_one(page):
+    aim = page.locator("#text-tab .aim")
+    expect(aim).to_have_text("Target: positive (mood)")
+    box(page, "Style in words").fill("curt")
+    expect(aim).to_have_text("Target: “curt”")
+    with page.expect_request("**/rewrite") as sent:
+        rewrite(page, "The lift is broken.")
+    assert sent.value.post_data_json["target"] == {"style": "curt", "preset": "default"}
+    box(page, "Style in words").fill("")
+    box(page, "Toward").select_option("negative")
+    box(page, "Style in words").fill("curt")
+    expect(aim).to_have_text("Target: negative (mood) and “curt”")
+
+
+def test_no_tab_scrolls_sideways_on_a_small_phone(open_page, address):
+    page = open_page(address, (320, 568))
+    rewrite(page, tiny.BAD[0])
+    expect(box(page, "Result")).to_be_visible()
+    for tab in page.get_by_role("tab").all():
+        tab.click()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 320
+
+
+def test_a_workbook_opens_on_its_active_sheet_and_another_can_be_picked(page, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "year.xlsx") as book:
+        book.add_worksheet("Overview").write_column(0, 0, ["Category", "All is well."])
+        march = book.add_worksheet("March")
+        march.write_column(0, 0, ["Remark", "Too slow.", "Too loud.", "Too cold."])
+        march.activate()
+    page.get_by_role("tab", name="Table").click()
+    page.get_by_label("A table of texts to rewrite").set_input_files(tmp_path / "year.xlsx")
+    sheet = box(page.locator("#table-tab"), "Sheet")
+    expect(sheet).to_have_value("March")
+    expect(page.locator("#table-name")).to_have_text("year.xlsx, 3 rows")
+    page.reload()
+    sheet.select_option("Overview")
+    expect(page.locator("#table-name")).to_have_text("year.xlsx, 1 row")
+    expect(box(page, "Column to rewrite")).to_have_value("Category")
+
+
+def test_too_few_rows_get_the_warning_that_fit_gives(page, write):
+    upload(page, write("few.csv", csv(["text", "label"], MOODS[:6])))
+    expect(page.get_by_role("alert")).to_contain_text("The class 'merry' has too few cues")
+
+
+def test_a_review_stays_when_its_attribute_is_sent_again_after_a_restart(open_page, service_for, mood, tmp_path):
+    mood.save(tmp_path / "mood.safetensors")
+    with servers.running(service_for("modernbert")) as address:
+        page = open_page(address)
+        upload(page, tmp_path / "mood.safetensors")
+        rewrite(page, tiny.BAD[0])
+        box(page, "Result").fill("My own words.")
+    with servers.running(service_for("modernbert"), port=urlsplit(address).port):
+        upload(page, tmp_path / "mood.safetensors")
+        expect(page.get_by_role("alert")).to_contain_text("Loaded mood.safetensors")
+        expect(box(page, "Result")).to_have_value("My own words.")
+        expect(page.locator("#text-origin")).to_have_text("Target: good (mood.safetensors).")
 
 
 def test_cues_are_whole_words_that_the_tokenizer_would_split(model):
@@ -93,6 +155,7 @@ def test_writing_shows_text_as_text_and_steers_one_side(page, model, monkeypatch
     monkeypatch.setattr(model, "stream", lambda *a, **k: calls.append((k["preset"], k["style"])) or stream(*a, **k))
     box(page, "Preset").select_option("fast")
     box(page, "Style in words").fill("cheery")
+    box(page, "Attribute").select_option("mood")
     write_from(page, MARKUP)
     for side in ("#steered", "#unsteered"):
         expect(page.locator(side)).to_contain_text(MARKUP)
@@ -100,8 +163,6 @@ def test_writing_shows_text_as_text_and_steers_one_side(page, model, monkeypatch
         assert page.locator(f"{side} img, {side} b").count() == 0
     assert (page.title(), calls) == ("dlmsteer", [("fast", "cheery"), ("fast", None)])
     assert page.locator("#steered mark").count() > page.locator("#unsteered mark").count()
-    box(page, "Prompt").fill("Another")
-    expect(page.locator("#steered")).to_be_hidden()
 
 
 def test_loading_shows_and_holds_up_nobody_else(page, open_page, address, model, monkeypatch):

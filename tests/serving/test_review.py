@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import random
 import re
 import threading
 
@@ -52,7 +53,7 @@ def service(model, drafter):
     return Service(model, Catalogue({}), helpers={"drafter": drafter.name, "reader": drafter.name})
 
 
-@pytest.fixture(params=[(1200, 800), (390, 720)], ids=["desk", "phone"])
+@pytest.fixture(params=[(1200, 800), (320, 640)], ids=["desk", "phone"])
 def page(request, open_page, service, drafter):
     with servers.running(service) as address:
         page = open_page(address, request.param)
@@ -62,6 +63,9 @@ def page(request, open_page, service, drafter):
         assert page.evaluate("document.documentElement.scrollWidth") <= request.param[0]
 
 
+at_a_desk = pytest.mark.parametrize("page", [(1200, 800)], ids=["desk"], indirect=True)
+
+
 def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
 
@@ -69,6 +73,24 @@ def button(within, name):
 def rewrite(page, text):
     page.get_by_label("Your text").fill(text)
     button(page, "Rewrite it").click()
+
+
+def rewrite_table(page, texts):
+    page.get_by_role("tab", name="Table").click()
+    content = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+    file = {"name": "notes.jsonl", "mimeType": "text/plain", "buffer": content}
+    page.get_by_label("A table of texts to rewrite").set_input_files(file)
+    button(page, f"Rewrite {len(texts)} rows").click()
+
+
+def downloaded(page):
+    with page.expect_download() as download:
+        button(page, "Download as reviewed").click()
+    return [json.loads(line) for line in download.value.path().read_text().splitlines()]
+
+
+def until_idle(page):
+    expect(page.get_by_role("progressbar")).to_be_hidden()
 
 
 def test_each_change_is_accepted_refused_edited_or_drawn_again(page, drafter):
@@ -111,7 +133,7 @@ def test_each_change_is_accepted_refused_edited_or_drawn_again(page, drafter):
     assert page.evaluate("navigator.clipboard.readText()") == result.input_value()
 
 
-def test_the_whole_result_is_edited_and_a_new_text_hides_it(page):
+def test_the_whole_result_is_edited_and_stays_until_a_question_is_answered(page):
     rewrite(page, LETTER)
     result, logo = page.get_by_label("Result"), page.locator("#parts .card").nth(-2)
     expect(result).to_have_value(re.compile(NEW_LOGO))
@@ -121,11 +143,143 @@ def test_the_whole_result_is_edited_and_a_new_text_hides_it(page):
     button(logo, "Refuse").click()
     expect(result).to_have_value(mine.replace(NEW_LOGO, LOGO))
     page.get_by_label("Your text").fill(PLAN)
-    expect(result).to_be_hidden()
+    button(page, "Rewrite it").click()  # the question is dismissed
+    until_idle(page)
+    expect(result).to_have_value(mine.replace(NEW_LOGO, LOGO))
+    page.once("dialog", lambda dialog: dialog.accept())
     button(page, "Rewrite it").click()
     expect(result).to_have_value(NEW_PLAN)
     button(page, "Rewrite it again").click()
     expect(result).to_have_value(OTHER_PLAN)
+    button(page, "Undo").click(click_count=2)
+    expect(result).to_have_value(mine.replace(NEW_LOGO, LOGO))
+
+
+@at_a_desk
+def test_neither_a_draw_nor_copy_disturbs_typing(page, drafter):
+    rewrite(page, PLAN)
+    result = page.get_by_label("Result")
+    expect(result).to_have_value(NEW_PLAN)
+    drafter.held = PLAN
+    button(page, "Draw again").click()
+    button(page, "Edit").click()
+    page.get_by_label("Your wording").fill("Let us")
+    drafter.go.set()
+    until_idle(page)
+    page.keyboard.type(" talk.")
+    expect(page.get_by_label("Your wording")).to_have_value("Let us talk.")
+    button(page, "Done").click()
+    button(page, "Accept").click()
+    for _ in range(2):
+        button(page, "Copy").click()
+        expect(page.get_by_role("alert")).to_have_text("Copied.")
+        page.keyboard.press("x")
+        expect(result).to_have_value("Let us talk.")
+        button(page, "Close").click()
+        page.evaluate("delete Navigator.prototype.clipboard")  # as on a page that is served over plain HTTP
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Use the draft").click()
+    expect(result).to_have_value(OTHER_PLAN)
+    with page.expect_event("dialog") as asked:
+        page.close(run_before_unload=True)
+    asked.value.dismiss()
+
+
+class Visitor:
+    """Acts at random on one tab, and knows each word that it has typed and not agreed to lose."""
+
+    def __init__(self, page, tab, seed):
+        self.page = page
+        self.tab = page.locator(tab)
+        self.random = random.Random(seed)
+        self.words = set()
+        self.has_agreed = False
+        page.on("dialog", self.answer)
+
+    def answer(self, dialog):
+        self.has_agreed = dialog.type == "confirm" and self.random.random() < 0.5
+        dialog.accept() if self.has_agreed or dialog.type == "beforeunload" else dialog.dismiss()
+
+    def press(self, *names):
+        buttons = self.tab.get_by_role("button", name=re.compile(f"^({'|'.join(names)})$")).all()
+        if buttons:
+            self.random.choice(buttons).click()
+
+    def type_word(self):
+        boxes = self.tab.get_by_label(re.compile("^(Your wording|Result)$")).all()
+        box = self.random.choice(boxes)
+        word = f"zq{self.random.randrange(10**6):06}"
+        box.press(self.random.choice(["Control+Home", "Control+End"]))
+        self.page.keyboard.insert_text(f" {word} ")
+        self.words.add(word)
+
+    def edit(self):
+        self.press("Edit")
+        self.type_word()
+        if self.random.random() < 0.7:
+            self.press("Done")
+
+    def change_settings(self):
+        self.page.get_by_label("Style in words").fill(self.random.choice(["kind", "gentle"]))
+
+    def act(self):
+        actions = [
+            *[self.edit] * 3,
+            lambda: self.press("Accept"),
+            lambda: self.press("Refuse", "Keep the original", "Use the draft"),
+            lambda: self.press("Draw again"),
+            lambda: self.press("Rewrite .*"),
+            self.change_settings,
+            self.page.reload,
+        ]
+        self.has_agreed = False
+        self.random.choice(actions)()
+        expect(self.tab).to_be_visible()
+        until_idle(self.page)
+
+    def shown(self):
+        """Return the typed words on the cards, which must be those of the result."""
+        read = "(nodes) => nodes.map((each) => each.value ?? each.textContent).join()"
+        places = (".card p:not([hidden]), .card textarea, .between", "#result")
+        cards, result = (set(re.findall(r"zq\d+", self.tab.locator(each).evaluate_all(read))) for each in places)
+        assert cards == result or not self.tab.locator("#result").count()
+        return cards
+
+
+@at_a_desk
+@pytest.mark.parametrize(("tab", "seed"), [("#text-tab", 0), ("#text-tab", 1), ("#table-tab", 2)])
+def test_no_typed_word_is_lost_without_a_question_and_undo_brings_it_back(page, tab, seed):
+    if tab == "#text-tab":
+        rewrite(page, f"{PLAN}\n\n{HOPELESS}\n\n{LOGO}")
+    else:
+        rewrite_table(page, [f"{PLAN}\n\n{LOGO}", HOPELESS])
+    until_idle(page)
+    visitor = Visitor(page, tab, seed)
+    for _ in range(30):
+        visitor.act()
+        if visitor.has_agreed:
+            button(page, "Undo").click()
+            assert visitor.shown() == visitor.words
+            button(page, "Redo").click()
+            visitor.words &= visitor.shown()
+        assert visitor.shown() == visitor.words
+    if tab == "#table-tab":
+        assert set(re.findall(r"zq\d+", str(downloaded(page)))) == visitor.words
+
+
+def test_a_flagged_row_that_arrives_moves_nothing_and_half_a_review_is_mixed(page, drafter):
+    drafter.held = HOPELESS
+    rewrite_table(page, [HOPELESS, f"{PLAN}\n\n{LOGO}"])
+    accept = button(page, "Accept").first
+    accept.click()
+    place = accept.bounding_box()
+    drafter.go.set()
+    expect(page.locator("#rows h3")).to_have_text(["Row 2", "Row 1"])
+    until_idle(page)
+    assert accept.bounding_box() == place
+    button(page, "Keep the original").click()
+    page.get_by_label("Style in words").fill("gentle")
+    assert [row["review"] for row in downloaded(page)] == ["refused", "mixed"]
 
 
 def test_work_shows_runs_once_and_ends_on_stop_or_a_reload(page, drafter, service):
@@ -162,6 +316,7 @@ def test_a_table_is_stopped_goes_on_shows_flagged_rows_first_and_is_downloaded(p
     drafter.go.set()
     button(page, "Go on with 1 row").click()
     expect(page.locator("#table-summary")).to_have_text("6 of 6 rows done, 3 flagged for review")
+    button(page, "Put flagged rows first").click()
     expect(page.locator("#rows h3")).to_have_text([f"Row {number}" for number in (3, 5, 6, 1, 2, 4)])
     rows = page.locator("#rows article")
     expect(rows.first).to_contain_text("No rewrite passed the checks")
@@ -197,12 +352,24 @@ def test_a_documents_parts_join_to_give_it_back_and_one_is_drawn_alone(service):
             reply = httpx.post(f"{address}/playground/rewrite", json=body | {"target": {"style": "kind"}}, timeout=60)
             return json.loads(reply.text.splitlines()[-1])["answer"]
 
-        parts = (review := review_of(text=source))["parts"]
+        parts = review_of(text=source)["parts"]
         first = next(each for each in parts if each["changes"])
-        drawn = review_of(text=first["source"], format=review["format"], again=True)["parts"]
+        drawn = review_of(text=first["source"], again=True)["parts"]
     expected = source.replace(f"> {PLAN}", f"> {NEW_PLAN}").replace(LOGO, NEW_LOGO)
     assert ["".join(each[side] for each in parts) for side in ("source", "text")] == [source, expected]
     assert [each["text"] for each in drawn] == [OTHER_PLAN]
+
+
+def test_a_rewrite_adds_no_space_inside_tags(model):
+    scripted = Scripted()
+    scripted.drafts = ["{A} Your plan is not ready. {B}"]
+    with servers.serving(scripted) as endpoint:
+        helpers = dict.fromkeys(["drafter", "reader"], f"scripted@{endpoint}")
+        with servers.running(Service(model, Catalogue({}), helpers=helpers)) as address:
+            body = {"text": f"<em>{PLAN}</em>", "target": {"style": "kind"}}
+            reply = httpx.post(f"{address}/playground/rewrite", json=body, timeout=60)
+    parts = json.loads(reply.text.splitlines()[-1])["answer"]["parts"]
+    assert "".join(each["text"] for each in parts) == f"<em>{NEW_PLAN}</em>"
 
 
 @pytest.mark.parametrize("after", ["It is\n  good, I say.", "It is\n  truly bad, I say.", "It is\n  I say."])

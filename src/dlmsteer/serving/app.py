@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import logging
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
 from dataclasses import asdict
 from typing import Any
 
@@ -15,35 +13,27 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
-from dlmsteer.documents.words import literal
 from dlmsteer.errors import InputError
 from dlmsteer.options.records import listed
 from dlmsteer.serving.completions import Reply, seed_of, steering_of
 from dlmsteer.serving.gate import Gate, error_body
 from dlmsteer.serving.health import Health
-from dlmsteer.serving.playground.routes import page_routes
+from dlmsteer.serving.playground.actions import page_routes
 from dlmsteer.serving.schemas import Chat, Check, Completion, Rewrite
 from dlmsteer.serving.service import BusyError, ClosingError, Service
-
-_log = logging.getLogger(__name__)
 
 
 def create_app(
     service: Service, *, api_key: str | None = None, local_only: bool = True, playground: bool = True
 ) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        yield
-        service.close()
-
     def refuse(_request: Request, error: Exception) -> Response:
         status, body = _explain(error, service)
         return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
-    app = FastAPI(title="dlmsteer", lifespan=lifespan, docs_url=None, redoc_url=None)
+    app = FastAPI(title="dlmsteer", docs_url=None, redoc_url=None)
     watch = Health(service)
     app.add_middleware(Gate, api_key=api_key, local_only=local_only and not api_key)
-    for kind in (InputError, BusyError, RequestValidationError, HTTPException, Exception):
+    for kind in (InputError, BusyError, ClosingError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
     @app.get("/health")
@@ -67,11 +57,9 @@ def create_app(
 
     @app.get("/v1/attributes")
     async def attributes() -> dict[str, Any]:
-        catalogue = service.catalogue
-        return {
-            "object": "list",
-            "data": [{"id": name, "classes": catalogue.classes(name)} for name in catalogue.attributes],
-        }
+        offered = service.catalogue.attributes.items()
+        data = [{"id": name, "classes": service.catalogue.classes(each)} for name, each in offered]
+        return {"object": "list", "data": data}
 
     @app.post("/v1/completions", dependencies=[Depends(_no_fields_in_url)])
     async def completions(body: Completion, request: Request) -> Response:
@@ -86,16 +74,8 @@ def create_app(
         return await _while_connected(_rewritten(body, service), request)
 
     @app.post("/v1/check", dependencies=[Depends(_no_fields_in_url)])
-    async def check(body: Check) -> dict[str, Any]:
-        steering, name = steering_of(body, service)
-        keywords = {"sources": body.source, "threshold": body.threshold, "style": body.style, "format": body.format}
-        found = await service.check(
-            listed(body.text), steer=steering, keep=[literal(body.keep)] if body.keep else [], **keywords
-        )
-        rows = [
-            asdict(each) | {"needs_review": each.needs_review, "review_reason": each.review_reason} for each in found
-        ]
-        return {"object": "list", "model": name, "data": rows}
+    async def check(body: Check, request: Request) -> Response:
+        return await _while_connected(_checked(body, service), request)
 
     if playground:
         app.include_router(page_routes(service))
@@ -119,12 +99,18 @@ def _model_card(name: str, service: Service) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "dlmsteer", "root": service.name}
 
 
+async def _checked(body: Check, service: Service) -> dict[str, Any]:
+    steering, name = steering_of(body, service)
+    keywords = body.keywords | {"sources": body.source, "threshold": body.threshold}
+    found = await service.check(listed(body.text), steer=steering, **keywords)
+    rows = [asdict(each) | {"needs_review": each.needs_review, "review_reason": each.review_reason} for each in found]
+    return {"object": "list", "model": name, "data": rows}
+
+
 async def _rewritten(body: Rewrite, service: Service) -> dict[str, Any]:
     steering, name = steering_of(body, service)
-    texts, keep = [body.text] if isinstance(body.text, str) else body.text, [literal(body.keep)] if body.keep else []
-    results = await service.rewrite(
-        texts, steer=steering, style=body.style, format=body.format, seed=seed_of(body), keep=keep
-    )
+    order = await service.rewrite(listed(body.text), steer=steering, seed=seed_of(body), **body.keywords)
+    results = await order.results()
     outcomes = [
         {"text": each.text, "changed": each.text not in (None, each.input)}
         | {name: getattr(each, name) for name in ("rewrite_status", "needs_review", "review_reason")}
@@ -139,6 +125,7 @@ async def _rewritten(body: Rewrite, service: Service) -> dict[str, Any]:
 
 
 async def _answer(reply: Reply, request: Request) -> Response:
+    await reply.start()
     if not reply.body.stream:
         return await _while_connected(reply.whole(), request)
 
@@ -149,10 +136,10 @@ async def _answer(reply: Reply, request: Request) -> Response:
         except Exception as error:  # the status is sent already
             yield f"data: {json.dumps(_explain(error, reply.service)[1])}\n\n"
         finally:
-            reply.order.cancel()
+            reply.order.close()
         yield "data: [DONE]\n\n"
 
-    return StreamingResponse(events(), media_type="text/event-stream", background=BackgroundTask(reply.order.cancel))
+    return StreamingResponse(events(), media_type="text/event-stream", background=BackgroundTask(reply.order.close))
 
 
 async def _while_connected(work: Awaitable[dict[str, Any]], request: Request) -> Response:
@@ -178,10 +165,5 @@ def _explain(error: Exception, service: Service) -> tuple[int, dict[str, Any]]:
             else problem["msg"].removeprefix("Value error, ")
         )
         return 400, error_body(400, f"{param or 'The body must be a JSON object'}: {cause}.", param)
-    if isinstance(error, HTTPException):
-        return error.status_code, error_body(error.status_code, error.detail)
-    if isinstance(error, InputError | BusyError):
-        status = {BusyError: 429, ClosingError: 503}.get(type(error), 400)
-        return status, error_body(status, str(error).replace(service.model.name, service.name))
-    _log.error("A request failed.", exc_info=error)
-    return 500, error_body(500, "The server failed. Its log says why.")
+    status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else service.explain(error)
+    return status, error_body(status, message)

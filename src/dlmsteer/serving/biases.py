@@ -20,9 +20,8 @@ class LogitBias(Steering):
         if not all(0 <= token < len(vector) for token in self.biases):
             raise InputError(f"logit_bias takes this model's token ids, from 0 to {len(vector) - 1}.")
         vector[list(self.biases)] = torch.tensor(list(self.biases.values()))
-        return _ExactBias(
-            vector.to(backbone.device), {token for token, bias in self.biases.items() if bias >= _INSISTENT}
-        )
+        insisted = {token for token, bias in self.biases.items() if bias >= _INSISTENT}
+        return _ExactBias(vector.to(backbone.device), insisted)
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dlmsteer import Attribute, InputError, Model, Steering, load_attribute
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.names import choose, fold
-from dlmsteer.options.specs import Spec, parse_spec
+from dlmsteer.options.specs import parse_spec
 
 
 class Catalogue:
@@ -26,19 +26,17 @@ class Catalogue:
             check_fits(attribute, model)
         return cls(attributes, allow_toxic=allow_toxic)
 
-    def classes(self, name: str) -> list[str]:
-        offered = self.attributes[choose(name, self.attributes, "attribute")].classes
-        return [label for label in offered if self.allow_toxic or fold(label) != "toxic"]
+    def __getitem__(self, name: str) -> Attribute:
+        return self.attributes[choose(name, self.attributes, "attribute")]
 
-    def steering(self, specs: Sequence[str]) -> tuple[Steering, ...]:
-        return tuple(self._permitted(parse_spec(text, paths=False)) for text in dict.fromkeys(specs))
+    def classes(self, attribute: Attribute) -> list[str]:
+        return [label for label in attribute.classes if self.allow_toxic or fold(label) != "toxic"]
 
-    def toward(self, name: str, label: str) -> Steering:
-        return self._permitted(Spec(name, label, None, False))
+    def steering(self, texts: Sequence[str]) -> tuple[Steering, ...]:
+        specs = [parse_spec(text, paths=False) for text in dict.fromkeys(texts)]
+        return tuple(self.permitted(self[spec.name], spec.applied(self[spec.name][spec.label])) for spec in specs)
 
-    def _permitted(self, spec: Spec) -> Steering:
-        attribute = self.attributes[choose(spec.name, self.attributes, "attribute")]
-        steering = spec.applied(attribute[spec.label])
+    def permitted(self, attribute: Attribute, steering: Steering) -> Steering:
         # To steer away from the other classes is to steer toward the toxic one.
         toward_toxic = "toxic" in map(fold, attribute.classes) and (fold(steering.label) == "toxic") != steering.away
         if toward_toxic and not self.allow_toxic:

@@ -5,12 +5,12 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from dlmsteer import InputError, Steering
 from dlmsteer.options.settings import Config
 from dlmsteer.serving.biases import LogitBias, Penalties
-from dlmsteer.serving.log_probs import for_chat, for_completion
 from dlmsteer.serving.orders import raise_failure
 from dlmsteer.serving.schemas import MAX_OUTPUTS, MAX_STEERING, Chat, Completion, Steered, StreamOptions
 from dlmsteer.serving.service import Service
@@ -28,10 +28,14 @@ class Delta(NamedTuple):
 
 
 class Reply:
-    """Checks and starts a request as it is made. Then take its `whole` answer, or its `chunks`."""
+    """The answer to one request. `start` it, and then take it `whole`, or in `chunks`."""
 
     def __init__(self, service: Service, body: Completion | Chat) -> None:
         self.service, self.body, self._chat, self._samples = service, body, isinstance(body, Chat), body.n or 1
+
+    async def start(self) -> None:
+        service = self.service
+        body = self.body
         prompts, length = self._read()
         if len(prompts) * self._samples > MAX_OUTPUTS:
             raise InputError(f"One request may ask for at most {MAX_OUTPUTS} outputs.")
@@ -53,7 +57,7 @@ class Reply:
             raise InputError("echo goes with no logprobs, since this server does not score a prompt.")
         self._prompt_lengths = [len(prompt) if isinstance(prompt, str) else 0 for prompt in prompts]
         self._openings = [prompt if echoes else "" for prompt in prompts]
-        self.order = service.generate(
+        self.order = await service.generate(
             [(prompt, steering) for prompt in prompts],
             self._samples,
             chat=self._chat,
@@ -83,7 +87,7 @@ class Reply:
         head = self._head | {"object": "chat.completion.chunk" if self._chat else "text_completion"}
         options = self.body.stream_options or StreamOptions()
         begun: set[int] = set()
-        async for delta in self._chunked():
+        async for delta in self._deltas():
             chunk = head | {"choices": [self._choice(delta, "delta", is_first=delta.choice not in begun)]}
             if options.include_usage:
                 chunk["usage"] = None
@@ -111,6 +115,9 @@ class Reply:
         return [messages], min(filter(None, [body.max_completion_tokens, body.max_tokens]), default=None)
 
     async def _deltas(self) -> AsyncGenerator[Delta]:
+        if self._chat and self.body.top is not None:  # OpenAI's client counts a first chunk's log-probabilities twice
+            for choice in range(len(self._sent)):
+                yield Delta(choice, "", None)
         async with aclosing(self.order.follow()) as events:
             async for prompt, event in events:
                 raise_failure(event)
@@ -127,15 +134,6 @@ class Reply:
                 if (tokens := event.logprobs[len(earlier) :]) or new or reason:
                     yield Delta(choice, new, reason, tokens, sum(len(each.token) for each in earlier))
 
-    async def _chunked(self) -> AsyncIterator[Delta]:
-        """OpenAI's client counts the log-probabilities of a chat's first chunk twice, so that chunk has none."""
-        if self._chat and self.body.top is not None:
-            for choice in range(len(self._sent)):
-                yield Delta(choice, "", None)
-        async with aclosing(self._deltas()) as deltas:
-            async for delta in deltas:
-                yield delta
-
     def _choice(self, delta: Delta, key: str, *, is_first: bool) -> dict[str, Any]:
         role = {"role": "assistant", "refusal": None} if is_first else {}  # clients join all that a stream sends
         content = {key: role | {"content": delta.text}} if self._chat else {"text": delta.text}
@@ -150,11 +148,33 @@ class Reply:
         if self.body.top is None:
             return None
         offset = self._prompt_lengths[delta.choice // self._samples] + delta.offset
-        return for_chat(delta.tokens) if self._chat else for_completion(delta.tokens, offset)
+        return _chat_log_probs(delta.tokens) if self._chat else _completion_log_probs(delta.tokens, offset)
 
     def _usage(self) -> dict[str, int]:
         read = sum(event.prompt_tokens for event in self.order.first_events if event.sample == 0)
         return {"prompt_tokens": read, "completion_tokens": self._written, "total_tokens": read + self._written}
+
+
+def _chat_log_probs(tokens: Sequence[Any]) -> dict[str, Any]:
+    content = [
+        _entry(each.token, each.logprob) | {"top_logprobs": [_entry(*other) for other in each.top]} for each in tokens
+    ]
+    return {"content": content, "refusal": None}
+
+
+def _completion_log_probs(tokens: Sequence[Any], offset: int) -> dict[str, Any]:
+    """`offset` is where the first token starts, in characters from the start of the prompt."""
+    return {
+        "tokens": [each.token for each in tokens],
+        "token_logprobs": [each.logprob for each in tokens],
+        "top_logprobs": [dict(reversed(each.top)) | {each.token: each.logprob} for each in tokens],
+        "text_offset": list(accumulate((len(each.token) for each in tokens), initial=offset))[:-1],
+    }
+
+
+def _entry(token: str, logprob: float) -> dict[str, Any]:
+    """A token that is part of a character has no bytes of its own to give."""
+    return {"token": token, "logprob": logprob, "bytes": None if "\ufffd" in token else list(token.encode())}
 
 
 def steering_of(body: Steered, service: Service) -> tuple[tuple[Steering, ...], str]:

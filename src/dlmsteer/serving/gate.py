@@ -28,11 +28,10 @@ def is_loopback(host: str) -> bool:
 
 def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
     """Return OpenAI's error shape."""
-    kinds = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
     text = message.encode(errors="backslashreplace").decode()
-    return {
-        "error": {"message": text, "type": kinds.get(status, "invalid_request_error"), "param": param, "code": None}
-    }
+    return {"error": {"message": text, "type": kind, "param": param, "code": None}}
 
 
 @dataclass

@@ -1,77 +1,97 @@
-"""One client's work, between the threads that read the model's streams and the event loop."""
+"""One client's work, between the threads that call the model and the event loop, and what /metrics reports of it."""
 
 import asyncio
+import math
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from dlmsteer import Event, InputError, Result
-from dlmsteer.serving.metrics import Metrics
+from dlmsteer.api.stream import Stream
+from dlmsteer.cancelling import cancellation
+
+T = TypeVar("T")
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
-class Deferred:
-    """A stream that its reader opens. Opening may load models, and the event loop must not wait for that."""
+class Metrics:
+    def __init__(self, waiting: Callable[[], int]) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.last_progress = -math.inf  # when the model last wrote something, if nothing has failed since
 
-    def __init__(self, open_stream: Callable[[], Any]) -> None:
-        self._open, self._is_closed = open_stream, False
-        self._stream: Any = None
+        def seconds(name: str, meaning: str) -> Histogram:
+            return Histogram(name, meaning, ["task"], buckets=_SECONDS, registry=registry)
 
-    @property
-    def is_open(self) -> bool:
-        return self._stream is not None
+        Gauge("dlmsteer_outputs_waiting", "Outputs queued or being written.", registry=registry).set_function(waiting)
+        self.first_text_seconds = seconds("dlmsteer_first_text_seconds", "From a request to its first text.")
+        self.request_seconds = seconds("dlmsteer_request_seconds", "From a request to its last output.")
+        self._outputs = Counter("dlmsteer_outputs", "Finished outputs.", ["task", "outcome"], registry=registry)
+        self._read = Counter("dlmsteer_prompt_tokens", "Tokens in the prompts of completions.", registry=registry)
+        self._written = Counter("dlmsteer_completion_tokens", "Tokens in completions.", registry=registry)
 
-    def __iter__(self) -> Iterator[Event]:
-        self._stream = self._open()
-        if self._is_closed:
-            self._stream.close()
-        return self._stream
+    def count(self, task: str, event: Event) -> None:
+        if event.commits:
+            self.last_progress = time.monotonic()
+        if event.result:
+            self._outputs.labels(task, event.result.rewrite_status or event.result.finish_reason).inc()
+            self._read.inc(event.prompt_tokens if event.sample == 0 else 0)
+            self._written.inc(event.completion_tokens)
 
-    def close(self) -> None:
-        self._is_closed = True
-        if self.is_open:
-            self._stream.close()
+    def count_failure(self, task: str) -> None:
+        self._outputs.labels(task, "error").inc()
+        self.last_progress = -math.inf
 
 
 class Order:
-    """A thread reads each stream, and hands its events to the event loop."""
+    """Its threads are daemons, so that one which waits for an endpoint cannot keep the process alive."""
 
-    def __init__(
-        self, task: str, streams: Sequence[Any], outputs: int, metrics: Metrics, first_events: Sequence[Event] = ()
-    ) -> None:
-        self.waiting, self.first_events = outputs, first_events
-        self._task, self._streams, self._metrics = task, streams, metrics
-        self._loop, self._began = asyncio.get_running_loop(), time.monotonic()
-        self._news: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue()
-        self._threads = [
-            threading.Thread(target=copy_context().run, args=[self._read, number]) for number in range(len(streams))
-        ]
+    def __init__(self, task: str, outputs: int, metrics: Metrics) -> None:
+        self.waiting = outputs
+        self.first_events: list[Event] = []
+        self.threads: list[threading.Thread] = []
+        self._task = task
+        self._metrics = metrics
+        self._streams: list[Stream] = []
+        self._cancelled = threading.Event()
+        self._began = time.monotonic()
+        self._news: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
 
     @property
     def is_running(self) -> bool:
-        return bool(self.waiting) or any(thread.is_alive() for thread in self._threads)
+        return bool(self.waiting) or any(thread.is_alive() for thread in self.threads)
 
-    @property
-    def is_loading(self) -> bool:
-        return any(isinstance(stream, Deferred) and not stream.is_open for stream in self._streams)
+    async def call(self, function: Callable[[], T]) -> T:
+        """Run a function in a thread, since it may load models. If it fails or the client leaves, cancel the order."""
+        self._start(lambda: [function()])
+        try:
+            _, news = await self._news.get()
+            if isinstance(news, Exception):
+                raise news
+        except BaseException:
+            self.close()
+            raise
+        return news
 
-    def start(self) -> None:
-        for thread in self._threads:
-            thread.start()
+    def read(self, stream: Stream, first_events: Sequence[Event] = ()) -> None:
+        """Read a stream in a thread, for `follow`. Its `first_events` have been taken from it already."""
+        self._start(lambda: chain(first_events, stream), len(self._streams))
+        self._streams.append(stream)
+        self.first_events += first_events
 
-    def join(self) -> None:
-        for thread in self._threads:
-            thread.join()
-
-    def cancel(self) -> None:
+    def close(self) -> None:
         self.waiting = 0
+        self._cancelled.set()
         for stream in self._streams:
             stream.close()
 
     def fail(self, error: Exception) -> None:
-        """Make `follow` raise this."""
+        """Make `call` or `follow` raise this."""
         self._news.put_nowait((0, error))
 
     async def follow(self) -> AsyncGenerator[tuple[int, Event]]:
@@ -93,22 +113,29 @@ class Order:
                         self._metrics.request_seconds.labels(self._task).observe(time.monotonic() - self._began)
                 yield number, news
         finally:
-            self.cancel()
+            self.close()
 
     async def results(self) -> list[Result]:
         found = [event.result async for _, event in self.follow() if event.result]
         return sorted(found, key=lambda result: result.index)
 
-    def _read(self, number: int) -> None:
-        try:
-            for event in self._streams[number]:
-                self._post(number, event)
-        except Exception as error:
-            self._post(number, error)
+    def _start(self, work: Callable[[], Iterable[Any]], number: int = 0) -> None:
+        loop = asyncio.get_running_loop()
 
-    def _post(self, number: int, news: Event | Exception) -> None:
-        with suppress(RuntimeError):  # the server is shutting down
-            self._loop.call_soon_threadsafe(self._news.put_nowait, (number, news))
+        def post(news: Any) -> None:
+            with suppress(RuntimeError):  # the server is shutting down
+                loop.call_soon_threadsafe(self._news.put_nowait, (number, news))
+
+        def run() -> None:
+            cancellation.set(self._cancelled)
+            try:
+                for news in work():
+                    post(news)
+            except Exception as error:
+                post(error)
+
+        self.threads.append(threading.Thread(target=copy_context().run, args=[run], daemon=True))
+        self.threads[-1].start()
 
 
 def raise_failure(event: Event) -> None:

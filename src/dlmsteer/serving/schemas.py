@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
 
 from dlmsteer import InputError
+from dlmsteer.documents.words import literal
 from dlmsteer.serving.service import MAX_NEW_TOKENS
 
 MAX_OUTPUTS, MAX_STEERING = 64, 8
@@ -77,14 +78,10 @@ class StreamOptions(Strict):
 
 
 class JsonSchema(Strict):
+    name: str | None = None
     description: str | None = None
     schema_: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None  # every schema is followed strictly
-
-    @model_validator(mode="before")
-    @classmethod
-    def _without_idle_fields(cls, body: Any) -> Any:
-        return {name: each for name, each in body.items() if name != "name"} if isinstance(body, dict) else body
 
 
 class ResponseFormat(Strict):
@@ -193,6 +190,10 @@ class Rewrite(Steered):
     style: Short | None = None
     format: Short | None = None
     keep: Annotated[list[Short], Field(max_length=100)] | None = None  # literal phrases
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"style": self.style, "format": self.format, "keep": [literal(self.keep)] if self.keep else []}
 
 
 class Check(Rewrite):

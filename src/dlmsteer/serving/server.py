@@ -10,7 +10,7 @@ from fastapi import FastAPI
 from dlmsteer.serving.service import Service
 
 DRAIN_SECONDS = 25  # Kubernetes kills a process 30 s after SIGTERM
-_CLOSING_SECONDS = 3  # for the last answers to be sent
+_CLOSING_SECONDS = 2  # for the last answers to be sent, and again for the model's last step
 
 
 class Server(uvicorn.Server):
@@ -26,3 +26,4 @@ class Server(uvicorn.Server):
             await asyncio.sleep(0.05)
         self._service.give_up()
         await super().shutdown(sockets)
+        self._service.close(_CLOSING_SECONDS)

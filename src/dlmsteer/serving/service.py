@@ -1,30 +1,37 @@
 """A model and its attributes, as the API and the playground both use them."""
 
-import asyncio
+import logging
 import re
+import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-from dlmsteer import Event, InputError, Model, Result
+from dlmsteer import Event, InputError, Model
+from dlmsteer.api.remote import RemoteModel
+from dlmsteer.api.stream import Stream
+from dlmsteer.errors import EndpointError
 from dlmsteer.names import fold
 from dlmsteer.options.records import listed
+from dlmsteer.options.resolving import resolve
 from dlmsteer.options.settings import FREE_TEXT_SETTINGS, LENGTH_SETTINGS
+from dlmsteer.options.tasks import GenerateOptions
 from dlmsteer.serving.catalogue import Catalogue
-from dlmsteer.serving.metrics import Metrics
-from dlmsteer.serving.orders import Deferred, Order, raise_failure
+from dlmsteer.serving.orders import Metrics, Order, raise_failure
 
 MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, MAX_REWRITE_CHARACTERS = 1024, 2048, 5000
 MAX_WAITING = 256  # outputs that are queued or being written
+_log = logging.getLogger(__name__)
 
 
 class BusyError(Exception):
     """The queue is full."""
 
 
-class ClosingError(BusyError):
+class ClosingError(Exception):
     def __init__(self) -> None:
         super().__init__("The server is shutting down. Try again soon.")
 
@@ -38,7 +45,6 @@ class Service:
     keywords: dict[str, Any] = field(default_factory=dict)  # the operator's, for every request
     helpers: dict[str, str | None] = field(default_factory=dict)  # the drafter and verifier of rewrites
     is_draining: bool = field(default=False, init=False)
-    _checking: int = field(default=0, init=False)  # texts
     _orders: list[Order] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
@@ -53,8 +59,9 @@ class Service:
     @property
     def names(self) -> list[str]:
         """The model's name, and then one that steers toward each class."""
-        attributes, classes = self.catalogue.attributes, self.catalogue.classes
-        return [self.name, *(f"{self.name}:{name}={label}" for name in attributes for label in classes(name))]
+        catalogue = self.catalogue
+        specs = (f"{name}={label}" for name, each in catalogue.attributes.items() for label in catalogue.classes(each))
+        return [self.name, *(f"{self.name}:{spec}" for spec in specs)]
 
     def specs_in(self, name: str) -> list[str]:
         """Read a name such as MODEL:tone=formal,sentiment=positive, whatever MODEL is.
@@ -80,79 +87,94 @@ class Service:
     @property
     def load(self) -> int:
         """The number of outputs still wanted."""
-        return self._checking + sum(order.waiting for order in self._orders)
+        return sum(order.waiting for order in self._orders)
 
-    def generate(
+    async def generate(
         self, calls: Sequence[tuple[Any, Any]], samples: int = 1, style: str | None = None, **keywords: Any
     ) -> Order:
         """Start to write for each pair of prompt and steering, or refuse them all. None steers by no `style` either."""
-        self._check_room(len(calls) * samples)
         has_schema = keywords.get("schema") is not None
         unsuited = (*FREE_TEXT_SETTINGS, "max_new_tokens") if has_schema else ()
         operators = {name: value for name, value in self.keywords.items() if name not in unsuited}
         keywords = operators | {name: value for name, value in keywords.items() if value is not None}
-        streams = [
-            self.model.stream(
-                [prompt], steer=steer, style=None if steer is None else style, samples=samples, **keywords
-            )
-            for prompt, steer in calls
-        ]
-        # These need no model work. Each sample's prompt is encoded anew, so a refusal must not wait for them all.
-        first_events = [_accepted(event) for stream in streams for event in islice(stream, samples)]
-        if has_schema and any(len(event.tokens) > MAX_NEW_TOKENS for event in first_events):
-            raise InputError(f"This schema may need over {MAX_NEW_TOKENS:,} tokens. Give max_tokens to try with fewer.")
-        return self._start(Order("generate", streams, len(first_events), self.metrics, first_events))
+        keywords |= self._growing_canvas(keywords.get("max_new_tokens", 0)) | {"samples": samples}
 
-    async def rewrite(self, texts: Sequence[str], **keywords: Any) -> list[Result]:
-        """A text that fails has an `error`, and the rest finish."""
-        return await self.start_rewrite(texts, **keywords).results()
+        def start(prompt: Any, steer: Any) -> tuple[Stream, list[Event]]:
+            stream = self.model.stream([prompt], steer=steer, style=None if steer is None else style, **keywords)
+            # These need no model work. Each sample's prompt is encoded anew, so a refusal must not wait for them all.
+            return stream, [_accepted(event, has_schema) for event in islice(stream, samples)]
 
-    def start_rewrite(self, texts: Sequence[str], **keywords: Any) -> Order:
+        order = self._order("generate", len(calls) * samples)
+        for stream, first_events in await order.call(lambda: [start(*call) for call in calls]):
+            order.read(stream, first_events)
+        return order
+
+    async def rewrite(self, texts: Sequence[str], **keywords: Any) -> Order:
+        """Start to rewrite, once the models are loaded. A text that fails has an `error`, and the rest finish."""
         self.check_lengths(texts)
-        self._check_room(len(texts))
         keywords = self.shared_keywords | self.helpers | keywords
-        stream = Deferred(lambda: self.model.stream(texts, task="rewrite", **keywords))
-        return self._start(Order("rewrite", [stream], len(texts), self.metrics))
+        order = self._order("rewrite", len(texts))
+        order.read(await order.call(lambda: self.model.stream(texts, task="rewrite", **keywords)))
+        return order
 
     async def check(self, texts: Sequence[str], **keywords: Any) -> list[Any]:
         self.check_lengths([*texts, *listed(keywords.get("sources"))])
-        self._check_room(len(texts))
-        self._checking += len(texts)
-        try:
-            keywords = self.helpers | keywords
-            return await asyncio.to_thread(self.model.check, texts, **keywords)
-        finally:
-            self._checking -= len(texts)
+        keywords = self.helpers | keywords
+        with closing(self._order("check", len(texts))) as order:
+            return await order.call(lambda: self.model.check(texts, **keywords))
 
     def check_lengths(self, texts: Sequence[str]) -> None:
         if any(len(text) > MAX_REWRITE_CHARACTERS for text in texts):
             raise InputError(f"This server takes texts of at most {MAX_REWRITE_CHARACTERS:,} characters.")
+
+    def explain(self, error: Exception) -> tuple[int, str]:
+        """Return the status and the message that a client gets for an error."""
+        for kind, status in {EndpointError: 502, InputError: 400, BusyError: 429, ClosingError: 503}.items():
+            if isinstance(error, kind):
+                return status, str(error).replace(self.model.name, self.name)
+        _log.error("A request failed.", exc_info=error)
+        return 500, "The server failed. Its log says why."
 
     def give_up(self) -> None:
         """Tell each client that is still waiting that no answer will come."""
         for order in self._orders:
             order.fail(ClosingError())
 
-    def close(self) -> None:
+    def close(self, seconds: float) -> None:
+        """Cancel all work, and wait so long for its threads. One that waits for an endpoint is left behind."""
+        deadline = time.monotonic() + seconds
         for order in self._orders:
-            order.cancel()
-        for order in self._orders:
-            order.join()
+            order.close()
+        for thread in (thread for order in self._orders for thread in order.threads):
+            thread.join(deadline - time.monotonic())
 
-    def _check_room(self, outputs: int) -> None:
+    def _growing_canvas(self, max_tokens: int) -> dict[str, int]:
+        """Return the settings that make `max_tokens` a cap for a model that reads all of its masks in every pass.
+
+        It then sees as many masks as it usually does, and more appear as it writes.
+        """
+        if isinstance(self.model, RemoteModel):
+            return {}
+        usual = resolve(GenerateOptions(**self.keywords), self.model._backbone)
+        if not usual.whole_canvas or max_tokens <= usual.max_new_tokens:
+            return {}
+        block_size = usual.block_size or usual.max_new_tokens
+        return {"block_size": block_size, "lookahead": max(0, usual.max_new_tokens - block_size)}
+
+    def _order(self, task: str, outputs: int) -> Order:
         if self.is_draining:
             raise ClosingError
         if self.load + outputs > MAX_WAITING:
             raise BusyError(f"The server has its limit of {MAX_WAITING} outputs waiting. Try again soon.")
-
-    def _start(self, order: Order) -> Order:
+        order = Order(task, outputs, self.metrics)
         self._orders = [each for each in self._orders if each.is_running] + [order]
-        order.start()
         return order
 
 
-def _accepted(event: Event) -> Event:
+def _accepted(event: Event, has_schema: bool) -> Event:
     raise_failure(event)
     if event.prompt_tokens > MAX_PROMPT_TOKENS:
         raise InputError(f"This server reads prompts of at most {MAX_PROMPT_TOKENS:,} tokens.")
+    if has_schema and len(event.tokens) > MAX_NEW_TOKENS:
+        raise InputError(f"This schema may need over {MAX_NEW_TOKENS:,} tokens. Give max_tokens to try with fewer.")
     return event

@@ -1,22 +1,25 @@
-"""What the page can ask for."""
+"""What the page can ask for. Its routes are for the page alone, and may change with it."""
 
 import asyncio
-import hashlib
 import secrets
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache
+from importlib.resources import files
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Body, Depends, HTTPException, Query, Request, Response
+from pydantic import BaseModel, Field
 
 from dlmsteer import Attribute, InputError, Steering
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.files.tables import LABEL_COLUMNS, TEXT_COLUMNS
 from dlmsteer.files.tables.writing import WRITERS
-from dlmsteer.names import choose, fold
-from dlmsteer.serving.catalogue import Catalogue
+from dlmsteer.names import fold
 from dlmsteer.serving.gate import MAX_UPLOAD_BYTES
 from dlmsteer.serving.orders import raise_failure
-from dlmsteer.serving.playground import bodies, views
-from dlmsteer.serving.playground.answers import Tell
+from dlmsteer.serving.playground.answers import draft, failed, review, streamed, tell
 from dlmsteer.serving.playground.uploads import Upload, Uploads
 from dlmsteer.serving.service import Service
 
@@ -30,6 +33,33 @@ EXAMPLES = {
 }
 _AGAIN_TEMPERATURE = 0.7
 _LOADING_SECONDS = 0.5  # a rewrite that takes longer to start is waiting for its models
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
+# The page runs only its own script, and reaches only its own server.
+_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:", "Cache-Control": "no-cache"}
+MAX_TOKENS, MAX_STYLE_CHARACTERS = 128, 200
+Text = Annotated[str, Body()]
+
+
+class Target(BaseModel):
+    """A class of an offered or an uploaded attribute, a style in words, or both."""
+
+    attribute: str | None = None
+    upload: str | None = None
+    label: str = ""
+    strength: Annotated[float, Field(ge=0, le=2)] = 0  # 0 leaves it to the model
+    style: Annotated[str, Field(max_length=MAX_STYLE_CHARACTERS)] = ""
+    preset: str | None = None
+
+
+class Reviewed(BaseModel):
+    output: str | None
+    review: Literal["accepted", "refused", "edited", "mixed", "not reviewed", "not rewritten"]
+    needs_review: bool
+    review_reason: str | None
+
+
+async def _content(request: Request) -> bytes:
+    return await request.body()
 
 
 @dataclass
@@ -51,93 +81,102 @@ class Actions:
             "tokens": min(32, service.keywords.get("max_new_tokens") or 32),
             "statuses": REWRITE_STATUSES,
             "suffixes": [*WRITERS],
-            "limits": {"tokens": bodies.MAX_TOKENS, "style": bodies.MAX_STYLE_CHARACTERS, "upload": MAX_UPLOAD_BYTES},
+            "limits": {"tokens": MAX_TOKENS, "style": MAX_STYLE_CHARACTERS, "upload": MAX_UPLOAD_BYTES},
         }
 
-    async def rewrite(self, body: bodies.Rewrite, tell: Tell) -> dict[str, Any]:
-        if not body.text.strip():
+    async def rewrite(self, target: Target, text: Text, again: Annotated[bool, Body()] = False) -> dict[str, Any]:
+        if not text.strip():
             raise InputError("Type or paste a text first.")
-        keywords = self._keywords(body.target) | {"format": body.format, "trace": True}
-        if body.again:
+        keywords = self._keywords(target) | {"trace": True}
+        if again:  # draw freely, with a new seed
             keywords |= {"seed": secrets.randbits(63), "temperature": _AGAIN_TEMPERATURE}
-        order = self.service.start_rewrite([body.text], **keywords)
-
-        async def tell_of_loading() -> None:
-            was_loading = False
-            while True:
-                await asyncio.sleep(_LOADING_SECONDS)
-                if order.is_loading != was_loading:
-                    tell({"loading": (was_loading := not was_loading)})
-
-        watching = asyncio.create_task(tell_of_loading())
+        loading = asyncio.get_running_loop().call_later(_LOADING_SECONDS, tell, {"loading": True})
         try:
-            [result] = await order.results()
+            order = await self.service.rewrite([text], **keywords)
         finally:
-            watching.cancel()
-        return views.review(result)
+            loading.cancel()
+        tell({"loading": False})
+        [result] = await order.results()
+        return review(result)
 
-    async def generate(self, body: bodies.Generate, tell: Tell) -> None:
-        if not body.prompt.strip():
+    async def generate(
+        self,
+        target: Target,
+        prompt: Text,
+        tokens: Annotated[int, Body(ge=1, le=MAX_TOKENS)],
+        seed: Annotated[int, Body()],
+    ) -> None:
+        if not prompt.strip():
             raise InputError("Type a prompt first.")
-        keywords = self._keywords(body.target)
-        calls = [(body.prompt, keywords.pop("steer")), (body.prompt, None)]
-        order = self.service.generate(calls, max_new_tokens=body.tokens, seed=body.seed % 2**64, **keywords)
-        opening = "" if self.service.model.can_chat else body.prompt
+        keywords = self._keywords(target)
+        calls = [(prompt, keywords.pop("steer")), (prompt, None)]
+        order = await self.service.generate(calls, max_new_tokens=tokens, seed=seed % 2**64, **keywords)
+        opening = "" if self.service.model.can_chat else prompt
         boosts: list[dict[int, float]] = [{}, {}]
         async with aclosing(order.follow()) as events:
             async for side, event in events:
                 raise_failure(event)
                 boosts[side] |= {commit.position: commit.boost for commit in event.commits}
-                tell({"side": side, "draft": views.draft(opening, event, boosts[side])})
+                tell({"side": side, "draft": draft(opening, event, boosts[side])})
 
-    async def cues(self, target: bodies.Target) -> list[str]:
-        if not (chosen := self._chosen(target)):
-            return []
-        catalogue, name = chosen
-        label = catalogue.toward(name, target.label).label
-        return await asyncio.to_thread(catalogue.attributes[name].typical_words, label)
+    async def cues(self, target: Target) -> list[str]:
+        chosen = self._chosen(target)
+        return await asyncio.to_thread(chosen[0].typical_words, chosen[1].label) if chosen else []
 
-    async def upload(self, name: str, content: bytes) -> dict[str, Any]:
-        upload = await asyncio.to_thread(Upload.read, name, content, self.service.model)
-        if upload.attribute:
-            return self._kept(upload, f"Loaded {name}, with the classes {', '.join(upload.attribute.classes)}.")
-        return {
-            "upload": self.uploads.add(upload),
-            "name": name,
-            "digest": hashlib.sha256(content).hexdigest(),
-            "rows": len(upload.rows),
-            "columns": upload.columns,
-            "text_column": upload.obvious(TEXT_COLUMNS) or (upload.columns[0] if len(upload.columns) == 1 else None),
-            "label_column": upload.obvious(LABEL_COLUMNS),
-        }
+    async def upload(
+        self,
+        name: Annotated[str, Query(min_length=1, max_length=255)],
+        content: Annotated[bytes, Depends(_content)],
+        owner: Annotated[str, Query(default_factory=secrets.token_hex)],
+    ) -> dict[str, Any]:
+        return await self._kept(await asyncio.to_thread(Upload.read, name, content, owner, self.service.model))
 
-    async def fit(self, body: bodies.Fit) -> dict[str, Any]:
-        table, model = self.uploads[body.upload], self.service.model
-        return self._kept(*await asyncio.to_thread(table.fitted, model, body.text_column, body.label_column))
+    async def sheet(self, upload: Text, sheet: Text) -> dict[str, Any]:
+        book = self.uploads[upload]
+        arguments = (book.name, book.content, book.owner, self.service.model, sheet)
+        return await self._kept(await asyncio.to_thread(Upload.read, *arguments))
 
-    async def rows(self, body: bodies.Column) -> list[dict[str, Any]]:
+    async def fit(self, upload: Text, text_column: Text, label_column: Text) -> dict[str, Any]:
+        table = self.uploads[upload]
+        return await self._kept(await asyncio.to_thread(table.fitted, self.service.model, text_column, label_column))
+
+    async def rows(self, upload: Text, text_column: Text) -> list[dict[str, Any]]:
         """Return each row's text. One that cannot be rewritten has its review already, so that it fails alone."""
 
         def row(text: str) -> dict[str, Any]:
             try:
                 self.service.check_lengths([text])
             except InputError as error:
-                return {"text": text, "review": views.failed(text, str(error))}
-            return {"text": text, "review": None if text.strip() else views.failed(text, "This row has no text.")}
+                return {"text": text, "review": failed(text, str(error))}
+            return {"text": text, "review": None if text.strip() else failed(text, "This row has no text.")}
 
-        return [*map(row, self.uploads[body.upload].texts(body.text_column))]
+        return [*map(row, self.uploads[upload].texts(text_column))]
 
-    async def download(self, body: bodies.Download) -> bytes:
-        reviews = [each.model_dump() for each in body.rows]
-        return await asyncio.to_thread(self.uploads[body.upload].with_review, reviews, body.suffix)
+    async def download(self, upload: Text, suffix: Text, rows: list[Reviewed]) -> Response:
+        reviews = [each.model_dump() for each in rows]
+        content = await asyncio.to_thread(self.uploads[upload].with_review, reviews, suffix)
+        return Response(content, media_type="application/octet-stream")
 
-    def _kept(self, upload: Upload, summary: str) -> dict[str, Any]:
-        assert upload.attribute
-        offer = self._offer(upload.name, upload.attribute)
-        return {"attribute": offer | {"upload": self.uploads.add(upload)}, "summary": summary}
+    async def _kept(self, upload: Upload) -> dict[str, Any]:
+        """Keep an upload, and describe it to the page."""
+        self.uploads.add(upload)
+        if upload.attribute:
+            offer = await asyncio.to_thread(self._offer, upload.name, upload.attribute)
+            return {"attribute": offer | {"upload": upload.key}}
+        columns = upload.table.columns
+        return {
+            "upload": upload.key,
+            "name": upload.name,
+            "rows": len(upload.rows),
+            "sheets": upload.table.sheets,
+            "sheet": upload.table.sheet,
+            "columns": columns,
+            "text_column": upload.obvious(TEXT_COLUMNS) or (columns[0] if len(columns) == 1 else None),
+            "label_column": upload.obvious(LABEL_COLUMNS),
+        }
 
     def _offer(self, name: str, attribute: Attribute) -> dict[str, Any]:
-        classes = self._catalogue(name, attribute).classes(name)
+        classes = self.service.catalogue.classes(attribute)
         label = next((label for label in classes if fold(label) in EXAMPLES), classes[0])
         try:
             self.service.model.generate([], steer=attribute[label].at(1))
@@ -145,24 +184,42 @@ class Actions:
             return {"name": name, "classes": classes, "label": label, "has_strength": False}
         return {"name": name, "classes": classes, "label": label, "has_strength": True}
 
-    def _catalogue(self, name: str, attribute: Attribute) -> Catalogue:
-        return Catalogue({name: attribute}, allow_toxic=self.service.catalogue.allow_toxic)
-
-    def _chosen(self, target: bodies.Target) -> tuple[Catalogue, str] | None:
-        """Return the target's attribute, as its name in a catalogue, which guards what may be steered toward."""
-        if target.upload:
-            if not (upload := self.uploads[target.upload]).attribute:
-                raise InputError(f"Pick the columns of {upload.name} first.")
-            return self._catalogue(upload.name, upload.attribute), upload.name
+    def _chosen(self, target: Target) -> tuple[Attribute, Steering] | None:
+        """Return the target's attribute, and the steering toward its class if the server permits that."""
         catalogue = self.service.catalogue
-        return (catalogue, choose(target.attribute, catalogue.attributes, "attribute")) if target.attribute else None
+        if target.upload:
+            attribute = self.uploads[target.upload].attribute
+        else:
+            attribute = catalogue[target.attribute] if target.attribute else None
+        return (attribute, catalogue.permitted(attribute, attribute[target.label])) if attribute else None
 
-    def _keywords(self, target: bodies.Target) -> dict[str, Any]:
+    def _keywords(self, target: Target) -> dict[str, Any]:
         steer: list[Steering] = []
         if chosen := self._chosen(target):
-            steering = chosen[0].toward(chosen[1], target.label)
-            steer.append(steering.at(target.strength) if target.strength else steering)
+            steer.append(chosen[1].at(target.strength) if target.strength else chosen[1])
         elif not target.style.strip():
             raise InputError("Describe a style, or choose an attribute.")
         given = {"style": target.style.strip(), "preset": target.preset}
         return {"steer": steer} | {name: value for name, value in given.items() if value}
+
+
+def page_routes(service: Service) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    static = {each.name: each.read_bytes() for each in (files(__package__) / "static").iterdir()}
+
+    @router.get("/playground/static/{name}")
+    async def file(name: str) -> Response:
+        if name not in static:
+            raise HTTPException(404, f"There is no file {name}.")
+        return Response(static[name], headers=_HEADERS, media_type=_TYPES.get(PurePath(name).suffix))
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def page() -> Response:
+        return await file("index.html")
+
+    actions = Actions(service)
+    router.get("/playground/setup")(cache(actions.setup))
+    router.post("/playground/download")(actions.download)
+    for name in ("rewrite", "generate", "cues", "upload", "sheet", "fit", "rows"):
+        router.post(f"/playground/{name}", response_model=None)(streamed(getattr(actions, name), service))
+    return router

@@ -1,18 +1,18 @@
 """Visitors' own files: a table to review or to learn from, or a saved attribute."""
 
+import hashlib
 import re
-import secrets
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from dlmsteer import Attribute, InputError, Model, fit, load_attribute
 from dlmsteer.errors import collecting_warnings, first_line, warn
-from dlmsteer.files.tables import Row, Table, cell_text, read_table
+from dlmsteer.files.tables import Row, Table, cell_text, in_sheet, read_table
 from dlmsteer.files.tables.cells import TypedRow, source_of
 from dlmsteer.files.tables.writing import WRITERS
 from dlmsteer.names import choose, fold
@@ -28,51 +28,59 @@ _CELL_CHARACTERS, _CLASS_CHARACTERS = 20, 1_000_000  # what an empty cell counts
 @dataclass(frozen=True)
 class Upload:
     name: str
+    key: str  # the same whenever its owner sends it, so that a review outlasts a restart
     size: int  # in characters
     attribute: Attribute | None = None
-    columns: tuple[str, ...] = ()
+    table: Table = field(default_factory=lambda: Table("", [], iter(())))
     rows: tuple[Row, ...] = ()
+    content: bytes = b""  # from which another sheet can be read
+    owner: str = ""  # a secret of the page that sent it
 
     @classmethod
-    def read(cls, name: str, content: bytes, model: Model) -> "Upload":
+    def read(cls, name: str, content: bytes, owner: str, model: Model, sheet: str | None = None) -> "Upload":
         with _on_disk(name, content) as path:
             if path.suffix == ".safetensors":
-                check_fits(attribute := load_attribute(path, model), model)
-                return cls._of(name, attribute)
-            table, rows, size = read_table(path), [], 0
+                attribute = load_attribute(path, model)
+                check_fits(attribute, model)
+                warn(f"Loaded {name}, with the classes {', '.join(attribute.classes)}.")
+                return cls(name, _key(owner, content), len(attribute.classes) * _CLASS_CHARACTERS, attribute)
+            table = read_table(in_sheet(path, sheet))
+            rows = []
+            size = len(content)
             for row in table.rows:
-                if (size := size + sum(len(str(cell)) + _CELL_CHARACTERS for cell in row.values())) > MAX_CHARACTERS:
+                size += sum(len(str(cell)) + _CELL_CHARACTERS for cell in row.values())
+                if size > MAX_CHARACTERS:
                     raise InputError(f"{name} is over this page's limit of {MAX_CHARACTERS:,} characters.")
                 rows.append(row)
-            return cls(name, size, columns=tuple(table.columns), rows=tuple(rows))
-
-    @classmethod
-    def _of(cls, name: str, attribute: Attribute) -> "Upload":
-        return cls(name, len(attribute.classes) * _CLASS_CHARACTERS, attribute)
+        key = _key(owner, content, path.suffix, table.sheet)
+        return cls(name, key, size, None, replace(table, name=name), tuple(rows), content, owner)
 
     def obvious(self, names: Sequence[str]) -> str | None:
         try:
-            return self._table().find(names)
+            return self.table.find(names)
         except InputError:  # several would do, so the visitor picks
             return None
 
-    def fitted(self, model: Model, text_column: str, label_column: str) -> tuple["Upload", str]:
-        """Return the attribute, and a sentence on the rows that it was counted from."""
+    def fitted(self, model: Model, text_column: str, label_column: str) -> "Upload":
+        """Count the table into an attribute, and tell which rows were used and whether they are enough."""
         if text_column == label_column:
             raise InputError("The texts and their labels must be in different columns.")
         labels = [fold(text) for cell in self._cells(label_column) if (text := cell_text(cell))]
-        if (distinct := len(set(labels))) > min(MAX_CLASSES, max(2, len(labels) // 2)):
+        if (distinct := len(set(labels))) > MAX_CLASSES:
             raise InputError(
                 f"{label_column} has {distinct:,} different values in {len(labels):,} rows, so it does not look like "
                 f"labels. Pick a column with 2 to {MAX_CLASSES} classes, each of several texts."
             )
-        table: Any = self._table()
+        table: Any = replace(self.table, rows=iter(self.rows))
         # It is never saved or shared, so even a few rows may count in full.
         attribute = fit(table, model, text_column=text_column, label_column=label_column, min_docs=1)
-        counts = {name: each["texts"] for name, each in attribute.describe(1)["classes"].items()}
-        used, by_class = sum(counts.values()), ", ".join(f"{count:,} {name}" for name, count in counts.items())
-        summary = f"Used {used:,} of the {len(self.rows):,} rows of {self.name}: {by_class}."
-        return self._of(self.name, attribute), summary
+        report = attribute.describe(1)
+        counts = {name: each["texts"] for name, each in report["classes"].items()}
+        by_class = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+        warn(f"Used {sum(counts.values()):,} of the {len(self.rows):,} rows of {self.name}: {by_class}.")
+        for message in report["warnings"]:
+            warn(message)
+        return Upload(self.name, _key(self.key, text_column, label_column), len(counts) * _CLASS_CHARACTERS, attribute)
 
     def texts(self, column: str) -> list[str]:
         texts = [cell if type(cell) is str else cell_text(cell) for cell in self._cells(column)]
@@ -93,11 +101,8 @@ class Upload:
             return path.read_bytes()
 
     def _cells(self, column: str) -> list[Any]:
-        column = column if column in self.columns else choose(column, self.columns, "column")
+        column = column if column in self.table.columns else choose(column, self.table.columns, "column")
         return [row.get(column) for row in self.rows]
-
-    def _table(self) -> Table:
-        return Table(self.name, list(self.columns), iter(self.rows))
 
 
 class Uploads:
@@ -106,17 +111,21 @@ class Uploads:
     def __init__(self) -> None:
         self._kept: OrderedDict[str, Upload] = OrderedDict()
 
-    def add(self, upload: Upload) -> str:
-        self._kept[key := secrets.token_urlsafe()] = upload
+    def add(self, upload: Upload) -> None:
+        self._kept[upload.key] = upload
+        self._kept.move_to_end(upload.key)
         while len(self._kept) > KEPT_UPLOADS or sum(each.size for each in self._kept.values()) > KEPT_CHARACTERS:
             self._kept.popitem(last=False)
-        return key
 
     def __getitem__(self, key: str) -> Upload:
         if key not in self._kept:
             raise InputError("The server no longer has your file. Upload it again, and your work here will stay.")
         self._kept.move_to_end(key)
         return self._kept[key]
+
+
+def _key(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _joined(row: Row, review: Mapping[str, Any]) -> Row:

@@ -27,7 +27,9 @@ export function offer(select, choices, chosen) {
 /** The second half of a double click does nothing. */
 export const once = (action) => (event) => (event.detail > 1 ? event.preventDefault() : action(event));
 
+/** Bring a node into view, unless the visitor is typing. */
 export function reveal(node) {
+  if (document.activeElement.matches(":read-write")) return;
   node.focus({ preventScroll: true });
   node.scrollIntoView({ block: "nearest" });
 }

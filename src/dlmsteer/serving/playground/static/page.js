@@ -4,7 +4,7 @@ import { $, make, marked, once, reveal } from "./dom.js";
 import { STATUSES } from "./review.js";
 import { changed, onChange, state } from "./state.js";
 import { startTable } from "./table.js";
-import { keyOf, startTarget, target } from "./target.js";
+import { startTarget, target } from "./target.js";
 import { startText } from "./text.js";
 import { ask, note, request, work } from "./work.js";
 
@@ -35,32 +35,15 @@ function startTabs() {
   }
 }
 
-function startLegend(setup) {
-  Object.assign(STATUSES, setup.statuses);
-  for (const status of new Set([...Object.keys(setup.statuses), ...Object.keys(STATUSES)])) {
-    const term = make("dt", {}, make("span", { className: `status ${status}` }, status));
-    $("legend").lastChild.append(term, make("dd", {}, STATUSES[status]));
-  }
-  onChange(() => ($("legend").hidden = !["text-tab", "table-tab"].includes(state.tab)));
-}
-
 function startGenerate(setup) {
   const sides = [$("steered"), $("unsteered")];
-  const key = () => keyOf(state.prompt, state.tokens, state.seed);
-  let written = null;
 
   async function write(job) {
-    written = null;
     for (const side of sides) side.replaceChildren();
+    $("drafts").hidden = false;
+    reveal($("drafts"));
     const body = { target: target(), prompt: state.prompt, tokens: +state.tokens, seed: +state.seed };
-    await job.ask("generate", body, ({ side, draft }) => {
-      if (!draft) return;
-      sides[side].replaceChildren(...marked(draft));
-      if (written) return;
-      written = key();
-      changed();
-      reveal($("drafts"));
-    });
+    await job.ask("generate", body, ({ side, draft }) => draft && sides[side].replaceChildren(...marked(draft)));
   }
 
   $("tokens").max = setup.limits.tokens;
@@ -69,7 +52,6 @@ function startGenerate(setup) {
     event.preventDefault();
     work("Writing", write);
   };
-  onChange(() => ($("drafts").hidden = written !== key()));
 }
 
 function startCues() {
@@ -92,9 +74,11 @@ function startCues() {
 try {
   const setup = await (await request("setup")).json();
   $("model").textContent = `Steering ${setup.model}`;
+  Object.assign(STATUSES, setup.statuses);
   startTarget(setup);
-  startBoxes({ text: "", style: "", strength: "0", prompt: "The hotel", tokens: `${setup.tokens}`, seed: "0" });
-  for (const start of [startTabs, startLegend, startText, startTable, startGenerate, startCues]) start(setup);
+  startBoxes({ text: "", style: "", strength: "0", preset: setup.preset, suffix: ".xlsx" });
+  startBoxes({ prompt: "The hotel", tokens: `${setup.tokens}`, seed: "0" });
+  for (const start of [startTabs, startText, startTable, startGenerate, startCues]) start(setup);
   changed();
   document.querySelector("main").hidden = false;
 } catch (error) {

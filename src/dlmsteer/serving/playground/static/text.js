@@ -1,47 +1,50 @@
 // The tab that rewrites one text.
 
 import { $, count, once, reveal } from "./dom.js";
-import { cards, editWhole, mayDiscard, openReasons, resultOf } from "./review.js";
-import { changed, onChange, state } from "./state.js";
+import { cards, editWhole, openReasons, originOf, replace, resultOf } from "./review.js";
+import { change, onChange, state } from "./state.js";
 import { keyOf, target } from "./target.js";
 import { note, work } from "./work.js";
 
 let drawn = null;
 
-const current = () => (state.review?.key === keyOf(state.text) ? state.review : null);
+const isCurrent = () => state.review?.key === keyOf(state.text);
 
 function show() {
-  const review = current();
+  const review = state.review;
   $("text-review").hidden = !review;
-  $("rewrite").textContent = review ? "Rewrite it again" : "Rewrite it";
+  $("rewrite").textContent = isCurrent() ? "Rewrite it again" : "Rewrite it";
   if (!review) return;
   if (drawn !== review) $("parts").replaceChildren(...cards((drawn = review)));
-  const [changes, open] = [review.parts.filter((part) => part.changes).length, openReasons(review).length];
-  $("text-summary").textContent = `${count(changes, "change")}, ${open || "none"} flagged for review`;
+  const changes = count(review.parts.filter((part) => part.changes).length, "change");
+  $("text-summary").textContent = `${changes}, ${openReasons(review).length || "none"} flagged for review`;
+  $("text-origin").textContent = originOf(review, keyOf(state.text));
   if ($("result").value !== resultOf(review)) $("result").value = resultOf(review);
 }
 
 async function rewrite(job) {
-  const review = await job.ask("rewrite", { target: target(), text: state.text, again: Boolean(current()) });
-  state.review = { ...review, key: keyOf(state.text) };
-  changed();
+  const isDecided = state.review?.isRead || state.review?.parts.some((part) => part.decision);
+  if (isDecided && !confirm("Replace your review, with its edits and decisions?")) return;
+  const body = { target: target(), text: state.text, again: isCurrent() };
+  await replace("review", keyOf(state.text), () => job.ask("rewrite", body));
   reveal($("text-review"));
 }
 
 async function copy() {
-  $("result").select();
   // Browsers give the clipboard only to pages on localhost or HTTPS.
-  const isCopied = await navigator.clipboard?.writeText($("result").value).then(() => true, () => false);
-  note(isCopied || document.execCommand("copy") ? "Copied." : "The result is selected. Copy it from there.");
+  let isCopied = await navigator.clipboard?.writeText($("result").value).then(() => true, () => false);
+  if (!isCopied) {
+    $("result").select();
+    isCopied = document.execCommand("copy");
+    $("result").selectionEnd = 0; // or the next key would replace it all
+    $("copy").focus();
+  }
+  note(isCopied ? "Copied." : "The browser does not let this page copy. Select the result, and copy it from there.");
 }
 
 export function startText() {
-  $("rewrite").onclick = once(() => mayDiscard([current()]) && work("Rewriting and checking", rewrite));
+  $("rewrite").onclick = once(() => work("Rewriting and checking", rewrite));
   $("copy").onclick = copy;
-  $("result").oninput = () => {
-    editWhole(state.review, $("result").value);
-    drawn = null;
-    changed();
-  };
+  $("result").oninput = () => change(state.review, { parts: editWhole(state.review, $("result").value) }, $("result"));
   onChange(show);
 }

@@ -10,7 +10,8 @@ function showBar() {
   $("working").hidden = !running;
   $("told").hidden = !notes.length;
   $("notes").textContent = notes.join("\n");
-  $("bar").hidden = !running && !notes.length;
+  for (const each of document.querySelectorAll("fieldset")) each.disabled = isWorking();
+  for (const each of document.querySelectorAll(".starts")) each.ariaDisabled = isWorking(); // which keeps the focus
 }
 
 export function note(...messages) {
@@ -55,11 +56,6 @@ export async function ask(route, body, signal, hear = () => {}) {
 
 export const isWorking = () => Boolean(running);
 
-function lock() {
-  for (const each of document.querySelectorAll("fieldset, .starts")) each.disabled = isWorking();
-  showBar();
-}
-
 /** Do one piece of work at a time, with a clock and a Stop button. `steps` gets the means to ask and to report. */
 export async function work(title, steps) {
   if (running) return;
@@ -67,22 +63,21 @@ export async function work(title, steps) {
   const [began, bar] = [Date.now(), $("working").querySelector("progress")];
   const tick = () => ($("clock").textContent = `${Math.round((Date.now() - began) / 1000)} s`);
   const clock = setInterval(tick, 1000);
-  let isLoading = false;
-  const say = () => ($("doing").textContent = isLoading ? "Loading the models, once. This can take a minute." : title);
+  const say = (text = title) => ($("doing").textContent = text);
 
   function hearLoading(line) {
-    isLoading = line.loading ?? isLoading;
-    say();
+    if ("loading" in line) say(line.loading ? "Loading the models, once. This can take a minute." : title);
   }
 
   function progress(text, done, total) {
-    [title, isLoading, bar.max] = [text, false, total];
+    title = text;
+    bar.max = total;
     if (done) bar.value = done;
     say();
   }
 
   bar.removeAttribute("value");
-  for (const show of [forget, tick, say, lock]) show();
+  for (const show of [forget, tick, say]) show();
   try {
     await steps({
       ask: (route, body, hear = hearLoading) => ask(route, body, own.signal, hear),
@@ -95,7 +90,7 @@ export async function work(title, steps) {
     own.abort();
     clearInterval(clock);
     running = null;
-    lock();
+    showBar();
   }
 }
 
