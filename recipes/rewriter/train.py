@@ -24,10 +24,12 @@ PAIRS = Path(__file__).parent / "pairs"
 class Round(NamedTuple):
     examples: int
     learning_rate: float
+    preference: int  # for the pairs that were written for this round, as odds
 
 
 ROUNDS = {
-    1: Round(examples=3000, learning_rate=7e-4),
+    1: Round(examples=3000, learning_rate=7e-4, preference=4),
+    2: Round(examples=2400, learning_rate=5e-4, preference=20),
 }
 # Each style's share of a round's examples.
 SHARES = {
@@ -67,7 +69,7 @@ def pairs_in(path: Path) -> Iterator[Pair]:
 
 
 def examples_of(number: int) -> list[Pair]:
-    """Draw a round's examples from the pairs that no earlier round saw. Those written for it come first."""
+    """Draw a round's examples from the pairs that no earlier round saw. It prefers those written for it."""
     seen = {pair for earlier in range(1, number) for pair in examples_of(earlier)}
     rng = random.Random(number)
     by_style = defaultdict(list)
@@ -75,7 +77,7 @@ def examples_of(number: int) -> list[Pair]:
         is_new = path.name.startswith(f"{number}-")
         for pair in pairs_in(path):
             if pair not in seen:
-                by_style[pair.style].append((rng.random() * (0.25 if is_new else 1), pair))
+                by_style[pair.style].append((rng.random() / (ROUNDS[number].preference if is_new else 1), pair))
     chosen = []
     for style, share in SHARES.items():
         count = round(ROUNDS[number].examples * share / sum(SHARES.values()))

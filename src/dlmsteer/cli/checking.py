@@ -49,7 +49,8 @@ def check(
 ) -> None:
     """Report the passages that miss a style, and change nothing. The exit status is 1 if there are any."""
     read = {"keep": patterns(flags.keep), "ban": banned(flags.ban)}
-    keywords = CheckOptions(**vars(flags) | read).model_dump(exclude_unset=True) | {"threshold": threshold}
+    keywords: dict[str, Any] = CheckOptions(**vars(flags) | read).model_dump(exclude_unset=True)
+    keywords["threshold"] = threshold
     if not (flags.steer or flags.style or flags.guide or flags.ban):
         raise InputError("Say what to check for, with --steer or --style.")
     loaded, findings = cache(model.load), list[Finding]()

@@ -36,10 +36,10 @@ class Health:
         return time.monotonic() - self._service.metrics.last_progress
 
     def _can_write(self) -> bool:
+        keywords = self._service.shared_keywords
+        critic = "none" if keywords.get("preset") == "best" else None  # which is too slow to load for this
         try:
-            [result] = self._service.model.generate(
-                "", max_new_tokens=1, **self._service.shared_keywords, critic="none"
-            )
+            [result] = self._service.model.generate("", max_new_tokens=1, critic=critic, **keywords)
         except Exception:
             _log.exception("The model cannot write.")
             return False

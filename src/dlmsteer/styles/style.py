@@ -28,9 +28,7 @@ class Style(Record):
     grade: tuple[float, float] | None = None  # a span of reading grades, which is measured in place of the question
     instruction: str | None = None  # for generating with a chat model
     prefix: str | None = None  # for a model that only continues text: it describes or sets the tone of what follows
-    taught_as: str = Field(
-        default="", exclude=True
-    )  # the rewriter's name for a built-in style. Never stored
+    taught_as: str = Field(default="", exclude=True)  # the rewriter's name for a built-in style. Never stored
     preface: str | None = None  # takes the prefix's place beside a table: texts in the style, which lead up to another
 
     @property

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from dlmsteer.kernels import hooks
 from dlmsteer.models.families.masked_lm import MaskedLM
-from dlmsteer.options.presets import APPROXIMATE, INSTRUCT_DIFFUSION, FamilyPresets
+from dlmsteer.options.presets import INSTRUCT_DIFFUSION, FamilyPresets
 from dlmsteer.options.settings import Config
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "rewriter"  # the adapter that ships in the package
@@ -33,6 +33,16 @@ CHAT_TEMPLATE = (
 )
 
 
+# It unmasks from left to right, and each step computes only the token just committed and the next mask.
+_LEFT_TO_RIGHT = {"block_size": 1, "cache": True, "refresh": 1, "refresh_ahead": 0}
+_PRESETS = replace(
+    INSTRUCT_DIFFUSION,
+    default={**INSTRUCT_DIFFUSION.default, **_LEFT_TO_RIGHT, "max_new_tokens": 512},
+    fast={"int8": True},
+    defaults_to_int8=True,
+)
+
+
 def canvas_length(prompt_tokens: int) -> int:
     """Return the number of masks after a prompt. It leaves room for an answer that is longer than its source."""
     return int(prompt_tokens * 1.15) + 2
@@ -43,7 +53,7 @@ class Rewriter(MaskedLM):
 
     @property
     def presets(self) -> FamilyPresets:
-        return replace(INSTRUCT_DIFFUSION, fast=APPROXIMATE, defaults_to_int8=True)
+        return _PRESETS
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
