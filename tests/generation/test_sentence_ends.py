@@ -42,7 +42,7 @@ def test_with_no_length_a_model_that_cannot_stop_writes_two_sentences(tell):
     assert tell() == (" love it. Lovely day.", "stop")
 
 
-@pytest.mark.parametrize("marks", [" 7,8.8,9,9", " ^. ^. ^."])
+@pytest.mark.parametrize("marks", [" 7,8.8,9,9", " ^. ^. ^.", " B-7.", " Take x: 5,y: 6."])
 def test_with_no_length_a_run_of_marks_after_a_sentence_is_never_shown(model, predict, marks):
     script(predict, model, " love food." + marks * 40, 2)
     texts = [event.text for event in model.stream("I")]

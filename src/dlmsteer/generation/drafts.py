@@ -14,6 +14,7 @@ from dlmsteer.steering.base import until_mask
 from dlmsteer.steering.grammars.cursor import Cursor
 
 _LEAD_CHARACTERS = 400  # of the prompt, in which its last sentence is looked for
+_LAST_WORD = re.compile(r"[^\W\d]{2}\W+\Z")
 
 
 class Reading(NamedTuple):
@@ -42,8 +43,8 @@ class DraftReader:
         text = self.text_of(tokens)
         ends = [(text.index(each), "stop") for each in self._stop_strings if each in text]
         ends += self._sentence_stops(text, tokens)
-        if self._drops_rest and len(tokens) == len(draft) and not ends:
-            ends = [(end, "stop") for end in self.ends(f"{text} Next")[-1:]]  # only what follows shows an end
+        if self._drops_rest and (ends or len(tokens) == len(draft)):
+            ends += self._last_whole_sentence(text)
         end, reason = min(ends, default=(None, None if stop is None else "stop"))
         is_turn_end = self._end_of_turn and text[end:].startswith(self._end_of_turn)
         return Reading(text[:end].rstrip() if is_turn_end else text[:end], len(tokens), reason)
@@ -68,15 +69,21 @@ class DraftReader:
         text = text[: len(text) - max(begun, default=0)]
         text = text.rstrip() if self.prompt is None else text
         if self._drops_rest and (ends := self.ends(text)):
-            return text[: ends[-1]]
+            return text[: ends[0]]
         if self.config.sentences or self.runs_on:
             return re.sub(r"(?<!\W)\W+\Z|[.!?…\n]\W{0,9}\w{1,30}\Z", "", text)
         return text
 
     @property
     def _drops_rest(self) -> bool:
-        """Whether a sentence that runs out of room is left out. A model with no stop token was only rambling."""
-        return self.runs_on and not self.backbone.stop_ids
+        """Whether a broken last sentence is left out. A model with no stop token had only run out of things to say."""
+        return self.runs_on and not (self.backbone.stop_ids or self.config.min_new_tokens)
+
+    def _last_whole_sentence(self, text: str) -> list[tuple[int, str]]:
+        """Stop after the second sentence if it ends in a word, and otherwise after the first."""
+        ends = self.ends(f"{text} Next")[:2]  # only what follows shows an end
+        is_whole = len(ends) == 2 and _LAST_WORD.search(text[: ends[1]])
+        return [(end, "stop") for end in (ends[1:] if is_whole else ends[:1])]
 
     @property
     def _end_of_turn(self) -> str:
