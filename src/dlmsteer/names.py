@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from dlmsteer.errors import InputError, listing
 
@@ -24,3 +25,18 @@ def choose(name: str, choices: Iterable[str], what: str) -> str:
         if fold(choice) == fold(name):
             return choice
     raise InputError(f"Unknown {what} {name!r}. Choose from: {listing(choices)}.")
+
+
+class Endpoint(NamedTuple):
+    model: str
+    url: str | None  # None: OPENAI_BASE_URL, or else OpenAI
+
+
+def parse_endpoint(name: str) -> Endpoint | None:
+    """Split NAME@URL. Any other name, such as a folder's with an @ in it, gives None."""
+    found = re.fullmatch(r"(.*?)@(https?:.*)", name, re.IGNORECASE | re.DOTALL)
+    if not found:
+        return None
+    if not found[1]:
+        raise InputError(f"Put the model's name before the address, as in llama3.2{name}")
+    return Endpoint(*found.groups())

@@ -17,7 +17,7 @@ import dlmsteer
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.errors import AnswerError, EndpointError
 from dlmsteer.evaluation.judges.loading import JudgeSpec
-from dlmsteer.models.endpoints import parse_endpoint
+from dlmsteer.names import parse_endpoint
 from dlmsteer.rewriting.chats.remote import RemoteChat
 from dlmsteer.rewriting.prompts import Form
 from dlmsteer.tasks.results import Request
@@ -251,7 +251,8 @@ def test_an_endpoint_that_hangs_does_not_keep_the_process(endpoint):
 
     name, _ = endpoint(script)
     code = f"""
-from dlmsteer.models.endpoints import Client, parse_endpoint
+from dlmsteer.models.endpoints import Client
+from dlmsteer.names import parse_endpoint
 client = Client(parse_endpoint({name!r}), None, "")
 answers = client.map(lambda text: client.ask([("user", text)]), ["a", "b", "hang"])
 next(answers), next(answers)

@@ -8,7 +8,7 @@ import transformers
 
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.models.endpoints import parse_endpoint
+from dlmsteer.names import parse_endpoint
 from dlmsteer.serving.catalogue import Catalogue
 from dlmsteer.serving.service import Service
 from tests import servers

@@ -19,10 +19,9 @@ from dlmsteer.files.tables import in_sheet
 from dlmsteer.generation.infilling import Infilling
 from dlmsteer.hosts.own_loop import AnyLoopRunner, check_own_loop
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.endpoints import parse_endpoint
 from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
-from dlmsteer.names import choose
+from dlmsteer.names import choose, parse_endpoint
 from dlmsteer.options.records import Texts, listed
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import TASK_OPTIONS, CheckOptions, GenerateOptions, InfillOptions, Options, RewriteOptions

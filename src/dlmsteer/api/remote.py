@@ -14,9 +14,10 @@ from dlmsteer.engine.scheduler import CancelledError
 from dlmsteer.errors import AnswerError, InputError, warn, without_passwords
 from dlmsteer.files.tables import check_text
 from dlmsteer.hosts.logit_bias import sparse_bias
-from dlmsteer.models.endpoints import AT_ONCE, Client, parse_endpoint
+from dlmsteer.models.endpoints import AT_ONCE, Client
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
+from dlmsteer.names import parse_endpoint
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import GenerateOptions, Options
 from dlmsteer.runs.inputs import Inputs

@@ -11,8 +11,7 @@ from pydantic import BeforeValidator, model_validator
 from dlmsteer import defaults
 from dlmsteer.errors import InputError, listing
 from dlmsteer.files.disk import read_text
-from dlmsteer.models.endpoints import parse_endpoint
-from dlmsteer.names import choose, fold
+from dlmsteer.names import choose, fold, parse_endpoint
 from dlmsteer.options.records import About, Record, build
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import Options

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from dlmsteer.cancelling import stop_if_cancelled
 from dlmsteer.errors import AnswerError, EndpointError, InputError, RefusalError, first_line
+from dlmsteer.names import Endpoint
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,26 +28,11 @@ _FINISHED = (None, "stop", "length", "eos", "eos_token", "stop_sequence", "end_t
 _THOUGHT = re.compile(r"^(.*)</(?:think|thinking|thought)>|^\s*<(?:think|thinking|thought)>(.*)", re.DOTALL)
 
 
-class Endpoint(NamedTuple):
-    model: str
-    url: str | None  # None: OPENAI_BASE_URL, or else OpenAI
-
-
 class Reply(NamedTuple):
     text: str  # without the model's thought
     is_cut: bool  # by the limit of tokens
     has_thought: bool
     logprobs: Sequence[tuple[str, Mapping[str, float]]]  # each token, with the likeliest ones at its position
-
-
-def parse_endpoint(name: str) -> Endpoint | None:
-    """Split NAME@URL. Any other name, such as a folder's with an @ in it, gives None."""
-    found = re.fullmatch(r"(.*?)@(https?:.*)", name, re.IGNORECASE | re.DOTALL)
-    if not found:
-        return None
-    if not found[1]:
-        raise InputError(f"Put the model's name before the address, as in llama3.2{name}")
-    return Endpoint(*found.groups())
 
 
 class Client:

@@ -11,8 +11,8 @@ from dlmsteer.digests import object_digest
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.endpoints import parse_endpoint
 from dlmsteer.models.vocabulary import Vocabulary
+from dlmsteer.names import parse_endpoint
 from dlmsteer.options.tasks import CheckOptions, GenerateOptions
 from dlmsteer.rewriting.chats.base import Chat
 from dlmsteer.rewriting.chats.local import LocalChat

@@ -11,10 +11,9 @@ from huggingface_hub import try_to_load_from_cache
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.memory import release_free_memory
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.endpoints import parse_endpoint
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
 from dlmsteer.models.loading import load_backbone, load_compact, load_vocabulary
-from dlmsteer.names import fold
+from dlmsteer.names import fold, parse_endpoint
 from dlmsteer.scoring.entailment import Entailment
 
 T = TypeVar("T")

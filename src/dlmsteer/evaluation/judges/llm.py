@@ -10,8 +10,8 @@ from dlmsteer.errors import EndpointError, RefusalError, warn
 from dlmsteer.evaluation.judges.base import Judge, Verdict
 from dlmsteer.evaluation.judges.rubrics import Rubric
 from dlmsteer.files.caching import cache_folder, cached_json
-from dlmsteer.models.endpoints import Client, Endpoint
-from dlmsteer.names import fold
+from dlmsteer.models.endpoints import Client
+from dlmsteer.names import Endpoint, fold
 
 _PARALLEL_REQUESTS = 8
 _FORMAT = """

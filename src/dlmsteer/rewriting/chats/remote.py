@@ -5,7 +5,8 @@ from collections.abc import Generator, Sequence
 
 from dlmsteer.digests import digest
 from dlmsteer.errors import AnswerError
-from dlmsteer.models.endpoints import Client, Endpoint, Reply
+from dlmsteer.models.endpoints import Client, Reply
+from dlmsteer.names import Endpoint
 from dlmsteer.rewriting.chats.base import Answers, Chat
 from dlmsteer.rewriting.prompts import Form
 from dlmsteer.tasks.results import Event, Request, Result, result_of
