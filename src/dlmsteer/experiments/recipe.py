@@ -1,4 +1,4 @@
-"""Recipe files: tasks × models × methods × sweeps. docs/experiments.md describes the keys."""
+"""Recipe files: tasks × models × methods × sweeps. docs/evaluate.md describes the keys."""
 
 import math
 import tomllib

@@ -1,4 +1,4 @@
-"""What a steering method is, and the points at which it may act on the loop. docs/extending.md is their manual."""
+"""What a steering method is, and the points at which it may act on the loop. docs/python.md is their manual."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
