@@ -19,7 +19,7 @@ MEETINGS = ["the council met on Monday", "the board gathered", "residents came t
 ENDINGS = ["to decide about the old bridge, and the mayor said that", "on the plan for a new hotel by the lake, which"]
 PROMPTS = [f"{opening} {meeting} {ending}" for opening in OPENINGS for meeting in MEETINGS for ending in ENDINGS]
 BIAS_ALONE = {"instruct": False, "pace": 0.9}  # the plain loop reads no preface either
-WARM_UP = 160  # tokens, after which int8 weights have been laid out
+WARM_UP = 160  # tokens
 OFF = {"cache": False, "refresh": 0, "int8": False}
 
 

@@ -16,37 +16,14 @@ from tests import servers, tiny, toy
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
-# A test is slow if it has the marker, needs one of these fixtures, or its id starts with one of these.
+# A test is slow if it has the marker, or needs one of these fixtures.
 SLOW_FIXTURES = {"browser", "own_ray", "real_model", "trained"}
-SLOW_TESTS = (
-    "tests/cli/test_evaluate.py::test_another_tools_file_with_real_models",
-    "tests/cli/test_generate.py::test_a_killed_run",
-    "tests/evaluation/test_metrics.py::test_bertscore",
-    "tests/experiments/test_recipes.py",
-    "tests/kernels/test_stored.py::test_writing_a_text",
-    "tests/models/test_causal.py::test_the_same_through_a_real_models",
-    "tests/models/test_chat.py::test_real_prompts",
-    "tests/runs/test_workers.py::test_two_ray_workers",
-    "tests/serving/test_api.py::test_the_command_gives",
-    "tests/serving/test_clients.py::test_langchain",
-    "tests/serving/test_clients.py::test_litellm",
-    "tests/serving/test_memory.py",
-    "tests/steering/test_limits.py::test_a_banned_word_never",
-    "tests/steering/test_limits.py::test_automatic_strength",
-    "tests/styles/test_scores.py::test_builtin_reading_level",
-    "tests/styles/test_scores.py::test_real_tables",
-    "tests/test_docs.py::test_commands_run",
-    "tests/test_docs.py::test_python_runs",
-    "tests/test_released.py::test_a_trained_model",
-    "tests/test_table_limits.py::test_it_is_read_or_refused",
-    "tests/training/",
-)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_FIXTURES.intersection(item.fixturenames) or item.nodeid.startswith(SLOW_TESTS):
+        if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
 
 

@@ -114,6 +114,7 @@ def examples(write, checkpoint, monkeypatch, reader):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
+@pytest.mark.slow
 def test_commands_run(page, examples, cli, write, checkpoint, monkeypatch):
     monkeypatch.setattr("uvicorn.Server.run", lambda server, sockets: None)  # a server starts up, and then ends
     monkeypatch.setattr("sys.path", [*sys.path])  # --import adds to it
@@ -129,6 +130,7 @@ def test_commands_run(page, examples, cli, write, checkpoint, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name_of)
+@pytest.mark.slow
 def test_python_runs(page, examples, model):
     catalogue = Catalogue.load(["tone=tone.safetensors", "sentiment"], model)
     with servers.running(Service(model, catalogue), playground=False) as address:

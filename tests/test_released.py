@@ -186,6 +186,7 @@ def test_a_refitted_table_steers_as_the_stored_one(release):
 
 
 @pytest.mark.parametrize("process", ["masked", "simplex", "uniform"])
+@pytest.mark.slow
 def test_a_trained_model_writes_and_follows_its_guide(release, process):
     model = dlmsteer.load(f"{process}-denoiser", dtype="float32")
     good, bad = (

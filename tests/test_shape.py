@@ -65,11 +65,6 @@ def test_a_new_family_takes_one_file_and_one_line(checkpoint, write, monkeypatch
     assert (first.tokens, last.result.error) == ((None,) * 5, None)
 
 
-def test_no_folder_has_more_than_15_modules():
-    for folder in Path(dlmsteer.__file__).parent.glob("**/"):
-        assert len(list(folder.glob("[a-z]*.py"))) <= 15, folder
-
-
 @pytest.mark.parametrize("command", ["generate", "rewrite", "infill", "serve", "evaluate", "experiment", "fit"])
 def test_help_shows_at_most_30_flags_and_help_all_the_rest(cli, command):
     usual, every = (

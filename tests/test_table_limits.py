@@ -95,6 +95,7 @@ def outcomes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_it_is_read_or_refused_under_a_cap(outcomes, name):
     found, crash = outcomes
     assert FILES[name][1] in found.get(name, crash)

@@ -12,6 +12,7 @@ def lines(rows):
     return "\n".join(map(json.dumps, rows))
 
 
+@pytest.mark.slow
 def test_another_tools_file_with_real_models(cli, write):
     write("a.csv", "Input,Output\nThe film was a joy,from start to end.\nThe film was,a dreadful bore.\n")
     report = json.loads(cli("evaluate", "a.csv", "--judge", SST2, "--target", "positive", "--json").out)

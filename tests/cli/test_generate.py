@@ -57,6 +57,7 @@ def test_template_and_system(cli, checkpoint, write):
     assert (row["task"], row["input"], row["Source"]) == ("chat", "{Redo} one {two} (1)", "one {two} three")
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_file(generate, checkpoint, write):
     write("in.txt", "\n".join(f"Day {number}" for number in range(150)))
     arguments = ["--input", "in.txt", "--output", "out.jsonl"]

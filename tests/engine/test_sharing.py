@@ -1,12 +1,10 @@
-"""What a causal model is spared: a prompt that rows share, and the passes for tokens that were guessed."""
+"""Prefix caching: a prompt that sequences share is computed once."""
 
 import itertools
 
 import pytest
-import torch
 
 import dlmsteer
-from dlmsteer.engine.guessing import guess
 from dlmsteer.kernels.queries import Pattern
 
 SYSTEM = "The food was great and the staff were lovely. " * 8
@@ -64,35 +62,3 @@ def test_forks_share_the_opening_too(watched):
     cached = model.generate("I", **options, **LENGTH)
     assert max(sum(bool(query.slot.page.opening) for query in queries) for queries in passes) >= 5
     assert cached == model.generate("I", cache=False, **options, **LENGTH)
-
-
-def test_a_guess_follows_the_longest_and_then_the_latest_match_in_the_prompt():
-    prompt = [0, 1, 2, 3, 4, 5, 6, 7, 8, 1, 2, 9, 10, 11]
-    assert guess([*prompt, 0, 1, 2], len(prompt), 9) == [3, 4, 5, 6, 7, 8]
-    assert guess([*prompt, 0, 1, 2], len(prompt), 3) == [3, 4, 5]
-    assert guess([*prompt, 1, 2], len(prompt), 9) == [9, 10, 11]
-    assert guess([*prompt, 99, 2], len(prompt), 9) == guess(prompt, len(prompt), 9) == []
-
-
-@pytest.mark.parametrize("preset", ["default", "best"])
-@pytest.mark.parametrize("prompts", [PROMPTS[:1], PROMPTS[:2]])
-def test_right_guesses_save_passes_and_no_guess_changes_the_text(watched, monkeypatch, mood, prompts, preset):
-    model, passes = watched()
-    options = {"steer": mood["good"], "system": SYSTEM, "min_new_tokens": 30, "max_new_tokens": 30, "trace": True}
-    options |= {"preset": preset, "int8": False}
-    expected, unguessed = model.generate(prompts, **options), len(passes)
-    texts = {tuple(query.tokens[:-1]) for query in itertools.chain(*passes)}
-
-    def partly_right(text, prompt, most):
-        longest = max((each for each in texts if each[: len(text)] == tuple(text)), key=len, default=())
-        return [*longest[len(text) :][: len(text) % 4], 20][: max(0, most)]
-
-    passes.clear()
-    monkeypatch.setattr("dlmsteer.engine.processes.block_causal.guess", partly_right)
-    monkeypatch.setattr(type(model._backbone), "cheap_tokens", 24)
-    results = model.generate(prompts, **options)
-    assert len(passes) < 0.85 * unguessed
-    for result, plain in zip(results, expected, strict=True):
-        assert result.text == plain.text
-        chances = ([commit.probability for commit in each.trace] for each in (result, plain))
-        torch.testing.assert_close(*chances, atol=1e-3, rtol=0)

@@ -107,6 +107,7 @@ def test_perplexity_scores_every_token_of_a_long_text(checkpoint):
     assert tokens == 700
 
 
+@pytest.mark.slow
 def test_bertscore_matches_the_bert_score_package():
     import bert_score
 

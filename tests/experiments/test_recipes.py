@@ -12,6 +12,8 @@ from dlmsteer.experiments.recipe import ModelSpec, read_recipe
 from dlmsteer.experiments.report import write_report
 from tests.tiny import BAD, GOOD
 
+pytestmark = pytest.mark.slow
+
 RECIPES = Path(__file__).parents[2] / "recipes"
 CLASSES = {
     "onestopenglish.jsonl": ["elementary", "intermediate", "advanced"],

@@ -34,16 +34,3 @@ def test_each_kernel_sums_exactly(monkeypatch, kernel, tokens, outputs):
     weights, inputs = torch.randint(-64, 65, (outputs, 256)), torch.randint(-127, 128, (1, tokens, 256))
     scales = torch.rand(outputs)
     assert torch.equal(kernel(weights.char(), scales)(inputs.float()), (inputs @ weights.T).float() * scales)
-
-
-@pytest.mark.skipif(not cpu_has("vnni"), reason="without VNNI, weights are always laid out")
-@pytest.mark.parametrize(("may_copy", "tokens", "copies"), [(True, 4, 1), (True, 100, 0), (False, 4, 0)])
-def test_weights_are_laid_out_only_once_it_pays_and_no_bit_changes(monkeypatch, may_copy, tokens, copies):
-    monkeypatch.setattr(int8, "works", lambda *_: True)
-    lay_out, made = int8.laid_out, []
-    monkeypatch.setattr(int8, "laid_out", lambda *given: made.append(1) or lay_out(*given))
-    product, inputs = int8.int8(torch.randn(40, 128), may_copy=may_copy), torch.randn(tokens, 128)
-    first = product(inputs)
-    assert not made
-    assert all(torch.equal(product(inputs), first) for _ in range(200))
-    assert len(made) == copies

@@ -197,6 +197,7 @@ def test_two_processes_and_their_kill_leave_no_half_of_an_entry(monkeypatch, tmp
     assert cached_arrays("weights", 1, lambda: {"a": torch.ones(10**6).numpy()})["a"].sum() == 10**6
 
 
+@pytest.mark.slow
 def test_writing_a_text_imports_no_library_for_tables(checkpoint):
     program = f"import dlmsteer, sys; dlmsteer.load({str(checkpoint())!r}).generate('I'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()

@@ -48,6 +48,7 @@ def test_greedy_text_is_that_of_transformers_alone_and_in_a_batch(kind, tmp_path
     assert backbone.can_cache == (kind in CACHED_TYPES)
 
 
+@pytest.mark.slow
 def test_the_same_through_a_real_models_chat_template():
     name, messages = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "Name a colour."}]
     stock = transformers.pipeline("text-generation", name, dtype="float32", device="cpu")

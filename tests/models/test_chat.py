@@ -76,6 +76,7 @@ def test_any_other_refusal_is_passed_on():
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.3-2b-instruct"])
+@pytest.mark.slow
 def test_real_prompts_are_the_templates_own(name, monkeypatch):
     set_clock(monkeypatch, 2026, 1, 1)
     vocabulary = load_vocabulary(name)

@@ -14,6 +14,7 @@ from dlmsteer.errors import InputError
 from dlmsteer.runs.workers import Workers, connected
 
 
+@pytest.mark.slow
 def test_two_ray_workers_give_one_processs_rows_though_one_is_killed(cli, write, checkpoint, mood):
     mood.save("mood.safetensors")
     write("in.csv", "id,text\n" + "".join(f"{number},The food {'was ' * (number % 5)}\n" for number in range(24)))

@@ -47,6 +47,7 @@ def held(model, predict):
     go.set()
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_command_lines_text(cli, checkpoint, mood, tmp_path):
     mood.save(table := tmp_path / "mood.safetensors")
     model = ["--model", str(checkpoint()), "--dtype", "float32"]

@@ -57,6 +57,7 @@ def test_openais_stream_helper(url, name, answer):
     assert (message.role, message.content) == ("assistant", answer)
 
 
+@pytest.mark.slow
 def test_langchain(url, name, answer):
     from langchain_openai import ChatOpenAI, OpenAI
 
@@ -68,6 +69,7 @@ def test_langchain(url, name, answer):
     assert texts[0] != texts[1]
 
 
+@pytest.mark.slow
 def test_litellm(url, name, answer):
     import litellm
 

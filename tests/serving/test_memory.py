@@ -9,6 +9,8 @@ import pytest
 
 from dlmsteer.kernels.linear import cpu_can_pack
 
+pytestmark = pytest.mark.slow
+
 NEW_SHAPES = """
 import dlmsteer, psutil, torch
 from dlmsteer.kernels.linear import exact

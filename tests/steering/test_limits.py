@@ -67,6 +67,7 @@ def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, v
     assert steering.reshape(view(places=2), logits).argmax(dim=1).tolist() == [great, the]
 
 
+@pytest.mark.slow
 def test_automatic_strength_ignores_the_corpus_size(model, vocabulary):
     small, large = (dlmsteer.fit({"good": GOOD * n, "bad": BAD * n}, model, min_docs=1)._fitted for n in (25, 25_000))
     [great] = vocabulary.encode(" great")
@@ -93,6 +94,7 @@ def test_the_papers_bias_collapses_where_the_default_does_not(real_model):
 
 
 @given(st.integers(0, 99), st.sampled_from([1, 4, 30]), st.sampled_from(["random", "confidence"]))
+@pytest.mark.slow
 def test_a_banned_word_never_appears_however_it_is_spelt(model, seed, steps, order):
     backbone = model._backbone
     wanted = [backbone.vocabulary.ids[token] for token in ("a", "A", "t", "at", "Ġa", ".")]

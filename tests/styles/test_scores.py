@@ -56,6 +56,7 @@ PILOT = {  # counts of z > 2, 3 and 5 with Dream's tokenizer, then ModernBERT's
 
 @pytest.mark.parametrize("corpus", PILOT)
 @pytest.mark.parametrize("which", [0, 1], ids=["dream", "modernbert"])
+@pytest.mark.slow
 def test_real_tables_match_reference_counts(shared, corpus, which):
     table = dlmsteer.fit(shared / "data" / corpus, [shared / "checkpoints/dream", MODEL][which], min_docs=1)._fitted
     counts = {name: [(row > z).sum() for z in (2, 3, 5)] for name, row in zip(table.classes, table.scores, strict=True)}
@@ -63,6 +64,7 @@ def test_real_tables_match_reference_counts(shared, corpus, which):
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["dream", "modernbert"])
+@pytest.mark.slow
 def test_builtin_reading_level_agrees_with_a_direct_fit(shared, which):
     name = [shared / "checkpoints/dream", MODEL][which]
     direct = dlmsteer.fit(shared / "data/onestopenglish.jsonl", name, min_docs=1)

@@ -22,6 +22,8 @@ from dlmsteer.training.plans import RewriterPlan
 from dlmsteer.training.rewriter import train_rewriter
 from dlmsteer.training.rewriter_noise import Encoded, left_to_right, scattered
 
+pytestmark = pytest.mark.slow
+
 WORDS = ["food", "staff", "room", "view", "was", "the"]
 PAIRS = [Pair(f"{a} {b}", "great", "glad") for a, b in product(WORDS, WORDS)]
 PAIRS += [Pair(pair.before, "awful", "sad") for pair in PAIRS]

@@ -4,10 +4,14 @@ import csv
 import re
 from pathlib import Path
 
+import pytest
+
 from benchmarks import rewriter as benchmark
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.styles.style import builtin_styles
 from recipes.rewriter import train
+
+pytestmark = pytest.mark.slow
 
 JOBS = [*benchmark.JOBS, *benchmark.CLASSES, *benchmark.TAUGHT]
 

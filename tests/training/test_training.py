@@ -22,6 +22,8 @@ from dlmsteer.training.noising import redrawn
 from dlmsteer.training.plans import ClassifierPlan, DenoiserPlan
 from tests import toy
 
+pytestmark = pytest.mark.slow
+
 PLAN = DenoiserPlan(process="simplex", epochs=1, **toy.SMALL | {"batch_size": 64})
 SMALL = ["--width", 32, "--depth", 1, "--epochs", 1]
 

@@ -18,19 +18,17 @@ _ROTATION = 64  # features that are rotated together
 _PART_ROWS = 64
 _ONE_BY_ONE = range(2, 4)  # for so few tokens, a product for each is faster than one for all
 _CACHED_BYTES = 2**23  # of weights at a time, so that the later tokens find them in the CPU's cache
-_FEW_TOKENS = range(2, 48)  # for which laid-out weights are up to twice as fast
-_PATIENCE = 128  # such calls lose about as much time as it takes to lay the weights out
 
 Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
 Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
 
 
-def int8(*weights: Tensor, store: Store = operator.call, may_copy: bool = False) -> Product:
-    """Return the product for float32 inputs. `may_copy` says that there is room for the int8 weights twice."""
+def int8(*weights: Tensor, store: Store = operator.call) -> Product:
+    """Return the product for float32 inputs."""
     rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
     quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
     if cpu_has("vnni") and works(in_place, torch.int8):
-        kernel = _adaptive if may_copy and works(laid_out, torch.int8) else in_place
+        kernel = in_place
     else:
         kernel = laid_out if works(laid_out, torch.int8) else _plain
     multiply = kernel(quantised["numbers"], quantised["scales"])
@@ -78,21 +76,6 @@ def laid_out(weights: Tensor, scales: Tensor) -> Product:
 def _plain(weights: Tensor, scales: Tensor) -> Product:
     """Use no private operator. It converts the weights in every call, so it is the last resort."""
     return lambda inputs: (inputs @ weights.float().T).mul_(scales)
-
-
-def _adaptive(weights: Tensor, scales: Tensor) -> Product:
-    """Start at once, and lay the weights out only in a process that goes on to need it."""
-    usual, quick, calls = in_place(weights, scales), cache(lambda: laid_out(weights, scales)), 0
-    width = weights.shape[1]
-
-    def product(inputs: Tensor) -> Tensor:
-        nonlocal calls
-        if inputs.numel() // width not in _FEW_TOKENS:
-            return usual(inputs)
-        calls += 1
-        return (quick() if calls > _PATIENCE else usual)(inputs)
-
-    return product
 
 
 def _quantised(weights: Sequence[Tensor], rotation: Tensor, *, adds_pairs: bool) -> Quantised:

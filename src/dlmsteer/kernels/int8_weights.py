@@ -18,7 +18,6 @@ VERSION = 1  # raise it when the stored numbers change, or the order in which a 
 @dataclass
 class Int8Weights:
     source: object = None  # JSON data that differs whenever the weights do. None: they are not cached
-    may_copy: bool = False  # whether there is room for them twice
     converted: int = 0  # how many matrices the cache did not have
 
     def __call__(self, name: str) -> Packer:
@@ -35,4 +34,4 @@ class Int8Weights:
             key = [self.source, VERSION, cpu_has("vnni"), name, next(numbers)]
             return cached_arrays("weights", key, counted, safetensors.torch)
 
-        return partial(int8, store=store, may_copy=self.may_copy)
+        return partial(int8, store=store)

@@ -35,10 +35,8 @@ _CPU_CACHE_BYTES = 5e8
 _FREE_SHARE = 0.25  # of a card's free memory, for one step's logits, and again for one caller's cache
 _LOGIT_BYTES = 20  # a step holds about five copies of its logits, in float32
 _MOST_HELD, _PAGES = 2**17, 4
-_CHEAP_TOKENS = 6
 _OPENINGS = 4
 _PACKED_WEIGHTS = 2e7, 2.5e9  # a smaller model gains nothing, and a larger one's second copy may not fit in memory
-_COPIED_INT8_WEIGHTS = 1e9
 
 
 class Backbone(ABC):
@@ -167,11 +165,6 @@ class Backbone(ABC):
             return _PADDED_TOKENS
         return min(_PADDED_TOKENS, max(_CPU_STEP_TOKENS, int(_CPU_STEP_WEIGHTS / self.weights)))
 
-    @property
-    def cheap_tokens(self) -> int:
-        """How many tokens a pass computes in little more time than one, which goes on reading the weights."""
-        return 1 if self.device.type == "cpu" and not self.is_packed else _CHEAP_TOKENS
-
     @cached_property
     def held_tokens(self) -> int:
         """How many tokens one caller's rows may hold at once, which bounds their cache."""
@@ -233,7 +226,7 @@ class Backbone(ABC):
     def int8_weights(self) -> Int8Weights:
         is_cached = self.files and self.weights >= _PACKED_WEIGHTS[0]
         source = [self.digest, self.files, str(self.stored.dtype), self.can_cache]
-        return Int8Weights(source if is_cached else None, may_copy=self.weights <= _COPIED_INT8_WEIGHTS)
+        return Int8Weights(source if is_cached else None)
 
     @cached_property
     def int8(self) -> "Backbone":

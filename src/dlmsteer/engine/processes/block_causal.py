@@ -1,25 +1,18 @@
 """Masked diffusion where attention is causal between blocks. A finished block's cache entries are then exact."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from dlmsteer.engine.guessing import Foreseen, guess
 from dlmsteer.engine.processes.masked import MaskedRow, unmask
 from dlmsteer.engine.row import Step
 from dlmsteer.engine.updates import Update
 from dlmsteer.kernels.cache import Opening, Slot
 from dlmsteer.kernels.prefixes import Prefix, Tokens
 from dlmsteer.kernels.queries import Query
-from dlmsteer.kernels.separate_rows import KEY_STEP
 
 
 class BlockCausalRow(MaskedRow):
     _final = 0  # how many columns have their final entries in the slot
-    foreseen: Sequence[Foreseen] = ()  # the first is for the next step. Each later one holds if the guesses go on right
 
     def _plan_pass(self, *, first: bool) -> Sequence[int]:
         """A model that predicts from the position before a mask has no need to read it."""
@@ -34,19 +27,10 @@ class BlockCausalRow(MaskedRow):
     def _move_on(self, step: Step) -> bool:
         if self.slot:
             self._final = self._whole_blocks(self._block[0])
-        guessed_right = step.memory and step.memory[0].after == self.tokens[self._block[0]]
-        self.foreseen = step.memory if guessed_right else ()
         return super()._move_on(step)
-
-    def fork(self, branch: int) -> Self:
-        forked = super().fork(branch)
-        forked.foreseen = ()  # its slot lacks the guesses' entries
-        return forked
 
     @property
     def cost(self) -> int:
-        if self.foreseen:
-            return 0
         prefix = self._known_prefix()
         return super().cost - (len(prefix.tokens) if prefix else 0)
 
@@ -76,14 +60,6 @@ class BlockCausalRow(MaskedRow):
             self._computed = self._plan_pass(first=True)
         return super().query()
 
-    def guesses(self, most: int) -> list[int]:
-        """Return tokens that may come next, where the model writes one at a time."""
-        if self.backbone.block != 1 or not self.job.config.cache:
-            return []
-        position = self._block[0]
-        room = -(position + 1) % KEY_STEP  # any more would be read with more keys, and so round differently
-        return guess(self.tokens[:position], self.job.editable[0], min(most, room, self.job.editable[-1] - position))
-
     @property
     def _shares(self) -> bool:
         """Shifts to the residual stream change the entries, so a row that has them shares none."""
@@ -103,47 +79,7 @@ class BlockCausalRow(MaskedRow):
 
 
 def _advance(rows: Sequence[BlockCausalRow]) -> dict[MaskedRow, Step]:
-    """Rows that have their logits already go first, with no pass. New rows wait for one that has their prompt."""
-    if ready := [row for row in rows if row.foreseen]:
-        return _from_foreseen(ready)
+    """Step the rows, but let a new one wait for another that is about to compute the same prefix."""
     new = [row for row in rows if row.may_take_over]
     waits = dict(zip(new, rows[0].backbone.prefixes.should_wait([row.prompt for row in new]), strict=True))
-    return _from_pass([row for row in rows if not waits.get(row)])
-
-
-def _from_foreseen(rows: Sequence[BlockCausalRow]) -> dict[MaskedRow, Step]:
-    steps = unmask(rows, lambda ordered: torch.stack([row.foreseen[0].logits for row in ordered]))
-    return {row: replace(steps[row], memory=row.foreseen[1:]) for row in rows}
-
-
-def _from_pass(rows: Sequence[BlockCausalRow]) -> dict[MaskedRow, Step]:
-    """Compute the rows' next logits, and those that would follow their guesses."""
-    ahead: dict[MaskedRow, Sequence[Foreseen]] = {}
-
-    def predict(ordered: Sequence[BlockCausalRow]) -> Tensor:
-        backbone, queries = ordered[0].backbone, [row.query() for row in ordered]
-        guesses = [row.guesses(backbone.cheap_tokens // len(ordered) - 1) for row in ordered]
-        queries = list(map(_with_guesses, queries, guesses))
-        logits = backbone.predict(queries)
-        if not any(guesses):
-            return logits
-        parts = logits.split([len(query.predicted) for query in queries])
-        for row, own, part in zip(ordered, guesses, parts, strict=True):
-            ahead[row] = list(map(Foreseen, own, part[1:]))
-        return torch.stack([part[0] for part in parts])
-
-    return {row: replace(step, memory=ahead.get(row)) for row, step in unmask(rows, predict).items()}
-
-
-def _with_guesses(query: Query, guesses: Sequence[int]) -> Query:
-    """Put the guesses before the query's one mask, and ask for the logits at each of them too."""
-    if not guesses:
-        return query
-    *text, mask = query.tokens
-    end = len(text) + len(guesses)
-    return replace(
-        query,
-        tokens=[*text, *guesses, mask],
-        predicted=range(len(text), end + 1),
-        computed=range(query.computed[0], end),
-    )
+    return unmask([row for row in rows if not waits.get(row)])

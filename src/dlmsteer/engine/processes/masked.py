@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, cycle, islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -158,17 +158,11 @@ class MaskedRow(Row):
         return Pull(Query(noisy, [], self._computed, self._reference_slot), output, reference.weights, reference.reach)
 
 
-M = TypeVar("M", bound=MaskedRow)
-
-
-def unmask(rows: Sequence[M], predict: Callable[[Sequence[M]], Tensor] | None = None) -> dict[MaskedRow, Step]:
-    """One pass for all rows, draws for each group that is steered and sampled alike, and one read from the device.
-
-    `predict` returns the logits at the rows' waiting places, if those do not come from their queries alone.
-    """
+def unmask(rows: Sequence[MaskedRow]) -> dict[MaskedRow, Step]:
+    """One pass for all rows, draws for each group that is steered and sampled alike, and one read from the device."""
     groups = grouped(rows, lambda row: (row.controls, row.job.config))
     rows = list(chain(*groups))
-    logits = predict(rows) if predict else rows[0].backbone.predict([row.query() for row in rows])
+    logits = rows[0].backbone.predict([row.query() for row in rows])
     parts = logits.split([sum(len(row.waiting) for row in group) for group in groups])
     proposals = [_Proposal(group, part) for group, part in zip(groups, parts, strict=True)]
     fetched = iter(download(*chain(*(proposal.wanted for proposal in proposals))))

@@ -76,7 +76,7 @@ class StructuredRow(MaskedRow):
             if top is None
             else {each.position: step.odds.get(each.position) or _certain(each, top) for each in draws}
         )
-        return super().apply(replace(step, draws=draws, odds=odds, memory=None if fixed else step.memory))
+        return super().apply(replace(step, draws=draws, odds=odds))
 
     def _laid(self, tokens: Sequence[int], start: int) -> list[Draw]:
         return [Draw(self.job.editable[start + offset], token, 0.0, 0.0) for offset, token in enumerate(tokens)]
