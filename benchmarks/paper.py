@@ -30,7 +30,7 @@ def plain_rate(model, steering, batch):
 def tuned_rate(model, steering):
     """Return tokens a second, and the share of the time that steering took."""
     options = {"steer": steering, "preset": "paper", "max_new_tokens": LENGTH, "batch_size": BATCH}
-    elapsed, share = time_with_share(partial(model.generate, [PROMPT] * BATCH, **options), Controls, "reshape")
+    elapsed, share = time_with_share(partial(model.generate, [PROMPT] * BATCH, **options), Controls, "apply_bias")
     return BATCH * LENGTH / elapsed, share
 
 

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlmsteer import InputError
-from dlmsteer.engine.allocation import POLICIES, Clock, next_times
-from dlmsteer.kernels.tensors import min_max
+from dlmsteer.engine.allocation import Clock, next_times
 from dlmsteer.options.settings import Config
+from dlmsteer.steering.tta import POLICIES, normalise
 
 PROMPT = [0.0, 99.0]  # the importance of two positions that are not editable
 
@@ -18,7 +18,7 @@ def allocate(importance, *, t=40, step=0, before=None, seed=0, **settings):
     earlier = torch.tensor([[0, 0, *(before or [100] * len(importance))]]) / 100
     chance = torch.rand(values.shape, generator=torch.Generator().manual_seed(seed))
     clock = Clock(step, 1, t / 100, 100, 0)
-    times = next_times(Config(**settings), clock, earlier, editable, min_max(values, editable), chance)
+    times = next_times(Config(**settings), clock, earlier, editable, normalise(values, editable), chance)
     return [round(100 * time, 3) for time in times[editable].tolist()]
 
 

@@ -5,6 +5,7 @@ import torch
 
 from dlmsteer import InputError
 from dlmsteer.engine.processes import simplex
+from dlmsteer.steering import tta
 from tests import toy
 from tests.engine.test_timed import moods
 
@@ -17,7 +18,7 @@ def lost_share(results):
 @pytest.mark.parametrize("time", [0.2, 0.5, 0.8])
 def test_evidence_is_the_likelihood_ratio_of_simplex_noise(time):
     noise, times = torch.tensor([-1.5, 0.0, 0.7]), torch.full((3,), time)
-    entry = simplex.noised(torch.zeros(3, dtype=torch.long), times, noise[:, None].clone())[:, 0]
+    entry = tta.add_noise(torch.zeros(3, dtype=torch.long), times, noise[:, None].clone())[:, 0]
     kept, spread = math.cos(math.pi * time / 2), 5 * math.sin(math.pi * time / 2)
     true, other = (torch.distributions.Normal(mean, spread).log_prob(entry) for mean in (10 * kept, 0))
     assert simplex.evidence(times, noise).tolist() == pytest.approx((true - other).tolist(), abs=1e-3)

@@ -6,7 +6,8 @@ import torch
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.engine.processes import simplex, uniform
+from dlmsteer.engine.processes import uniform
+from dlmsteer.steering import tta
 from dlmsteer.training.noising import redrawn
 from tests import toy
 
@@ -21,7 +22,7 @@ def moods(results):
 def test_simplex_noise_has_the_closed_forms_mean_and_variance(time):
     count, kept = 20_000, math.cos(math.pi * time / 2) ** 2
     noise = torch.randn(count, 3, generator=torch.Generator().manual_seed(0))
-    state = simplex.noised(torch.ones(count, dtype=torch.long), torch.full((count,), time), noise) - 5 * kept**0.5
+    state = tta.add_noise(torch.ones(count, dtype=torch.long), torch.full((count,), time), noise) - 5 * kept**0.5
     assert state.mean(dim=0).tolist() == pytest.approx([kept**0.5 * each for each in (-5, 5, -5)], abs=0.1)
     assert state.var(dim=0).tolist() == pytest.approx([25 * (1 - kept)] * 3, rel=0.05)
 

@@ -11,7 +11,7 @@ from dlmsteer.evaluation.lexical import is_degenerate
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import TokenContext, View
 from dlmsteer.steering.combined import bind_all
-from dlmsteer.steering.pacing import PacedBias
+from dlmsteer.steering.paced import PacedBias
 from dlmsteer.styles.cues import cues
 from tests.tiny import BAD, GOOD
 
@@ -64,7 +64,7 @@ def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, v
     steering = bind_all([mood["good"].at(9), -mood["bad"].at(9)], backbone, Config(floor=0.01))
     logits = torch.full((2, backbone.width), -20.0)
     logits[:, the], logits[:, great] = 0, torch.tensor([-4.0, -5.0])
-    assert steering.reshape(view(places=2), logits).argmax(dim=1).tolist() == [great, the]
+    assert steering.apply_bias(view(places=2), logits).argmax(dim=1).tolist() == [great, the]
 
 
 @pytest.mark.slow

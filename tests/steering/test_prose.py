@@ -6,9 +6,10 @@ import dlmsteer
 from dlmsteer.documents.grade import grade_level
 from dlmsteer.engine.processes import masked
 from dlmsteer.engine.sampling import draw
-from dlmsteer.options.presets import CUES_ALONE, SHOWN, VARIED_TEMPERATURE
+from dlmsteer.options.presets import VARIED_TEMPERATURE
 from dlmsteer.scoring.word_choice import CueEvidence, variety
 from dlmsteer.steering.base import Prompt
+from dlmsteer.steering.paced import CONSTANTS
 from dlmsteer.styles.cues import cues
 
 
@@ -20,9 +21,9 @@ def token(vocabulary):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, SHOWN.temperature),
-        ({"samples": 2}, CUES_ALONE.temperature),
-        ({"instruct": False}, CUES_ALONE.temperature),
+        ({}, CONSTANTS.shown.temperature),
+        ({"samples": 2}, CONSTANTS.cues_alone.temperature),
+        ({"instruct": False}, CONSTANTS.cues_alone.temperature),
         ({"temperature": 1.5}, 1.5),
         ({"pace": 0.9}, VARIED_TEMPERATURE),
     ],

@@ -8,8 +8,8 @@ from hypothesis.extra.numpy import arrays
 
 import dlmsteer
 from dlmsteer.defaults import MODEL
+from dlmsteer.steering.swai import Scoring, score_tokens
 from dlmsteer.styles.builtin_tables import BUILTINS, has_counts
-from dlmsteer.styles.scores import Scoring, score_tokens
 
 
 def equation_1(counts, k, v, scoring):

@@ -7,9 +7,9 @@ from safetensors.numpy import save_file
 
 import dlmsteer
 from dlmsteer import InputError
+from dlmsteer.steering.swai import Scoring, score_tokens
 from dlmsteer.styles.carrying import carried
 from dlmsteer.styles.score_table import ScoreTable, describe
-from dlmsteer.styles.scores import Scoring, score_tokens
 from tests import tiny
 
 COUNTS = np.array([[5, 1, 0], [1, 5, 0]])

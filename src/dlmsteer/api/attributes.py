@@ -23,9 +23,9 @@ from dlmsteer.options.settings import Config
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.swai import Scoring
 from dlmsteer.styles.directions import fit_directions
 from dlmsteer.styles.fitting import fit_table
-from dlmsteer.styles.scores import Scoring
 from dlmsteer.styles.style import read_styles
 
 

@@ -1,6 +1,6 @@
 """Token timestep allocation (TTA-Diffusion): t_i = f(i, t). A token with a small t_i gets little noise, and stays."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -11,58 +11,9 @@ from torch.nn.utils.rnn import pad_sequence
 from dlmsteer.engine.noise import derive, uniform
 from dlmsteer.engine.row import Row, view_of
 from dlmsteer.engine.updates import Frame
-from dlmsteer.errors import InputError
-from dlmsteer.kernels.tensors import min_max
 from dlmsteer.options.settings import Config
+from dlmsteer.steering import tta
 from dlmsteer.steering.combined import Controls
-
-_TTA_EPSILON = 1e-8  # its authors add this to the range of ĝ, which shows once a guide is sure and its gradient small
-
-
-class PolicyInput(NamedTuple):
-    """What a policy decides from. Tensors are [rows, length], and count only where `editable`."""
-
-    t: float  # the global timestep, from 0 to T
-    alpha: float
-    editable: Tensor
-    place: Tensor  # i / (N − 1) among the editable positions; 1 for a lone token
-    importance: Tensor  # ĝ from 0 to 1; all 0 where nothing tells the tokens apart
-    chance: Tensor  # uniform in (0, 1), from the row's seed
-
-
-def constant(now: PolicyInput) -> Tensor:
-    return torch.full_like(now.place, now.t)
-
-
-def linear(now: PolicyInput) -> Tensor:
-    """⌊i / (N − 1) · t⌋, so that the left settles first."""
-    return (now.place * now.t + 1e-4).floor()  # the margin keeps a whole number from rounding down
-
-
-def linear_reverse(now: PolicyInput) -> Tensor:
-    return linear(now._replace(place=1 - now.place))
-
-
-def random(now: PolicyInput) -> Tensor:
-    return now.chance * now.t
-
-
-def adaptive(now: PolicyInput) -> Tensor:
-    """α·t + (1 − α)·(1 − ĝ_i)·t, so that important tokens settle first."""
-    return now.alpha * now.t + (1 - now.alpha) * ((1 - now.importance) * now.t)
-
-
-def shuffled(now: PolicyInput) -> Tensor:
-    """The control for `adaptive`: the same timesteps, dealt to the tokens at random."""
-    in_order = (~now.editable).byte().argsort(dim=1, stable=True)
-    at_random = now.chance.masked_fill(~now.editable, 2).argsort(dim=1)
-    return adaptive(now._replace(importance=now.importance.scatter(1, at_random, now.importance.gather(1, in_order))))
-
-
-POLICIES: Mapping[str, Callable[[PolicyInput], Tensor]] = {
-    policy.__name__.replace("_", "-"): policy
-    for policy in (constant, linear, linear_reverse, random, adaptive, shuffled)
-}
 
 
 class Clock(NamedTuple):
@@ -88,16 +39,18 @@ def next_times(
 
     The `importance` runs from 0 to 1.
     """
-    horizon, last = max(clock.horizon, 2), editable.sum(dim=1, keepdim=True) - 1
+    horizon = max(clock.horizon, 2)
+    last = editable.sum(dim=1, keepdim=True) - 1
     place = torch.where(last > 0, (editable.cumsum(dim=1) - 1) / last, 1.0)
     t = round(clock.next_time * horizon, 9)  # a whole number must not round down
-    now = PolicyInput(t, config.allocation_alpha, editable, place, importance, chance)
-    policy = config.allocation if callable(config.allocation) else POLICIES[config.allocation]
-    steps = (constant if clock.step < config.allocation_warmup else policy)(now)
-    if not isinstance(steps, Tensor) or steps.shape != place.shape:
-        raise InputError("An allocation policy must return a tensor of timesteps, shaped like `editable`.")
-    steps = steps.float().clamp(1, horizon - 1)
-    times = (steps.floor() - 1 if config.tta_details else steps) / horizon
+    now = tta.PolicyInput(t, config.allocation_alpha, editable, place, importance, chance)
+    policy = config.allocation if callable(config.allocation) else tta.POLICIES[config.allocation]
+    if clock.step < config.allocation_warmup:
+        policy = tta.constant
+    timesteps = tta.token_timesteps(policy, now, horizon)
+    if config.tta_details:
+        timesteps = timesteps.floor() - 1
+    times = timesteps / horizon
     return torch.minimum(times, before) if config.monotone else times
 
 
@@ -124,7 +77,7 @@ def allocate(
         importance = controls.importance(view._replace(written=compared)).cpu()
     before = pad_sequence([torch.tensor(own, dtype=torch.float32) for own in times], batch_first=True)
     chance = uniform(derive(~pad_sequence([row.keys for row in rows], batch_first=True), clock.step))
-    scaled = min_max(importance, compared.cpu(), _TTA_EPSILON if config.tta_details else 0.0)
+    scaled = tta.normalise(importance, compared.cpu(), tta.AUTHORS_EPSILON if config.tta_details else 0.0)
     after = next_times(config, clock, before, editable, scaled, chance).tolist()
     frames: Sequence[Frame | None] = [None] * len(rows)
     if wants_frames:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from transformers import LogitsProcessor
 
+from dlmsteer.steering import swai
 from dlmsteer.steering.bias import TokenBias
 
 
@@ -20,4 +21,4 @@ class BiasProcessor(LogitsProcessor):
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._vector is None:  # the head's width and device show only now
             self._vector = self.steering.vector(scores.shape[-1], self.clip, self.automatic).to(scores.device)
-        return scores + self._vector
+        return swai.apply_bias(scores, self._vector)

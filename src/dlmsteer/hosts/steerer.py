@@ -79,7 +79,7 @@ class Steerer:
         flat, places = logits.flatten(0, 1), view.owners * logits.shape[1] + view.positions - first
         is_all = len(places) == len(flat)
         plain = (flat if is_all else flat.index_select(0, places)).float()
-        steered = self.controls.rescore(view, self.controls.reshape(view, plain)).log_softmax(dim=1)
+        steered = self.controls.rescore(view, self.controls.apply_bias(view, plain)).log_softmax(dim=1)
         self._vet(text, list(zip(owners.tolist(), on_host.positions.tolist(), strict=True)), plain, steered)
         return (steered if is_all else flat.index_copy(0, places, steered.to(flat.dtype))).view_as(logits)
 

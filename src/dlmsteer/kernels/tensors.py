@@ -21,13 +21,6 @@ def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
     return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], dtype=torch.long)
 
 
-def min_max(values: Tensor, counted: Tensor, epsilon: float = 0.0) -> Tensor:
-    """Scale each row's `counted` values to run from 0 to 1. Equal values, and those not counted, become 0."""
-    low = values.masked_fill(~counted, torch.inf).amin(dim=1, keepdim=True)
-    high = values.masked_fill(~counted, -torch.inf).amax(dim=1, keepdim=True)
-    return torch.where(counted & (high > low), (values - low) / (high - low + epsilon), 0.0)
-
-
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a host tensor to a device. On CUDA, the host does not wait for the work already queued there."""
     return tensor.to(device, non_blocking=device.type == "cuda")

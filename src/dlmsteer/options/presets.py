@@ -47,22 +47,9 @@ PAPER: Mapping[str, Values] = {
 }
 
 
-class Tuning(NamedTuple):
-    """What a table's bias takes where the user and the family leave it open."""
-
-    strength: float  # the most that multiplies a token's weight
-    pace: float
-    temperature: float
-
-
-# By what the prompt says of the class: nothing, its name, or two texts of it.
-CUES_ALONE = Tuning(strength=2.1, pace=0.9, temperature=0.45)
-NAMED = CUES_ALONE._replace(pace=0.3)
-SHOWN = Tuning(strength=0.85, pace=0.3, temperature=0.25)
-
 # What the families of the masked process start from.
 MASKED: Values = {
-    "pace": CUES_ALONE.pace,
+    "pace": 0.9,
     "floor": 0.002,
     "guide_method": "exact",
     "guide_candidates": 4,

@@ -1,4 +1,4 @@
-"""DLM-SWAI: add a class's token scores to the logits at every step."""
+"""Steering by a score table: with the constant bias of swai.py, or with our paced one."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,18 +8,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dlmsteer.digests import bytes_digest
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.presets import CUES_ALONE, NAMED, SHOWN, Tuning
 from dlmsteer.options.settings import Config
 from dlmsteer.scoring.base import Scorer
 from dlmsteer.scoring.word_choice import CueEvidence
+from dlmsteer.steering import paced, swai
 from dlmsteer.steering.base import Control, FixedBias, Prompt, Steering
 from dlmsteer.steering.drafting import USUAL_STRENGTH, DraftBias
-from dlmsteer.steering.pacing import PacedBias
-from dlmsteer.steering.prose import ProseBias
 from dlmsteer.styles.carrying import carried
 from dlmsteer.styles.cues import cues, evidence
 from dlmsteer.styles.score_table import ScoreTable
@@ -36,8 +35,9 @@ class TokenBias(Steering):
         return torch.tensor(self.table.scores[self.table.classes.index(self.label)])
 
     def vector(self, width: int, clip: float, automatic: float) -> Tensor:
-        """Return b = λ · clip(s, −τ, τ) (DLM-SWAI §3.3), with 0 at ids that have no token."""
-        return _widened(self.signed(automatic) * self.scores.clamp(-clip, clip), width)
+        """Return DLM-SWAI's bias [width], with 0 at ids that have no token. `automatic` is the default λ."""
+        bias = swai.steering_bias(self.scores, self.signed(automatic), clip)
+        return pad(bias, (0, width - len(bias)))
 
     def identity(self) -> object:
         """A built-in table is part of the release."""
@@ -53,11 +53,7 @@ class TokenBias(Steering):
         return self if table is self.table else replace(self, table=table)
 
     def reword(self, prompt: Prompt) -> Prompt:
-        """A preface has no dial, so a model that only continues text gets none where a strength is given."""
-        if not prompt.instruct or self.away or self.strength == 0 or not (prompt.chat or self.strength is None):
-            return prompt
-        wording = wording_of(self.style)
-        return prompt.worded(wording._replace(prefix=wording.preface or wording.prefix))
+        return paced.with_preface(prompt, self, self.style)
 
     @property
     def instruction(self) -> str:
@@ -84,24 +80,7 @@ class TokenBias(Steering):
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
         if config.pace == 0:
-            return FixedBias(self.vector(backbone.width, config.clip, backbone.paper_strength).to(backbone.device))
-        weights, scale = cues(self.table, self.label, config.clip)
-        tuning = self._tuning(config)
-        # At full push, a given λ makes the bias as large over running text as the paper's is.
-        strength = tuning.strength if self.strength is None else self.strength * scale
-        if not (strength and scale):
-            return Control()
-        signed = _widened(torch.tensor(-weights if self.away else weights, dtype=torch.float32), backbone.width)
-        arguments = signed.to(backbone.device), strength, config.pace or tuning.pace, backbone
-        is_automatic = config.pace is None and self.strength is None
-        return ProseBias(*arguments, tuning.temperature) if is_automatic else PacedBias(*arguments)
-
-    def _tuning(self, config: Config) -> Tuning:
-        """The more that the prompt says of the class, the less the bias has to."""
-        if not config.instruct or self.strength is not None or self.away:
-            return CUES_ALONE
-        return SHOWN if self.style.preface and config.pace is None else NAMED
-
-
-def _widened(vector: Tensor, width: int) -> Tensor:
-    return torch.nn.functional.pad(vector, (0, width - len(vector)))
+            bias = self.vector(backbone.width, config.clip, backbone.paper_strength)
+            return FixedBias(bias.to(backbone.device))
+        tuning = paced.tuning_for(self, self.style, config)
+        return paced.paced_control(self, cues(self.table, self.label, config.clip), tuning, backbone, config)

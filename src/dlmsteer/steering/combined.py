@@ -1,17 +1,16 @@
 """A row's controls, acting as one: biases add, the floor acts on their sum, and vetoes come last."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import torch
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels.tensors import min_max
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
+from dlmsteer.steering import paced, swai, tta
 from dlmsteer.steering.base import Control, Reference, Steering, TokenContext, View
 from dlmsteer.steering.grammars.grammar import Grammar
 
@@ -57,15 +56,23 @@ class Controls:
     def suited_temperature(self) -> float | None:
         return max(filter(None, (control.suited_temperature for control in self.members)), default=None)
 
-    def reshape(self, view: View, logits: Tensor) -> Tensor:
-        """Return the steered form of `logits` [places, vocab], which are left as they are."""
+    def apply_bias(self, view: View, logits: Tensor) -> Tensor:
+        """Return the `logits` [positions, vocab] plus every control's bias. The input is not changed."""
         limited: list[Tensor] = []
-        free: list[Tensor] = []
+        biases: list[Tensor] = []
         for control in self.members:
-            if (bias := control.bias(view, logits)) is not None:
-                (limited if self.floor and control.limited else free).append(bias)
-        steered = _limited(logits, sum(limited[1:], limited[0]), self.floor) if limited else logits
-        return sum(free, steered)
+            bias = control.bias(view, logits)
+            if bias is None:
+                continue
+            if self.floor and control.limited:
+                limited.append(bias)
+            else:
+                biases.append(bias)
+        if limited:
+            biases.insert(0, paced.floored(reduce(torch.add, limited), logits, self.floor))
+        for bias in biases:
+            logits = swai.apply_bias(logits, bias)
+        return logits
 
     def rescore(self, view: View, steered: Tensor) -> Tensor:
         """Let each control amend the `steered` logits of the places that are about to be drawn."""
@@ -87,7 +94,7 @@ class Controls:
         total = torch.zeros_like(editable, dtype=torch.float32)
         for control in self.members:
             if (values := control.importance(view)) is not None:
-                total += min_max(values, editable)
+                total += tta.normalise(values, editable)
         return total
 
     def confidence(self, view: View) -> list[float | None]:
@@ -107,9 +114,3 @@ def bind_all(steering: Sequence[Steering], backbone: Backbone, config: Config) -
         for guide in guides
     ]
     return Controls(list(bound.values()), config.floor, turns)
-
-
-def _limited(logits: Tensor, bias: Tensor, floor: float) -> Tensor:
-    """Add the bias, but boost no token whose probability is under `floor` times the likeliest one's."""
-    is_plausible = logits >= logits.amax(dim=1, keepdim=True) + math.log(floor)
-    return torch.where(is_plausible, bias, bias.clamp(max=0)).add_(logits)

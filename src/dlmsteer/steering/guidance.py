@@ -18,13 +18,14 @@ from dlmsteer.models.classifier import Classifier
 from dlmsteer.models.hardware import trainable_attention
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
-from dlmsteer.options.presets import CUES_ALONE, VARIED_TEMPERATURE
+from dlmsteer.options.presets import VARIED_TEMPERATURE
 from dlmsteer.options.settings import Config
 from dlmsteer.options.specs import parse_spec
 from dlmsteer.scoring.base import Scorer
+from dlmsteer.steering import tta
 from dlmsteer.steering.base import Control, Steering, TokenContext, View
 from dlmsteer.steering.guide_input import Reader
-from dlmsteer.steering.pacing import PacedBias
+from dlmsteer.steering.paced import CONSTANTS, PacedBias
 from dlmsteer.styles.style import Style
 
 _PROBES = 96, 6  # texts, and tokens in each
@@ -80,8 +81,8 @@ class Guidance(Steering):
         strength = config.guide_strength if self.strength is None else self.strength
         if config.pace == 0 or not strength:
             return _Exact(self, reader, config)
-        pace = config.pace or CUES_ALONE.pace
-        proposer = PacedBias(self.cues(backbone), CUES_ALONE.strength * strength, pace, backbone)
+        pace = config.pace or CONSTANTS.cues_alone.pace
+        proposer = PacedBias(self.cues(backbone), CONSTANTS.cues_alone.strength * strength, pace, backbone)
         return _Proposed(self, reader, config, proposer)
 
     def cues(self, backbone: Backbone) -> Tensor:
@@ -148,7 +149,7 @@ class _Guiding(Control):
 
     def importance(self, view: View) -> Tensor | None:
         every_row = torch.ones_like(view.progress, dtype=torch.bool)
-        return self.gradient(view, every_row, None).float().norm(dim=2)
+        return tta.token_importance(self.gradient(view, every_row, None))
 
     def confidence(self, view: View) -> Tensor | None:
         texts = [tokens[readable].tolist() for tokens, readable in zip(view.tokens, view.readable, strict=True)]
@@ -179,27 +180,31 @@ class _Differentiating(_Guiding):
     def importance(self, view: View) -> Tensor | None:
         if self.last is None or not len(view.owners):  # no step has just read these tokens
             return super().importance(view)
-        return self.last.float().norm(dim=2)
+        return tta.token_importance(self.last)
 
 
 class _Gradient(_Differentiating):
-    """TTA-Diffusion: logits += λ · ∇ log p(target | softmax(logits) · E), several times over.
+    """Takes TTA-Diffusion's guidance step several times over.
 
     A token's gradient is proportional to its probability, so little is lost by keeping only the top candidates.
     """
 
     def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
-        matrix, count = self.reader.embeddings, min(self.config.guide_candidates, logits.shape[1])
-        values, ids = logits.topk(count) if count else (logits, None)
-        vectors = matrix if ids is None else matrix[ids]  # [vocab, hidden] or [places, candidates, hidden]
-        shift = torch.zeros_like(values)
+        if not self.config.guide_candidates:
+            return self._iterate(view, rows, logits, self.reader.embeddings, strength)
+        candidates, ids = logits.topk(min(self.config.guide_candidates, logits.shape[1]))
+        shift = self._iterate(view, rows, candidates, self.reader.embeddings[ids], strength)
+        return torch.zeros_like(logits).scatter_(1, ids, shift)
+
+    def _iterate(self, view: View, rows: Tensor, logits: Tensor, embeddings: Tensor, strength: Tensor) -> Tensor:
+        def classifier_gradient(inputs: Tensor) -> Tensor:
+            self.last = self.gradient(view, rows, inputs)
+            return self.last[view.owners, view.positions]
+
+        shift = torch.zeros_like(logits)
         for _ in range(self.config.guide_iterations):
-            chances = (values + shift).softmax(dim=1)
-            self.last = self.gradient(view, rows, (chances[:, None].to(matrix.dtype) @ vectors)[:, 0])
-            gains = (self.last[view.owners, view.positions][:, None] @ vectors.mT)[:, 0].float()
-            gains *= chances
-            shift.addcmul_(strength, gains.addcmul_(chances, gains.sum(dim=1, keepdim=True), value=-1))
-        return shift if ids is None else torch.zeros_like(logits).scatter_(1, ids, shift)
+            shift += tta.guidance_step(logits + shift, embeddings, classifier_gradient, strength)
+        return shift
 
 
 class _FirstOrder(_Differentiating):
@@ -207,7 +212,7 @@ class _FirstOrder(_Differentiating):
 
     def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
         matrix, places = self.reader.embeddings, (view.owners, view.positions)
-        expected = logits.softmax(dim=1).to(matrix.dtype) @ matrix  # stands in where there is no token yet
+        expected = tta.soft_embeddings(logits, matrix)  # stands in where there is no token yet
         present = torch.where(view.written[places][:, None], matrix[view.tokens[places]], expected)
         self.last = self.gradient(view, rows, present)
         slope = self.last[places]

@@ -11,10 +11,10 @@ from dlmsteer.defaults import BUILTINS
 from dlmsteer.files.caching import cached
 from dlmsteer.files.corpus import Example
 from dlmsteer.models.vocabulary import Vocabulary
+from dlmsteer.steering.swai import Scoring
 from dlmsteer.styles.counting import Counts
 from dlmsteer.styles.groups import names_a_group, neutral_tokens
 from dlmsteer.styles.score_table import ScoreTable
-from dlmsteer.styles.scores import Scoring
 from dlmsteer.styles.word_counts import WordCounts
 
 _GENERAL_ENGLISH = {  # news, discussion and web text

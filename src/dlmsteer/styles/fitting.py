@@ -16,10 +16,10 @@ from dlmsteer.files.disk import read_text
 from dlmsteer.files.tables import cell_text, table_of
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import fold
+from dlmsteer.steering.swai import Scoring
 from dlmsteer.styles.builtin_tables import general_english
 from dlmsteer.styles.counting import Counts, count_tokens
 from dlmsteer.styles.score_table import ScoreTable
-from dlmsteer.styles.scores import Scoring
 
 BACKGROUND = "background"
 _PREFIX = "scores_"

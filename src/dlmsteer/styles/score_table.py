@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.files.storage import Stored, damaged
 from dlmsteer.models.vocabulary import Vocabulary
+from dlmsteer.steering.swai import Scoring, score_tokens
 from dlmsteer.styles.counting import Counts
-from dlmsteer.styles.scores import Scoring, score_tokens
 from dlmsteer.styles.style import Style
 from dlmsteer.styles.word_counts import WordCounts
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from dlmsteer.digests import digest
-from dlmsteer.engine.processes import simplex, uniform
+from dlmsteer.engine.processes import uniform
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.files.corpus import Example
@@ -26,6 +26,7 @@ from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options.tasks import GenerateOptions
+from dlmsteer.steering import tta
 from dlmsteer.tasks.results import Request
 from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.noising import draw_times, noisy_embeddings, redrawn
@@ -146,7 +147,7 @@ class _Objective(torch.nn.Module):
                 ),
             ):
                 first = backbone.timed_logits(tokens, attention, rows, columns, inputs, times)
-                belief = simplex.embedded(first, backbone.embeddings)
+                belief = tta.soft_embeddings(first, backbone.embeddings)
             inputs = (inputs + belief) / 2
         return cross_entropy(backbone.timed_logits(tokens, attention, rows, columns, inputs, times), truth)
 

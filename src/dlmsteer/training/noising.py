@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dlmsteer.engine.processes import simplex
 from dlmsteer.options.presets import TELLING_TIMES
+from dlmsteer.steering import tta
 
 _TELLING_SHARE = 0.9  # of simplex examples; the rest span all times, so that any schedule can sample
 
@@ -21,7 +21,7 @@ def draw_times(count: int, process: str, timesteps: int, device: torch.device) -
 def noisy_embeddings(tokens: Tensor, times: Tensor, embeddings: Tensor) -> Tensor:
     """Return softmax(x_t) · E for simplex noise on `tokens` [places]."""
     noise = torch.randn(len(tokens), len(embeddings), device=tokens.device)
-    return simplex.embedded(simplex.noised(tokens, times, noise), embeddings)
+    return tta.soft_embeddings(tta.add_noise(tokens, times, noise), embeddings)
 
 
 def redrawn(tokens: Tensor, times: Tensor, choices: Tensor) -> Tensor:

@@ -183,8 +183,8 @@ class _Proposal:
         self._keys = upload(torch.cat([row.keys[row.waiting] for row in rows]), device)
 
         rows[0].restrict(rows, logits)
-        self._steered = controls.reshape(view, logits)  # [places, vocab]
-        self._logits = logits = controls.unsteered.reshape(view, logits)
+        self._steered = controls.apply_bias(view, logits)  # [places, vocab]
+        self._logits = logits = controls.unsteered.apply_bias(view, logits)
         if len(self._places) == len(rows) and all(row.quotas[0] for row in rows):  # there is nothing to rank
             merit, best, steered, plain = None, torch.arange(len(rows), device=device), self._steered, logits
         else:

@@ -17,22 +17,11 @@ from dlmsteer.kernels.queries import Query
 from dlmsteer.kernels.tensors import upload
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.denoiser import Denoiser
+from dlmsteer.steering import tta
 from dlmsteer.steering.base import TokenContext
 from dlmsteer.steering.loops import repeats, stutters
 
-K = 5.0
-_OFFSET = 1e-4  # of TTA-Diffusion's cosine schedule
 _GROWING = 0.7  # on a masked model, the share of the steps over which the canvas's blocks come in
-
-
-def noised(tokens: Tensor | None, times: Tensor, noise: Tensor) -> Tensor:
-    """Turn standard normal `noise` [places, vocab] into x_t = √ᾱ·x_0 + √(1 − ᾱ)·K·ε, with ᾱ = cos²(πt / 2T).
-
-    This leaves out the −√ᾱ·K that all entries share, since softmax ignores it. With no `tokens`, it is all noise.
-    """
-    angles = times[:, None] * (math.pi / 2)
-    noise *= K * angles.sin()
-    return noise if tokens is None else noise.scatter_add_(1, tokens[:, None], 2 * K * angles.cos())
 
 
 def evidence(times: Tensor, noise: Tensor) -> Tensor:
@@ -42,11 +31,6 @@ def evidence(times: Tensor, noise: Tensor) -> Tensor:
     """
     lead = 2 / (times.clamp(min=1e-3) * (math.pi / 2)).tan()
     return lead * (lead / 2 + noise)
-
-
-def embedded(logits: Tensor, embeddings: Tensor) -> Tensor:
-    """Return softmax(logits) times the embedding matrix."""
-    return logits.softmax(dim=1).to(embeddings.dtype) @ embeddings
 
 
 class _Memory(NamedTuple):
@@ -77,8 +61,10 @@ class _SimplexStep(TimedStep):
         noise = torch.empty(len(self.own), self.backbone.width, device=self.backbone.device)
         self._noise_states = [_fill_normal(part, row) for row, part in zip(rows, noise.split(self.sizes), strict=True)]
         is_first, view = self.clock.step == 0, self.view
-        state = noised(None if is_first else view.tokens[view.owners, view.positions], self._noise_times(), noise)
-        self.inputs = embedded(state, self.backbone.embeddings)
+        state = tta.add_noise(
+            None if is_first else view.tokens[view.owners, view.positions], self._noise_times(), noise
+        )
+        self.inputs = tta.soft_embeddings(state, self.backbone.embeddings)
         if not is_first:  # self-conditioning: average in the last step's prediction
             self.inputs = (self.inputs + torch.cat([row.memory.belief for row in rows])) / 2
         self.shown = self._likeliest(state)
@@ -90,7 +76,9 @@ class _SimplexStep(TimedStep):
         return self._likeliest(logits), logits
 
     def memories(self, logits: Tensor, steered: Tensor) -> list[_Memory]:
-        beliefs = embedded(steered if self.config.self_condition == "guided" else logits, self.backbone.embeddings)
+        beliefs = tta.soft_embeddings(
+            steered if self.config.self_condition == "guided" else logits, self.backbone.embeddings
+        )
         return list(map(_Memory, beliefs.split(self.sizes), self._noise_states))
 
     def _likeliest(self, logits: Tensor) -> Tensor:
@@ -121,10 +109,7 @@ class _TtaStep(_SimplexStep):
         return Clock(step, time, time, horizon, step / max(horizon - 1, 1))
 
     def _noise_times(self) -> Tensor:
-        """Return the times at which `noised` has their ᾱ = cos²θ / cos²θ₀, where θ = (π/2)·(t/T + s) / (1 + s)."""
-        first, since = (math.pi / 2 * each / (1 + _OFFSET) for each in (self.own.new_tensor(_OFFSET), self.own))
-        sine = (since.sin() * (since + 2 * first).sin()).sqrt()  # √(cos²θ₀ − cos²θ), which keeps its precision near 0
-        return sine.atan2((since + first).cos()) / (math.pi / 2)
+        return tta.authors_times(self.own)
 
 
 def _fill_normal(noise: Tensor, row: TimedRow) -> Tensor:

@@ -91,7 +91,7 @@ class TimedStep(ABC):
         """Steer, draw, and give each token its next timestep."""
         controls = self.rows[0].acting(self.clock.step)
         predicted, logits = self.interpret(output)
-        steered = controls.rescore(self.view, controls.reshape(self.view, logits)) if len(logits) else logits
+        steered = controls.rescore(self.view, controls.apply_bias(self.view, logits)) if len(logits) else logits
         keys = derive(torch.cat([row.keys[list(row.places)] for row in self.rows]), self.clock.step)
         keys = upload(keys, self.backbone.device)
         tokens = draw(steered, self.config, keys)
