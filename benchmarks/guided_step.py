@@ -16,7 +16,7 @@ from torch.nn.functional import one_hot
 import dlmsteer
 from benchmarks.clock import time_with_share
 from benchmarks.paper import PROMPT
-from dlmsteer.engine.processes import timed
+from dlmsteer.engine import timed
 
 BASE, BATCH, LENGTH, STEPS = "FacebookAI/roberta-base", 4, 64, 3
 K, STRENGTH, ITERATIONS, TOP_P = 5.0, 2000.0, 3, 0.99

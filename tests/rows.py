@@ -15,4 +15,4 @@ def rows_for(model, prompts, steering=(), preset="paper", **settings):
         for prompt in prompts
     ]
     controls = runner.bind(steering, config)
-    return [runner.row(Job(canvas, config, controls, (0, number))) for number, canvas in enumerate(canvases)]
+    return [runner.sequence(Job(canvas, config, controls, (0, number))) for number, canvas in enumerate(canvases)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dlmsteer import InputError
-from dlmsteer.engine.processes import simplex
+from dlmsteer.engine import masked_simplex
 from dlmsteer.steering import tta
 from tests import toy
 from tests.engine.test_timed import moods
@@ -21,7 +21,7 @@ def test_evidence_is_the_likelihood_ratio_of_simplex_noise(time):
     entry = tta.add_noise(torch.zeros(3, dtype=torch.long), times, noise[:, None].clone())[:, 0]
     kept, spread = math.cos(math.pi * time / 2), 5 * math.sin(math.pi * time / 2)
     true, other = (torch.distributions.Normal(mean, spread).log_prob(entry) for mean in (10 * kept, 0))
-    assert simplex.evidence(times, noise).tolist() == pytest.approx((true - other).tolist(), abs=1e-3)
+    assert masked_simplex.evidence(times, noise).tolist() == pytest.approx((true - other).tolist(), abs=1e-3)
 
 
 def test_a_masked_model_denoises_simplex_noise_and_can_be_guided(denoiser, trained):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from dlmsteer.engine.noise import derive, row_key
-from dlmsteer.engine.sampling import certainty, draw
+from dlmsteer.engine.noise import derive, sequence_key
+from dlmsteer.engine.sampling import confidence_of, sample_tokens, top_k_per_sequence
 from dlmsteer.options.settings import Config
 
 CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.3, 0.15])
@@ -22,17 +22,19 @@ CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.3, 0.15])
     ],
 )
 def test_draws_follow_the_distribution(settings, weights):
-    keys = derive(row_key((0, 0, 0)), torch.arange(40_000))
-    shares = draw(CHANCES.log().expand(len(keys), -1), Config(**settings), keys).bincount(minlength=5) / len(keys)
+    keys = derive(sequence_key((0, 0, 0)), torch.arange(40_000))
+    shares = sample_tokens(CHANCES.log().expand(len(keys), -1), Config(**settings), keys).bincount(minlength=5) / len(
+        keys
+    )
     torch.testing.assert_close(shares, weights / weights.sum(), atol=0.01, rtol=0)
     assert not shares[weights == 0].any()
 
 
 @pytest.mark.parametrize(("top_p", "top_k", "least"), [(1, 0, 0.05), (0.9, 0, 0.15), (0.6, 0, 0.3), (0.6, 4, 0.3)])
 def test_draws_span_a_vocabulary_of_several_groups(top_p, top_k, least):
-    ids, keys = torch.tensor([0, 255, 300, 256, 519]), derive(row_key((0, 0, 0)), torch.arange(8000))
+    ids, keys = torch.tensor([0, 255, 300, 256, 519]), derive(sequence_key((0, 0, 0)), torch.arange(8000))
     logits = torch.zeros(520).index_put((ids,), CHANCES).log().expand(len(keys), -1)
-    shares = draw(logits, Config(top_p=top_p, top_k=top_k), keys).bincount(minlength=520)[ids] / len(keys)
+    shares = sample_tokens(logits, Config(top_p=top_p, top_k=top_k), keys).bincount(minlength=520)[ids] / len(keys)
     weights = CHANCES * (least <= CHANCES)
     torch.testing.assert_close(shares, weights / weights.sum(), atol=0.02, rtol=0)
     assert shares.sum() == pytest.approx(1)
@@ -45,4 +47,9 @@ def test_keys_are_splitmix64():
 @pytest.mark.parametrize(("order", "best"), [("confidence", 0), ("margin", 1), ("entropy", 2)])
 def test_each_order_prefers_its_own_position(order, best):
     chances = torch.tensor([[0.6, 0.3, 0.05, 0.05], [0.55, 0.15, 0.15, 0.15], [0.5, 0.5, 0, 0]])
-    assert certainty(chances.log(), order, torch.arange(3)).argmax() == best
+    assert confidence_of(chances.log(), order, torch.arange(3)).argmax() == best
+
+
+def test_each_sequence_gives_its_own_most_confident_positions():
+    confidence = torch.tensor([0.1, 0.9, 0.5, 0.2, 0.2, 0.3])
+    assert top_k_per_sequence(confidence, lengths=[3, 2, 1], k=[2, 1, 4]).tolist() == [1, 2, 3, 5]

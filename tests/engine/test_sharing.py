@@ -33,7 +33,7 @@ def test_rows_compute_and_store_a_shared_opening_once(watched, kind):
     cached = model.generate(PROMPTS, system=SYSTEM, samples=2, **LENGTH)
     queries = list(itertools.chain(*passes))
     assert sum(40 in query.computed for query in queries) == 1
-    openings = [query.slot.page.opening for query in passes[3]]
+    openings = [query.slot.page.shared_prefix for query in passes[3]]
     assert len(openings) == 6
     assert openings.count(None) == 1  # the row that computed it
     assert len({opening.slot for opening in openings if opening}) == 1
@@ -60,5 +60,5 @@ def test_forks_share_the_opening_too(watched):
     model, passes = watched()
     options = {"system": SYSTEM, "preset": "best", "int8": False, "scorer": lambda texts: list(map(len, texts))}
     cached = model.generate("I", **options, **LENGTH)
-    assert max(sum(bool(query.slot.page.opening) for query in queries) for queries in passes) >= 5
+    assert max(sum(bool(query.slot.page.shared_prefix) for query in queries) for queries in passes) >= 5
     assert cached == model.generate("I", cache=False, **options, **LENGTH)

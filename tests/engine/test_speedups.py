@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dlmsteer
-from dlmsteer.engine.processes import masked
+from dlmsteer.engine import masked
 from dlmsteer.models.quantising import storage_scheme
 
 PROMPTS = ["I", "The food was great and the staff were", "What a"]

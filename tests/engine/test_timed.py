@@ -6,7 +6,7 @@ import torch
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.engine.processes import uniform
+from dlmsteer.engine import uniform
 from dlmsteer.steering import tta
 from dlmsteer.training.noising import redrawn
 from tests import toy

@@ -54,8 +54,8 @@ def plain_loop(row, folder, *, alpha, remember_guided):
 @pytest.mark.parametrize(("seed", "prompt"), [(0, ""), (1, "the room"), (2, "the")])
 @pytest.mark.parametrize("change", [{}, {"allocation": "constant"}, {"self_condition": "unguided"}], ids=str)
 def test_paper_gives_the_plain_loops_tokens_and_timesteps(denoiser, trained, monkeypatch, seed, prompt, change):
-    rows, make, model = [], Runner.row, denoiser("simplex")
-    monkeypatch.setattr(Runner, "row", lambda self, job: rows.append(make(self, job)) or rows[-1])
+    rows, make, model = [], Runner.sequence, denoiser("simplex")
+    monkeypatch.setattr(Runner, "sequence", lambda self, job: rows.append(make(self, job)) or rows[-1])
     options = {"steps": STEPS, "min_new_tokens": LENGTH, "max_new_tokens": LENGTH, "seed": seed, **change}
     options["top_k"] = model._backbone.width  # cuts nothing, and makes one race of each draw
     [result] = model.generate(prompt, guide=f"{trained('guide')}=good", preset="paper", trace=True, **options)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.engine.processes.masked import MaskedRow
+from dlmsteer.engine.masked import MaskedSequence
 from dlmsteer.experiments.execution import run_recipe
 from dlmsteer.experiments.recipe import ModelSpec, read_recipe
 from dlmsteer.experiments.report import write_report
@@ -114,7 +114,7 @@ def test_an_experiment_resumes_and_keeps_text_as_text(cli, checkpoint, write, mo
     rows = map(json.loads, (Path("out") / results["runs"][0]["run"]).read_text().splitlines())
     assert set(Counter((row["source_label"], row["target"]) for row in rows).values()) == {2}
 
-    monkeypatch.delattr(MaskedRow, "query")
+    monkeypatch.delattr(MaskedSequence, "query")
     assert cli("experiment", "r.toml", "-o", "out").status == 0
     assert Path("out/report.html").read_text() == page
 

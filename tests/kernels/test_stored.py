@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import dlmsteer
 from dlmsteer.digests import bytes_digest, release_digest
-from dlmsteer.engine.probe import Blanks, ProbeRow
+from dlmsteer.engine.probe import Blanks, ProbeSequence
 from dlmsteer.files.caching import cached, cached_arrays, entries
 from dlmsteer.kernels import int8
 from dlmsteer.kernels.int8_weights import VERSION
@@ -234,7 +234,7 @@ def test_a_helpers_reading_of_its_instructions_outlasts_the_process(checkpoint, 
 def test_a_helper_reads_after_an_opening_of_any_length(load_tiny):
     helper = load_compact(load_tiny("chat")._vocabulary, "cpu")
     tokens = list(range(10, 50))
-    whole, shared = (ProbeRow(helper, Blanks(tokens, [39], shared)).query() for shared in (0, 21))
+    whole, shared = (ProbeSequence(helper, Blanks(tokens, [39], shared)).query() for shared in (0, 21))
     assert len(shared.computed) == 18
     assert correlation(helper.predict([shared]), helper.predict([whole])) > 0.995
 

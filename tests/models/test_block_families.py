@@ -12,7 +12,7 @@ import transformers
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.documents.words import tidy
-from dlmsteer.engine.noise import derive, row_key
+from dlmsteer.engine.noise import derive, sequence_key
 from dlmsteer.kernels.queries import Query
 from dlmsteer.steering.bans import word_bans
 from tests import tiny
@@ -80,7 +80,7 @@ def test_diffusion_gemma_gives_the_text_of_transformers_own_loop(checkpoint, loa
     assert torch.equal(before, torch.get_rng_state())
     prompt = tokens = [0, *model._vocabulary.encode("The food")]
     for canvas in range(3):
-        torch.manual_seed(int(derive(row_key((5, 0, 0)), canvas)))
+        torch.manual_seed(int(derive(sequence_key((5, 0, 0)), canvas)))
         tokens = stock.generate(torch.tensor([tokens]), max_new_tokens=8).sequences[0].tolist()
     expected = [tokens[len(prompt) + place] for place in model._backbone.shown(tokens[len(prompt) :])[:16]]
     assert len(expected) == 16

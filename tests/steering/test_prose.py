@@ -4,8 +4,8 @@ import pytest
 
 import dlmsteer
 from dlmsteer.documents.grade import grade_level
-from dlmsteer.engine.processes import masked
-from dlmsteer.engine.sampling import draw
+from dlmsteer.engine import masked
+from dlmsteer.engine.sampling import sample_tokens
 from dlmsteer.options.presets import VARIED_TEMPERATURE
 from dlmsteer.scoring.word_choice import CueEvidence, variety
 from dlmsteer.steering.base import Prompt
@@ -30,7 +30,7 @@ def token(vocabulary):
 )
 def test_a_lone_text_after_a_preface_is_drawn_coldest(model, monkeypatch, options, expected):
     used = set()
-    monkeypatch.setattr(masked, "draw", lambda *given: used.add(given[1].temperature) or draw(*given))
+    monkeypatch.setattr(masked, "sample_tokens", lambda *given: used.add(given[1].temperature) or sample_tokens(*given))
     model.generate("It", steer="sentiment=positive", max_new_tokens=2, **options)
     assert used == {expected}
 

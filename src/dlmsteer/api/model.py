@@ -224,8 +224,12 @@ def _left_to_defaults(options: Options, dtype: str | None) -> set[str]:
 
 
 def _results(stream: Stream) -> list[Result]:
+    results = []
     with stream:
-        return sorted((event.result for event in stream if event.result), key=lambda each: (each.index, each.sample))
+        for event in stream:
+            if event.result:
+                results.append(event.result)
+    return sorted(results, key=lambda result: (result.index, result.sample))
 
 
 def _counted(events: Iterator[Event], total: int, progress: Callable[[int, int], object]) -> Iterator[Event]:

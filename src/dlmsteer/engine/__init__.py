@@ -1,1 +1,1 @@
-"""Rows, the processes that step them, and the scheduler that picks which rows share each step."""
+"""The sampling loops (masked.py, simplex.py and uniform.py), and the scheduler that batches their steps."""

@@ -1,7 +1,6 @@
-"""Token timestep allocation (TTA-Diffusion): t_i = f(i, t). A token with a small t_i gets little noise, and stays."""
+"""Applies the token timestep allocation of steering/tta.py to a batch of sequences, and records it for a trace."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dlmsteer.engine.noise import derive, uniform
-from dlmsteer.engine.row import Row, view_of
+from dlmsteer.engine.sequence import SequenceState, Tokens, view_of
 from dlmsteer.engine.updates import Frame
 from dlmsteer.options.settings import Config
 from dlmsteer.steering import tta
+from dlmsteer.steering.base import View
 from dlmsteer.steering.combined import Controls
 
 
@@ -24,21 +24,44 @@ class Clock(NamedTuple):
     progress: float
 
 
-class Texts(NamedTuple):
-    """One row's whole text at three moments of a step."""
+class Allocation(NamedTuple):
+    times: list[list[float]]  # each sequence's t_i/T, by position
+    importance: Tensor  # g, [sequences, length]
+    view: View  # of the texts that it was found from
 
-    noisy: Sequence[int | None]
-    predicted: Sequence[int | None]
-    written: Sequence[int | None]
+
+def allocate(
+    sequences: Sequence[SequenceState],
+    texts: Sequence[Tokens],
+    controls: Controls,
+    clock: Clock,
+    just_steered: Sequence[Sequence[int]],
+) -> Allocation:
+    """Give each token of the `texts` its next timestep. The sequences have the same steering and settings.
+
+    If the controls have `just_steered` some positions of each sequence, they may reuse that gradient as the importance.
+    """
+    config = sequences[0].job.config
+    view = view_of(sequences, just_steered, [clock.progress] * len(sequences), texts)
+    editable = view.written & view.readable  # [sequences, length]
+    compared = view.readable if config.tta_details else editable  # the authors count the prompt in
+    importance = torch.zeros(editable.shape)
+    if config.allocation != "constant" or any(sequence.wants_frames for sequence in sequences):
+        importance = controls.importance(view._replace(written=compared)).cpu()
+    normalised = tta.normalise(importance, compared.cpu(), tta.AUTHORS_EPSILON if config.tta_details else 0.0)
+
+    before = pad_sequence([torch.tensor(each.times, dtype=torch.float32) for each in sequences], batch_first=True)
+    keys = pad_sequence([sequence.keys for sequence in sequences], batch_first=True)
+    chance = uniform(derive(~keys, clock.step))
+    after = next_times(config, clock, before, editable.cpu(), normalised, chance).tolist()
+    unpadded = [times[: sequence.size] for sequence, times in zip(sequences, after, strict=True)]
+    return Allocation(unpadded, importance, view)
 
 
 def next_times(
     config: Config, clock: Clock, before: Tensor, editable: Tensor, importance: Tensor, chance: Tensor
 ) -> Tensor:
-    """Apply the policy with the warm-up, the monotone rule and the clamp to [1, T − 1]. Times are t/T.
-
-    The `importance` runs from 0 to 1.
-    """
+    """Return t_i/T [sequences, length] from the normalised `importance`, with the warm-up and the monotone rule."""
     horizon = max(clock.horizon, 2)
     last = editable.sum(dim=1, keepdim=True) - 1
     place = torch.where(last > 0, (editable.cumsum(dim=1) - 1) / last, 1.0)
@@ -54,63 +77,43 @@ def next_times(
     return torch.minimum(times, before) if config.monotone else times
 
 
-def allocate(
-    rows: Sequence[Row],
-    texts: Sequence[Texts],
-    times: Sequence[Sequence[float]],
-    controls: Controls,
+def trace_frames(
+    sequences: Sequence[SequenceState],
+    allocation: Allocation,
     clock: Clock,
-    *,
-    just_steered: Sequence[Sequence[int]] | None = None,
-) -> list[tuple[list[float], Frame | None]]:
-    """Return each row's next `times`, and its frame if it wants one. The rows are steered and configured alike.
+    noisy: Sequence[Tokens],
+    predicted: Sequence[Tokens],
+    written: Sequence[Tokens],
+) -> list[Frame]:
+    """Describe a step for each sequence, from its whole text as the model read it, predicted it and wrote it."""
+    controls = sequences[0].job.controls
+    view = view_of(sequences, [[] for _ in sequences], [clock.progress] * len(sequences), predicted)
+    view = view._replace(owners=allocation.view.owners, positions=allocation.view.positions)
+    predicted_confidence = controls.confidence(view)
+    confidence = controls.confidence(allocation.view)
+    importance = allocation.importance.tolist()
+    return [
+        Frame(
+            time=round(clock.time, 4),
+            noisy=_spelt(sequence, noisy[number]),
+            predicted=_spelt(sequence, predicted[number]),
+            tokens=_spelt(sequence, written[number]),
+            times=[round(allocation.times[number][position], 3) for position in sequence.job.editable],
+            importance=[round(importance[number][position], 3) for position in sequence.job.editable],
+            predicted_confidence=_rounded(predicted_confidence[number]),
+            confidence=_rounded(confidence[number]),
+        )
+        for number, sequence in enumerate(sequences)
+    ]
 
-    If the controls have `just_steered` some positions of each row, they may reuse that work to find the importance.
-    """
-    config, wants_frames = rows[0].job.config, any(row.wants_frames for row in rows)
-    places = just_steered or [[] for _ in rows]
-    view = view_of(rows, places, [clock.progress] * len(rows), [each.written for each in texts])
-    editable = (view.written & view.readable).cpu()
-    importance = torch.zeros(editable.shape)
-    compared = view.readable if config.tta_details else view.written & view.readable  # the first has the prompt too
-    if wants_frames or config.allocation != "constant":
-        importance = controls.importance(view._replace(written=compared)).cpu()
-    before = pad_sequence([torch.tensor(own, dtype=torch.float32) for own in times], batch_first=True)
-    chance = uniform(derive(~pad_sequence([row.keys for row in rows], batch_first=True), clock.step))
-    scaled = tta.normalise(importance, compared.cpu(), tta.AUTHORS_EPSILON if config.tta_details else 0.0)
-    after = next_times(config, clock, before, editable, scaled, chance).tolist()
-    frames: Sequence[Frame | None] = [None] * len(rows)
-    if wants_frames:
-        predicted = view_of(rows, places, [clock.progress] * len(rows), [each.predicted for each in texts])
-        confidences = (rows[0].job.controls.confidence(each) for each in (predicted, view))
-        frames = list(map(partial(_frame, clock.time), rows, texts, after, importance.tolist(), *confidences))
-    return [(own[: row.size], frame) for row, own, frame in zip(rows, after, frames, strict=True)]
+
+def _spelt(sequence: SequenceState, text: Tokens) -> list[str | None]:
+    """Return the output's tokens as strings, with None for a mask."""
+    texts = sequence.backbone.vocabulary.texts
+    mask = sequence.backbone.mask_id
+    tokens = [text[position] for position in sequence.job.editable]
+    return [None if token is None or token == mask or token >= len(texts) else texts[token] for token in tokens]
 
 
-def _frame(
-    time: float,
-    row: Row,
-    texts: Texts,
-    times: Sequence[float],
-    importance: Sequence[float],
-    predicted_confidence: float | None,
-    confidence: float | None,
-) -> Frame:
-    spellings, mask, editable = row.backbone.vocabulary.texts, row.backbone.mask_id, row.job.editable
-
-    def spelt(text: Sequence[int | None]) -> list[str | None]:
-        tokens = (text[position] for position in editable)
-        return [
-            None if token is None or token == mask or token >= len(spellings) else spellings[token] for token in tokens
-        ]
-
-    return Frame(
-        time=round(time, 4),
-        noisy=spelt(texts.noisy),
-        predicted=spelt(texts.predicted),
-        tokens=spelt(texts.written),
-        times=[round(times[position], 3) for position in editable],
-        importance=[round(importance[position], 3) for position in editable],
-        predicted_confidence=None if predicted_confidence is None else round(predicted_confidence, 4),
-        confidence=None if confidence is None else round(confidence, 4),
-    )
+def _rounded(probability: float | None) -> float | None:
+    return None if probability is None else round(probability, 4)

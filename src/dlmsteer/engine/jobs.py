@@ -1,4 +1,4 @@
-"""What one row is to write. Continuing, chatting and filling gaps differ only in the jobs that they build."""
+"""What one sequence is to write. Continuing, chatting and filling gaps differ only in the jobs that they build."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -27,11 +27,11 @@ class Job:
     canvas: Canvas
     config: Config
     controls: Controls
-    seed: tuple[int, ...]  # all that the row's random draws depend on
+    seed: tuple[int, ...]  # all that the sequence's random draws depend on
     start: int = 0  # where the text begins, after any instructions
-    allows: Callable[[int, TokenContext], bool] = lambda token, context: True  # the task's own veto
+    allows: Callable[[int, TokenContext], bool] = lambda token, context: True  # the task's own constraint
     variant: float = 0.0  # see `View.variants`
-    top: int | None = None  # how many of the likeliest tokens to give with each draw's odds; None: no odds
+    top: int | None = None  # how many of the likeliest tokens to give with each token's odds; None: no odds
     cursor: Cursor | None = None  # the start of the grammar that it must follow
 
     @cached_property
@@ -43,7 +43,8 @@ def appending(before: Sequence[int], length: int, after: Sequence[int], config: 
     """Write between `before` and `after`. A block appears when its turn comes, with `lookahead` masks behind it."""
     if config.whole_canvas:
         return filling(before, length, after, config)
-    blocks, ahead = _blocks(length, config), config.lookahead
+    blocks = _blocks(length, config)
+    ahead = config.lookahead
     return Canvas(
         tokens=[*before, *[None] * (length + ahead), *after],
         blocks=[FIXED] * len(before) + blocks + [FIXED] * (ahead + len(after)),
@@ -69,6 +70,6 @@ def filling(before: Sequence[int | None], length: int, after: Sequence[int | Non
 
 
 def _blocks(length: int, config: Config) -> list[int]:
-    """Blocks widen when there are fewer steps than blocks, since each block takes at least one."""
+    """Return each output position's block. Blocks widen if steps are few, since each takes at least one."""
     size = max(config.block_size or length, math.ceil(length / (config.steps or length)))
     return [offset // size for offset in range(length)]

@@ -1,6 +1,6 @@
-"""Random numbers that are a pure function of a row's seed, a position and a token.
+"""Random numbers that are a pure function of a sequence's seed, a position and a token.
 
-With no generator state, a row's draws cannot depend on its batch-mates or on what ran before.
+With no generator state, a sequence's draws cannot depend on its batch-mates or on what ran before.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from torch import Tensor
 _GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
-def row_key(seed: Sequence[int]) -> Tensor:
+def sequence_key(seed: Sequence[int]) -> Tensor:
     digest = hashlib.blake2b(" ".join(map(str, seed)).encode(), digest_size=8).digest()
     return torch.tensor(int.from_bytes(digest, signed=True))
 

@@ -1,13 +1,13 @@
-"""Rows that ask the model about some positions, and write nothing."""
+"""Sequences that ask the model about some positions, and write nothing."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from dlmsteer.engine.row import Step, Work
+from dlmsteer.engine.sequence import Schedulable, Step, Stepper
 from dlmsteer.engine.updates import Update
-from dlmsteer.kernels.cache import Opening
+from dlmsteer.kernels.cache import SharedPrefix
 from dlmsteer.kernels.queries import Query
 from dlmsteer.models.backbone import Backbone
 
@@ -27,20 +27,21 @@ class Probe(NamedTuple):
 
 
 class Blanks(NamedTuple):
-    """A whole input, and the places to predict. A causal model reads the tokens there; any other sees masks."""
+    """A whole input, and the positions to predict. A causal model reads the tokens there; any other sees masks."""
 
     tokens: Sequence[int]
-    places: Sequence[int]
+    positions: Sequence[int]
     shared: int = 0  # how many of its first tokens other inputs have too
 
 
-class ProbeRow(Work):
-    answer: Tensor  # once it is done: log-probabilities [places, vocab], on the host
+class ProbeSequence(Schedulable):
+    answer: Tensor  # once it is done: log-probabilities [positions, vocab], on the host
 
     def __init__(self, backbone: Backbone, blanks: Blanks) -> None:
-        self.backbone, self._blanks = backbone, blanks
+        self.backbone = backbone
+        self._blanks = blanks
         can_share = backbone.block == 1 and backbone.can_cache
-        self._shared = min(blanks.shared, blanks.places[0] - 1) if can_share else 0
+        self._shared = min(blanks.shared, blanks.positions[0] - 1) if can_share else 0
         self.size = len(blanks.tokens) - self._shared
 
     @property
@@ -48,26 +49,28 @@ class ProbeRow(Work):
         return self.size
 
     @property
-    def stepper(self) -> Callable[[Sequence[Any]], Mapping[Any, Step]]:
+    def stepper(self) -> Stepper:
         return _answer
 
     def query(self) -> Query:
-        backbone, (tokens, places, _) = self.backbone, self._blanks
+        backbone = self.backbone
+        tokens, positions, _ = self._blanks
         if backbone.block != 1:
-            tokens = [backbone.mask_id if place in places else token for place, token in enumerate(tokens)]
+            tokens = [backbone.mask_id if position in positions else token for position, token in enumerate(tokens)]
         if not self._shared:
-            return Query(tokens, places, range(len(tokens)))
-        slot = backbone.cache.slot(len(tokens), Opening(backbone.opening(tuple(tokens[: self._shared])), self._shared))
-        return Query(tokens, places, range(self._shared, len(tokens) - 1), slot)
+            return Query(tokens, positions, range(len(tokens)))
+        prefix = SharedPrefix(backbone.prefix_cache(tuple(tokens[: self._shared])), self._shared)
+        slot = backbone.cache.slot(len(tokens), prefix)
+        return Query(tokens, positions, range(self._shared, len(tokens) - 1), slot)
 
     def apply(self, step: Step) -> Update:
-        self.answer, self.done = step.memory, True
+        self.answer = step.memory
+        self.done = True
         return Update(draft=[], done=True, error=step.error)
 
 
-def _answer(rows: Sequence[ProbeRow]) -> dict[ProbeRow, Step]:
-    queries = [row.query() for row in rows]
-    answers = (
-        rows[0].backbone.predict(queries).log_softmax(dim=1).cpu().split([len(each.predicted) for each in queries])
-    )
-    return {row: Step(memory=answer) for row, answer in zip(rows, answers, strict=True)}
+def _answer(sequences: Sequence[ProbeSequence]) -> dict[ProbeSequence, Step]:
+    queries = [sequence.query() for sequence in sequences]
+    log_probs = sequences[0].backbone.predict(queries).log_softmax(dim=1).cpu()
+    answers = log_probs.split([len(query.predicted) for query in queries])
+    return {sequence: Step(memory=answer) for sequence, answer in zip(sequences, answers, strict=True)}

@@ -1,19 +1,21 @@
-"""Ranking positions, and drawing a token at a position."""
+"""Ranking positions by confidence, and sampling tokens."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from dlmsteer.engine.noise import derive, uniform
 from dlmsteer.engine.updates import Odds
+from dlmsteer.kernels.tensors import upload
 from dlmsteer.options.settings import Config
 
 _GROUP = 256
 
 
-def certainty(logits: Tensor, order: str, keys: Tensor) -> Tensor:
-    """Rate positions for unmasking, higher first, from the untempered distribution. NaN marks broken logits."""
+def confidence_of(logits: Tensor, order: str, keys: Tensor) -> Tensor:
+    """Return each position's confidence, from the untempered `logits` [positions, vocab]. It is NaN if they are."""
     if order == "random":
         return torch.where(logits.amax(dim=1).isfinite(), uniform(keys), torch.nan)
     probabilities = logits.softmax(dim=1)
@@ -22,35 +24,53 @@ def certainty(logits: Tensor, order: str, keys: Tensor) -> Tensor:
         return best[:, 0] - best[:, 1]
     if order == "entropy":
         return -torch.special.entr(probabilities).sum(dim=1)
-    return probabilities.amax(dim=1)
+    return probabilities.amax(dim=1)  # γ of DLM-SWAI §3.3
 
 
-def draw(logits: Tensor, config: Config, keys: Tensor) -> Tensor:
-    """Draw one token for each row of `logits` [positions, vocab], with that position's key.
+def top_k_per_sequence(confidence: Tensor, lengths: Sequence[int], k: Sequence[int]) -> Tensor:
+    """Return the indexes of the k most confident positions of each sequence, rising.
 
-    Tokens race with exponential noise. Unlike a walk along the cumulative sum, the race changes its winner
-    under rounding errors only in a near tie. Its winners have small noise, where float32 is most precise.
+    `confidence` [positions] holds sequences of these `lengths` end to end. Ties go to the left, and NaN comes first.
+    The index tensors are built on the host, so that nothing waits for the device.
+    """
+    sizes = torch.tensor(lengths)
+    ranks = torch.arange(max(lengths))
+    starts = upload(sizes.cumsum(dim=0) - sizes, confidence.device)
+    is_position = ranks < sizes[:, None]  # [sequences, longest]
+    is_taken = is_position & (ranks < torch.tensor(k)[:, None])
+    table = confidence.new_full(is_position.shape, -torch.inf)
+    table.index_put_(tuple(upload(is_position.nonzero().T, confidence.device)), confidence)
+    order = table.argsort(dim=1, descending=True, stable=True)
+    sequence, rank = upload(is_taken.nonzero().T, confidence.device)
+    return (starts[sequence] + order[sequence, rank]).sort().values
+
+
+def sample_tokens(logits: Tensor, config: Config, keys: Tensor) -> Tensor:
+    """Sample a token at each position of `logits` [positions, vocab], with that position's random key.
+
+    It uses the Gumbel-max trick. Unlike a walk along the cumulative sum, that lets rounding errors change the
+    result only in a near tie.
     """
     if config.temperature == 0:
         return logits.argmax(dim=1)
-    # On an accelerator a whole sort costs less than waiting to learn whether a draw fell in the nucleus.
+    # On an accelerator a whole sort costs less than waiting to learn whether a sample fell in the nucleus.
     count = config.top_k or (0 if logits.is_cpu or config.top_p == 1 else logits.shape[1])
     if not count:
         return _nucleus(_tempered(logits, config.temperature), keys, config.top_p)
     best, tokens = logits.topk(min(count, logits.shape[1]))
-    chances = _tempered(best, config.temperature)
+    probs = _tempered(best, config.temperature)
     if config.top_p < 1:
-        chances = chances.masked_fill(chances.cumsum(dim=1) - chances > config.top_p, 0)
-    return _race(chances, tokens, keys)
+        probs = probs.masked_fill(probs.cumsum(dim=1) - probs > config.top_p, 0)
+    return _gumbel_max(probs, tokens, keys)
 
 
 def log_probs(logits: Tensor, tokens: Tensor) -> Tensor:
-    """Return the log-probability of each row's token."""
+    """Return the log-probability of each position's token."""
     return logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
 
 
 def odds_of(logits: Tensor, token: int, top: int) -> Odds:
-    """Read a token's log-probability from `logits` [vocab], and those of the `top` likeliest that can be drawn."""
+    """Read a token's log-probability from `logits` [vocab], and those of the `top` likeliest that can be sampled."""
     values = logits.log_softmax(dim=0)
     best, tokens = values.topk(min(top, len(values)))
     pairs = zip(tokens.tolist(), best.tolist(), strict=True)
@@ -63,27 +83,29 @@ def _tempered(logits: Tensor, temperature: float) -> Tensor:
     return logits.softmax(dim=1)
 
 
-def _nucleus(chances: Tensor, keys: Tensor, top_p: float) -> Tensor:
-    """Top-p with no sort: a draw stands unless the likelier tokens exceed `top_p`, and then is repeated among those."""
-    drawn = _race_in_groups(chances, keys)
+def _nucleus(probs: Tensor, keys: Tensor, top_p: float) -> Tensor:
+    """Sample with top-p and no sort. If the tokens likelier than a sample exceed `top_p`, sample again among them."""
+    tokens = _gumbel_max_in_groups(probs, keys)
     if top_p < 1:
-        likelier = chances.masked_fill_(chances <= chances.gather(1, drawn[:, None]), 0)
-        if (outside := likelier.sum(dim=1) > top_p).any():
-            drawn[outside] = _nucleus(likelier[outside], derive(keys[outside], -1), top_p)
-    return drawn
+        likelier = probs.masked_fill_(probs <= probs.gather(1, tokens[:, None]), 0)
+        outside = likelier.sum(dim=1) > top_p
+        if outside.any():
+            tokens[outside] = _nucleus(likelier[outside], derive(keys[outside], -1), top_p)
+    return tokens
 
 
-def _race_in_groups(chances: Tensor, keys: Tensor) -> Tensor:
-    """Race groups of ids, and then the winning group's tokens. Noise for a whole vocabulary would cost far more."""
-    size, members = chances.shape[1], torch.arange(_GROUP, device=chances.device)
+def _gumbel_max_in_groups(probs: Tensor, keys: Tensor) -> Tensor:
+    """Sample a group of ids, and then a token within it. Noise for a whole vocabulary would cost far more."""
+    size = probs.shape[1]
     whole = size // _GROUP
-    full, rest = chances.split([whole * _GROUP, size % _GROUP], dim=1)
+    full, rest = probs.split([whole * _GROUP, size % _GROUP], dim=1)
     totals = torch.cat([full.unflatten(1, (whole, _GROUP)).sum(dim=2), rest.sum(dim=1, keepdim=True)], dim=1)
-    groups = _race(totals, torch.arange(whole + 1, device=chances.device).expand_as(totals), ~keys)
-    tokens = groups[:, None] * _GROUP + members
-    return _race(chances.gather(1, tokens.clamp(max=size - 1)) * (tokens < size), tokens, keys)
+    groups = _gumbel_max(totals, torch.arange(whole + 1, device=probs.device).expand_as(totals), ~keys)
+    tokens = groups[:, None] * _GROUP + torch.arange(_GROUP, device=probs.device)  # [positions, group]
+    return _gumbel_max(probs.gather(1, tokens.clamp(max=size - 1)) * (tokens < size), tokens, keys)
 
 
-def _race(chances: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
-    waits = -torch.log1p(-uniform(derive(keys[:, None], tokens)))
-    return tokens.gather(1, (chances / waits).argmax(dim=1, keepdim=True))[:, 0]
+def _gumbel_max(probs: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
+    """Sample one of `tokens` as argmax(p / E), with exponential noise E. Winners have small E, which is precise."""
+    noise = -torch.log1p(-uniform(derive(keys[:, None], tokens)))
+    return tokens.gather(1, (probs / noise).argmax(dim=1, keepdim=True))[:, 0]

@@ -12,7 +12,8 @@ def plan_commits(block_sizes: Sequence[int], steps: int | None) -> list[list[int
     """Share `steps` among the blocks by size. Each block gets at least one, and None means one a token."""
     total = sum(block_sizes)
     steps = total if steps is None else steps
-    plan, spent = [], 0
+    plan = []
+    spent = 0
     for number, (size, written) in enumerate(zip(block_sizes, accumulate(block_sizes), strict=True), 1):
         later_blocks = len(block_sizes) - number
         share = max(1, min(steps * written // total, steps - later_blocks) - spent)

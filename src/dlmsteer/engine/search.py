@@ -5,17 +5,18 @@ Each stretch of a text is written several ways, and the best is kept.
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Protocol
 
 from dlmsteer.engine.jobs import Job
-from dlmsteer.engine.row import Row
 from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.sequence import SequenceState
 from dlmsteer.engine.updates import Draft, Update
 from dlmsteer.options.presets import SearchPlan
 from dlmsteer.steering.base import until_mask
 
 _SEARCHED_TOGETHER = 4  # jobs. Each holds the cache of all of its branches
-Branches = dict[Row, list[Update]]  # rows that began alike, with each one's updates since then
+Branches = dict[SequenceState, list[Update]]  # sequences that began alike, with each one's updates since then
 
 
 class DraftJudge(Protocol):
@@ -31,52 +32,53 @@ def search(
     runner: Runner, jobs: Sequence[Job], judges: Sequence[DraftJudge], plan: SearchPlan
 ) -> Iterator[tuple[int, Update]]:
     """Yield the updates of each job's best text with its number, as `Runner.run` does."""
-    upcoming, leaders = iter(range(len(jobs))), dict[int, Row]()
+    upcoming = iter(range(len(jobs)))
+    leaders: dict[int, SequenceState] = {}
     usual = _SEARCHED_TOGETHER * (1 if runner.backbone.device.type == "cpu" else 4)
     together = max(1, runner.batch_size // plan.branches) if runner.batch_size else usual
     while True:
-        forks = {number: [row.fork(branch) for branch in range(plan.branches)] for number, row in leaders.items()}
-        while len(forks) < together and (number := next(upcoming, None)) is not None:
+        forks = {number: [leader.fork(branch) for branch in range(plan.branches)] for number, leader in leaders.items()}
+        for number in islice(upcoming, together - len(forks)):
             seeds = [(*jobs[number].seed, -2, branch) for branch in range(plan.branches)]
-            forks[number] = [runner.row(replace(jobs[number], seed=seed)) for seed in seeds]
+            forks[number] = [runner.sequence(replace(jobs[number], seed=seed)) for seed in seeds]
         if not forks:
             return
         leaders.clear()
         for number, branches in _written(runner, forks, judges, plan.stretch).items():
             judge = judges[number]
-            row = _best(branches, judge)
-            *earlier, last = branches[row]
-            is_over = row.done or judge.has_stopped(last.draft)
+            sequence = _best(branches, judge)
+            *earlier, last = branches[sequence]
+            is_over = sequence.done or judge.has_stopped(last.draft)
             yield from ((number, update) for update in [*earlier, replace(last, done=is_over)])
             if not is_over:
-                leaders[number] = row
+                leaders[number] = sequence
 
 
 def _written(
-    runner: Runner, forks: Mapping[int, Sequence[Row]], judges: Sequence[DraftJudge], stretch: int
+    runner: Runner, forks: Mapping[int, Sequence[SequenceState]], judges: Sequence[DraftJudge], stretch: int
 ) -> dict[int, Branches]:
     """Run every fork until it has stopped, or has so many more tokens. One that revises runs to its end.
 
     No fork pauses with a gap in its text, since the scorers would not see what lies past the gap.
     """
-    owners = {row: number for number, rows in forks.items() for row in rows}
-    goals = {row: 0 if row.revises else len(until_mask(row.draft)) + stretch for row in owners}
+    owners = {sequence: number for number, sequences in forks.items() for sequence in sequences}
+    goals = {sequence: 0 if sequence.revises else len(until_mask(sequence.draft)) + stretch for sequence in owners}
 
-    def pauses(row: Row, update: Update) -> bool:
+    def pauses(sequence: SequenceState, update: Update) -> bool:
         written = sum(token is not None for token in update.draft)
-        has_enough = len(until_mask(update.draft)) == written >= goals[row]
-        return update.settled and (has_enough or judges[owners[row]].has_stopped(update.draft))
+        has_enough = len(until_mask(update.draft)) == written >= goals[sequence]
+        return update.settled and (has_enough or judges[owners[sequence]].has_stopped(update.draft))
 
-    found: dict[int, Branches] = {number: {row: [] for row in rows} for number, rows in forks.items()}
-    for row, update in runner.advance(list(owners), pauses):
-        found[owners[row]][row].append(update)
-    return found
+    branches: dict[int, Branches] = {number: {fork: [] for fork in forks[number]} for number in forks}
+    for sequence, update in runner.advance(list(owners), pauses):
+        branches[owners[sequence]][sequence].append(update)
+    return branches
 
 
-def _best(branches: Branches, judge: DraftJudge) -> Row:
-    """A branch that has failed wins only if all have."""
-    sound = [row for row, updates in branches.items() if not updates[-1].error]
-    if not sound:
+def _best(branches: Branches, judge: DraftJudge) -> SequenceState:
+    """Return the branch that scores highest. One that has failed wins only if all have."""
+    healthy = [sequence for sequence, updates in branches.items() if not updates[-1].error]
+    if not healthy:
         return next(iter(branches))
-    scores = judge.scores([branches[row][-1].draft for row in sound])
-    return sound[scores.index(max(scores))]
+    scores = judge.scores([branches[sequence][-1].draft for sequence in healthy])
+    return healthy[scores.index(max(scores))]

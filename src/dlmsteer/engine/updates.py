@@ -1,4 +1,4 @@
-"""What the engine tells of a row after each of its steps. None of it is a tensor that the engine still uses."""
+"""What the engine reports of a sequence after each of its steps. None of it is a tensor that the engine still uses."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Commit:
 
 
 class Odds(NamedTuple):
-    """What a token was drawn from: log-probabilities under steering, before temperature."""
+    """What a token was sampled from: log-probabilities under steering, before temperature."""
 
     token: int
     log_prob: float
@@ -45,8 +45,8 @@ class Frame:
 class Update:
     draft: Draft
     commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed
-    odds: Mapping[int, Odds] = field(default_factory=dict)  # of this step's draws, by place in the draft, if asked for
+    odds: Mapping[int, Odds] = field(default_factory=dict)  # of this step's tokens, by index in the draft, if wanted
     frame: Frame | None = None
     settled: bool = True  # whether the draft's tokens are final
-    done: bool = False  # whether the row has left the scheduler
+    done: bool = False  # whether the sequence has left the scheduler
     error: str | None = None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dlmsteer.documents.words import tidy
 from dlmsteer.engine.jobs import Job, appending, on_grid
-from dlmsteer.engine.noise import derive, row_key, uniform
+from dlmsteer.engine.noise import derive, sequence_key, uniform
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.search import search
 from dlmsteer.engine.updates import Update
@@ -146,7 +146,7 @@ class Generation(Task):
         is_apart = self.chat or (grammar and grammar.is_json)  # from the prompt, which a guide then does not read
         own_text = [] if is_apart else self.vocabulary.encode(tidy(request.text).rstrip(" "))
         start = len(before + tokens) - len(own_text) if tokens != own_text else 0
-        variant = float(uniform(derive(row_key(request.noise), -3)))
+        variant = float(uniform(derive(sequence_key(request.noise), -3)))
         config, controls = self.config, controls.varied if self.options.samples > 1 else controls
         if controls.suited_temperature and "temperature" not in self.options.given:
             config = config.replace(temperature=min(config.temperature, controls.suited_temperature))

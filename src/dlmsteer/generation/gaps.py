@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from dlmsteer.engine.jobs import Canvas, Job, filling
 from dlmsteer.engine.probe import Probe
-from dlmsteer.engine.row import NAN_ERROR
 from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.sequence import NAN_ERROR
 from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError
 from dlmsteer.options.settings import Config

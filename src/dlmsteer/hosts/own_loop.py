@@ -1,19 +1,18 @@
-"""Rows for a model that transformers' own loop runs. To our scheduler, a whole canvas is one step."""
+"""Sequences for a model that transformers' own loop runs. To our scheduler, a whole canvas is one step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from dlmsteer.engine.constraints import NO_TOKEN_ERROR
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.noise import derive
-from dlmsteer.engine.row import NAN_ERROR, Draw, Row, Step
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.vetoes import NO_TOKEN_ERROR
+from dlmsteer.engine.sequence import NAN_ERROR, Sample, SequenceState, Step, Stepper
 from dlmsteer.errors import InputError, warn
 from dlmsteer.hosts import in_transformers
 from dlmsteer.hosts.guest import acts_on_logits, overrides
@@ -43,11 +42,11 @@ class AnyLoopRunner(Runner):
             raise InputError(f"{self.backbone.vocabulary.name} cannot take a guide. Steer it with a score table.")
         return super().bind(steering, config)
 
-    def row(self, job: Job) -> Row:
-        return CanvasRow(self.backbone, job) if self.backbone.has_own_loop else super().row(job)
+    def sequence(self, job: Job) -> SequenceState:
+        return CanvasSequence(self.backbone, job) if self.backbone.has_own_loop else super().sequence(job)
 
 
-class CanvasRow(Row):
+class CanvasSequence(SequenceState):
     backbone: DiffusionGemma
     revises = False
     said: Sequence[int] = ()  # all that the model has written, with what is not shown
@@ -57,51 +56,51 @@ class CanvasRow(Row):
         return self.size
 
     @property
-    def stepper(self) -> Callable[[Sequence[Any]], Mapping[Any, Step]]:
+    def stepper(self) -> Stepper:
         return _write_canvas
 
-    def _move_on(self, step: Step) -> bool:
+    def _advance(self, step: Step) -> bool:
         self.said = step.memory
         has_room = None in self.draft and len(self.said) < len(self.draft) + self.backbone.block
         return has_room and self.end(self.tokens) == self.size
 
 
-def _write_canvas(rows: Sequence[CanvasRow]) -> dict[CanvasRow, Step]:
-    """The loop draws a batch's noise from one generator, so a row runs alone to get noise of its own."""
-    row = min(rows, key=lambda row: row.steps)
-    backbone, job, device = row.backbone, row.job, row.backbone.device
-    prompt, steer = row.tokens[: job.editable[0]], _Steer(row)
+def _write_canvas(sequences: Sequence[CanvasSequence]) -> dict[CanvasSequence, Step]:
+    """Run one sequence through a canvas. It runs alone, since the loop takes a batch's noise from one generator."""
+    sequence = min(sequences, key=lambda sequence: sequence.steps)
+    backbone, job, device = sequence.backbone, sequence.job, sequence.backbone.device
+    prompt, steer = sequence.tokens[: job.editable[0]], _Steer(sequence)
     steps = {"max_denoising_steps": job.config.steps} if job.config.steps else {}
     in_transformers.host_of(backbone.module)
     with (
         torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
         in_transformers.showing_canvas(backbone.module),
     ):
-        torch.manual_seed(int(derive(row.key, row.steps)))
+        torch.manual_seed(int(derive(sequence.key, sequence.steps)))
         output = backbone.module.generate(
-            torch.tensor([[*prompt, *row.said]], device=device),
+            torch.tensor([[*prompt, *sequence.said]], device=device),
             logits_processor=LogitsProcessorList([in_transformers.Processor(steer, len(job.editable), len(prompt))]),
             max_new_tokens=backbone.block,
             return_dict_in_generate=False,
             **steps,
         )
     if steer.last.isnan().any():
-        return {row: Step(error=NAN_ERROR)}
+        return {sequence: Step(error=NAN_ERROR)}
     said = output[0, len(prompt) :].tolist()
-    if not _enforce_bans(row, said, steer.last):
-        return {row: Step(error=NO_TOKEN_ERROR)}
+    if not _enforce_bans(sequence, said, steer.last):
+        return {sequence: Step(error=NO_TOKEN_ERROR)}
     shown = zip(job.editable, backbone.shown(said), strict=False)
-    return {row: Step([Draw(position, said[place], 0.0, 0.0) for position, place in shown], memory=said)}
+    return {sequence: Step([Sample(position, said[place], 0.0, 0.0) for position, place in shown], memory=said)}
 
 
 @dataclass
 class _Steer:
-    row: CanvasRow
+    sequence: CanvasSequence
     last: Tensor = field(init=False)  # the latest step's steered logits [block, vocab]
 
     def __call__(self, text: Text, logits: Tensor, length: int | None) -> Tensor:
-        backbone, job = self.row.backbone, self.row.job
-        if (too_soon := job.config.min_new_tokens - len(self.row.said)) > 0:
+        backbone, job = self.sequence.backbone, self.sequence.job
+        if (too_soon := job.config.min_new_tokens - len(self.sequence.said)) > 0:
             logits = logits.clone()
             logits[:, :too_soon, sorted(backbone.stop_ids)] = REFUSED
         if acts_on_logits(job.controls.members):
@@ -110,16 +109,16 @@ class _Steer:
         return logits
 
 
-def _enforce_bans(row: CanvasRow, said: list[int], logits: Tensor) -> bool:
+def _enforce_bans(sequence: CanvasSequence, said: list[int], logits: Tensor) -> bool:
     """The loop asks the vetoes only about likely tokens. Put the next best in the place of one that slipped through.
 
     They read the text as it will be shown, and again after each change, which may have completed another word.
     """
-    strict = [each for each in row.job.controls.members if not each.limited and overrides(each, "allows")]
-    backbone, prompt, start = row.backbone, row.tokens[: row.job.editable[0]], len(row.said)
+    strict = [each for each in sequence.job.controls.members if not each.limited and overrides(each, "allows")]
+    backbone, prompt, start = sequence.backbone, sequence.tokens[: sequence.job.editable[0]], len(sequence.said)
 
     def first_refused() -> int | None:
-        places = backbone.shown(said)[: len(row.job.editable)]
+        places = backbone.shown(said)[: len(sequence.job.editable)]
         places = list(takewhile(lambda place: said[place] not in backbone.stop_ids, places))
         text = [said[place] for place in places]
         for number, place in enumerate(places):

@@ -1,7 +1,7 @@
-"""Where rows keep their keys and values between passes.
+"""The KV cache, where rows keep their keys and values between passes.
 
 A row holds one slot of a page. Attention reads a page's slots as one tensor, with no copy, whichever rows hold them.
-The rows of a page may all begin alike. That opening's entries then lie elsewhere, once.
+The rows of a page may have a shared prefix. Its entries then lie elsewhere, once.
 """
 
 import math
@@ -24,7 +24,7 @@ def size_class(length: int) -> int:
     return max(_SMALLEST_SLOT, math.ceil(length / step) * step)
 
 
-class Opening(NamedTuple):
+class SharedPrefix(NamedTuple):
     """The first columns of a slot that no longer changes."""
 
     slot: "Slot"
@@ -37,9 +37,10 @@ class Opening(NamedTuple):
 class Page:
     """Slots of one `capacity`. Its tensors are made in its first pass, when their shapes are known."""
 
-    def __init__(self, capacity: int, size: int, opening: Opening | None = None) -> None:
+    def __init__(self, capacity: int, size: int, shared_prefix: SharedPrefix | None = None) -> None:
         self.capacity, self.size = capacity, size
-        self.opening, self.start = opening, opening.length if opening else 0  # the first column that it stores
+        self.shared_prefix = shared_prefix
+        self.start = shared_prefix.length if shared_prefix else 0  # the first column that it stores
         self.free = set(range(self.size))
         self.layers: list[tuple[Tensor, Tensor]] = []  # keys and values, each [slots, heads, capacity, head size]
         self._lock = threading.Lock()
@@ -97,14 +98,14 @@ class Slot:
         page = self.page
         own = slice(max(0, start - page.start), max(0, stop - page.start))
         keys, values = (each[self.index, :, own] for each in page.layers[number])
-        if page.opening and start < page.start:
-            first_keys, first_values = page.opening.slot.read(number, start, min(stop, page.start))
+        if page.shared_prefix and start < page.start:
+            first_keys, first_values = page.shared_prefix.slot.read(number, start, min(stop, page.start))
             return torch.cat([first_keys, keys], dim=1), torch.cat([first_values, values], dim=1)
         return keys, values
 
     @torch.inference_mode()
     def copy_from(self, source: "Slot", length: int) -> None:
-        """Take over the entries of the first `length` columns, but for those of its page's opening."""
+        """Take over the entries of the first `length` columns, but for those of its page's shared prefix."""
         own = slice(length - self.page.start)
         for number in range(len(source.page.layers)):
             keys, values = source.read(number, self.page.start, length)
@@ -119,13 +120,13 @@ class CachePool:
         self._pages: weakref.WeakSet[Page] = weakref.WeakSet()
         self._lock = threading.Lock()
 
-    def slot(self, length: int, opening: Opening | None = None) -> Slot:
-        """Return a slot for up to `length` columns, empty after the `opening`, in the fullest page that has one."""
-        capacity = size_class(length - (opening.length if opening else 0))
+    def slot(self, length: int, shared_prefix: SharedPrefix | None = None) -> Slot:
+        """Return a slot for up to `length` columns, empty after the prefix, in the fullest page that has one."""
+        capacity = size_class(length - (shared_prefix.length if shared_prefix else 0))
         with self._lock:
-            alike = [page for page in self._pages if (page.capacity, page.opening) == (capacity, opening)]
+            alike = [page for page in self._pages if (page.capacity, page.shared_prefix) == (capacity, shared_prefix)]
             usable = [page for page in alike if page.free]
             size = max(1, self.page_tokens // capacity)
-            page = min(usable, key=lambda page: len(page.free)) if usable else Page(capacity, size, opening)
+            page = min(usable, key=lambda page: len(page.free)) if usable else Page(capacity, size, shared_prefix)
             self._pages.add(page)
             return Slot(page)

@@ -37,7 +37,7 @@ class Packing:
             members[query.slot.page if query.slot else size_class(len(query.tokens))].append((query, start))
         self._blocks = [
             SeparateRows(each)
-            if separate and not (isinstance(place, Page) and place.opening)
+            if separate and not (isinstance(place, Page) and place.shared_prefix)
             else _Block(each, set(patterns), device)
             for place, each in members.items()
         ]
@@ -133,9 +133,9 @@ class _Block:
         stacked = stacked.reshape(size, keys.shape[1], sharing * width, -1)
         if (mask := layout.masks.get(pattern)) is not None and 1 not in (sharing, width):
             mask = mask.repeat(1, 1, sharing, 1)
-        if self._page and self._page.opening:
-            opening = self._page.opening.layer(layer)
-            result = _attend_after(opening, stacked, all_keys, all_values, mask, scale, pattern.reach is not None)
+        if self._page and self._page.shared_prefix:
+            prefix = self._page.shared_prefix.layer(layer)
+            result = _attend_after(prefix, stacked, all_keys, all_values, mask, scale, pattern.reach is not None)
         else:
             result = scaled_dot_product_attention(stacked, all_keys, all_values, mask, scale=scale)
         result = result.reshape(size, heads, width, -1).transpose(1, 2).flatten(0, 1)
@@ -143,7 +143,7 @@ class _Block:
 
 
 def _attend_after(
-    opening: tuple[Tensor, Tensor],
+    prefix: tuple[Tensor, Tensor],
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
@@ -151,8 +151,8 @@ def _attend_after(
     scale: float | None,
     is_windowed: bool = True,
 ) -> Tensor:
-    """Attend to an opening's keys and values [heads, columns, head size], read once for all lanes, and to their own."""
-    first_keys, first_values, keys, values = (each.float() for each in (*opening, keys, values))
+    """Attend to a shared prefix [heads, columns, head size], read once for all lanes, and then to each lane's own."""
+    first_keys, first_values, keys, values = (each.float() for each in (*prefix, keys, values))
     dtype = queries.dtype  # in half precision, scores would lose their differences or overflow
     queries = queries.float() * (scale or queries.shape[-1] ** -0.5)  # [lanes, heads, queries, head size]
     (lanes, heads, width, size), length = queries.shape, first_keys.shape[1]

@@ -1,4 +1,4 @@
-"""Recent prompts' cache entries, so that a row need not compute again the opening that it shares with one.
+"""Prefix caching: a row takes over the KV cache of a prefix that it shares with a recent prompt.
 
 This is exact only where attention is causal between blocks, since a block's entries then ignore what follows it.
 """
@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dlmsteer.kernels.cache import Opening, Page, Slot
+from dlmsteer.kernels.cache import Page, SharedPrefix, Slot
 
 Tokens = Sequence[int | None]
 
 _KEPT = 3
 _NEW_SHARE = 0.4
-_LEAST_OPENING = 64  # a shorter one costs less to copy than to attend to apart
-_OPENING_STEP = 16  # so that rows which agree by chance on one more token still share a page
+_SHORTEST_SHARED = 64  # a shorter one costs less to copy than to attend to apart
+_SHARED_STEP = 16  # so that rows which agree by chance on one more token still share a page
 _PASS_TOKENS = 16  # what one more pass costs
 
 
@@ -36,12 +36,12 @@ class Prefixes:
             running = self._running.get(tuple(tokens))
         return Prefix(tokens, running) if running else self._longest_kept(tokens)
 
-    def opening(self, tokens: Tokens) -> Opening | None:
+    def shared(self, tokens: Tokens) -> SharedPrefix | None:
         """Return the part of `tokens` that a row should read in place, from a kept slot."""
         prefix = self._longest_kept(tokens)
-        if prefix is None or len(prefix.tokens) < _LEAST_OPENING:
+        if prefix is None or len(prefix.tokens) < _SHORTEST_SHARED:
             return None
-        return Opening(prefix.slot, len(prefix.tokens) - len(prefix.tokens) % _OPENING_STEP)
+        return SharedPrefix(prefix.slot, len(prefix.tokens) - len(prefix.tokens) % _SHARED_STEP)
 
     def add(self, prefix: Prefix) -> None:
         """Offer a row's prompt while the row runs. A new one is also copied and kept, without the row's whole page."""
@@ -69,7 +69,7 @@ class Prefixes:
             if tuple(prompt) in seen:
                 later = len(prompt)
             else:
-                later = 0 if prompt is first_new else self._shared(first_new, prompt)
+                later = 0 if prompt is first_new else self._common_length(first_new, prompt)
             known = self.longest(prompt)
             waits.append(later - (len(known.tokens) if known else 0) >= _PASS_TOKENS)
             seen.add(tuple(prompt))
@@ -81,10 +81,10 @@ class Prefixes:
 
     def _longest_kept(self, tokens: Tokens) -> Prefix | None:
         with self._lock:
-            found = [Prefix(tokens[: self._shared(each.tokens, tokens)], each.slot) for each in self._kept]
+            found = [Prefix(tokens[: self._common_length(each.tokens, tokens)], each.slot) for each in self._kept]
         return max((each for each in found if each.tokens), key=lambda each: len(each.tokens), default=None)
 
-    def _shared(self, first: Tokens, second: Tokens) -> int:
+    def _common_length(self, first: Tokens, second: Tokens) -> int:
         pairs = enumerate(zip(first, second, strict=False))
         same = next((column for column, (a, b) in pairs if a != b), min(len(first), len(second)))
         return same - same % self._block

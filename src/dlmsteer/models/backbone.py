@@ -35,7 +35,7 @@ _CPU_CACHE_BYTES = 5e8
 _FREE_SHARE = 0.25  # of a card's free memory, for one step's logits, and again for one caller's cache
 _LOGIT_BYTES = 20  # a step holds about five copies of its logits, in float32
 _MOST_HELD, _PAGES = 2**17, 4
-_OPENINGS = 4
+_CACHED_PREFIXES = 4
 _PACKED_WEIGHTS = 2e7, 2.5e9  # a smaller model gains nothing, and a larger one's second copy may not fit in memory
 
 
@@ -62,7 +62,7 @@ class Backbone(ABC):
         self.first_position, self.weights = 0, module.num_parameters()
         self.packer: linear.Packer | None = None  # how `packed` stores the weights; None: it does not
         self.cache, self.prefixes = CachePool(), Prefixes(self.block or 1)
-        self.opening = lru_cache(_OPENINGS)(self._read_opening)
+        self.prefix_cache = lru_cache(_CACHED_PREFIXES)(self._read_prefix)
         self.public_prompts: set[tuple[int, ...]] = set()  # they hold no user's words, so their cache may be stored
         self.can_cache = self._can_pack()
         if self.can_cache and self.device.type == "cuda":  # each page costs a call in every layer
@@ -258,7 +258,7 @@ class Backbone(ABC):
         copy.files = self.files
         return copy
 
-    def _read_opening(self, tokens: tuple[int, ...]) -> Slot:
+    def _read_prefix(self, tokens: tuple[int, ...]) -> Slot:
         """Return the cache entries of a causal model's first tokens, for many inputs to read in place."""
 
         def read() -> Slot:
@@ -282,7 +282,7 @@ class Backbone(ABC):
     def expect(self, tokens: Sequence[int]) -> None:
         """Get ready for prompts that begin much as this one does."""
         if self.stores_openings and len(tokens) <= self.window:
-            self.prefixes.keep(Prefix(tokens, self.opening(tuple(tokens))))
+            self.prefixes.keep(Prefix(tokens, self.prefix_cache(tuple(tokens))))
 
     def predict(self, queries: Sequence[Query]) -> Tensor:
         """Return the logits [places, width] at each query's `predicted` columns, in order."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from dlmsteer.digests import digest
-from dlmsteer.engine.processes import uniform
+from dlmsteer.engine import uniform
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.files.corpus import Example

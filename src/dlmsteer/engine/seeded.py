@@ -8,16 +8,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dlmsteer.engine.causal import BlockCausalSequence
 from dlmsteer.engine.jobs import FIXED, Canvas, Job
-from dlmsteer.engine.processes.block_causal import BlockCausalRow
 from dlmsteer.kernels.prefixes import Tokens
 from dlmsteer.kernels.queries import Query
 from dlmsteer.models.backbone import Backbone
 
 
-class SeededRow(BlockCausalRow):
+class SeededSequence(BlockCausalSequence):
     def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
-        self._start, self._size, length = job.editable[0], backbone.block or 1, len(job.editable)
+        self._start = job.editable[0]
+        self._size = backbone.block or 1
+        length = len(job.editable)
         offsets = range(math.ceil(length / self._size) * self._size)
         turns = [2 * (offset // self._size) + bool(offset % self._size) for offset in offsets]  # a seed has its own
         canvas = Canvas(
@@ -41,7 +43,7 @@ class SeededRow(BlockCausalRow):
     def _is_at_seed(self) -> bool:
         return self._block[0] == self._whole_blocks(self._block[0])
 
-    def _plan_pass(self, *, first: bool) -> Sequence[int]:
+    def _columns_to_compute(self, *, first: bool) -> Sequence[int]:
         return range(self._final, len(self._visible) - self._is_at_seed)
 
     def _whole_blocks(self, length: int) -> int:

@@ -1,7 +1,7 @@
-"""A row: one output and all of its state.
+"""The state of one sequence, which is one output that is being written.
 
-The state is plain lists on the host, which so knows every shape without asking the device. A step first works out
-what each row's `Step` is, changing nothing, and only then are the steps applied. So a failed pass can be tried again.
+The state is plain lists on the host, so shapes are known without asking the device. A step first works out each
+sequence's `Step` and changes nothing. Only then are the steps applied, so a failed pass can be tried again.
 """
 
 import copy
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 
 from dlmsteer.engine.jobs import FIXED, Job
-from dlmsteer.engine.noise import derive, row_key, uniform
+from dlmsteer.engine.noise import derive, sequence_key, uniform
 from dlmsteer.engine.updates import Commit, Draft, Frame, Odds, Update
 from dlmsteer.kernels.tensors import padded, upload
 from dlmsteer.models.backbone import Backbone
@@ -24,8 +24,12 @@ from dlmsteer.steering.combined import Controls
 
 NAN_ERROR = "The model's logits are NaN. Try --dtype float32."
 
+Tokens = Sequence[int | None]  # None is a mask
 
-class Draw(NamedTuple):
+
+class Sample(NamedTuple):
+    """A token that was sampled at a position."""
+
     position: int
     token: int
     steered: float  # the token's log-probability, untempered
@@ -34,18 +38,21 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """What one step has decided for one row."""
+    """What one step has decided for one sequence."""
 
-    draws: Sequence[Draw] = ()
+    samples: Sequence[Sample] = ()
     odds: Mapping[int, Odds] = field(default_factory=dict)  # by position
     error: str | None = None
     frame: Frame | None = None
     times: Sequence[float] = ()  # each position's t_i/T, if the step allocated them
-    memory: Any = None  # what else the process hands on to the row's next step
+    memory: Any = None  # what else the process hands on to the sequence's next step
 
 
-class Work(ABC):
-    """What the scheduler knows of a row."""
+Stepper = Callable[[Sequence[Any]], Mapping[Any, Step]]  # works out the next step of many sequences
+
+
+class Schedulable(ABC):
+    """What the scheduler knows of a sequence."""
 
     backbone: Backbone
     size: int  # its tokens
@@ -63,8 +70,8 @@ class Work(ABC):
 
     @property
     @abstractmethod
-    def stepper(self) -> Callable[[Sequence[Any]], Mapping[Any, Step]]:
-        """The function that works out its next step, together with all rows that name the same one.
+    def stepper(self) -> Stepper:
+        """The function that works out its next step, together with all sequences that name the same one.
 
         It may leave some of them out, which are then offered again.
         """
@@ -73,32 +80,37 @@ class Work(ABC):
     def apply(self, step: Step) -> Update: ...
 
 
-class Row(Work):
+class SequenceState(Schedulable):
     revises = True  # whether a written token may still change
 
     def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
-        self.backbone, self.job, self.wants_frames = backbone, job, frames
-        self.tokens, self.size = list(job.canvas.tokens), len(job.canvas.tokens)
+        self.backbone = backbone
+        self.job = job
+        self.wants_frames = frames
+        self.tokens = list(job.canvas.tokens)
+        self.size = len(self.tokens)
+        self.times: Sequence[float] = [job.config.time_start] * self.size  # t_i/T, if its process allocates them
         self.steps = 0
         self.ordinals = {position: ordinal for ordinal, position in enumerate(job.editable)}
         # A guide reads the output, and the words around it that are not instructions.
-        whole, added = job.config.guide_on == "whole", backbone.vocabulary.added
+        whole = job.config.guide_on == "whole"
         self._is_text = [
-            block != FIXED or (whole and position >= job.start and token not in added)
+            block != FIXED or (whole and position >= job.start and token not in backbone.vocabulary.added)
             for position, (token, block) in enumerate(zip(self.tokens, job.canvas.blocks, strict=True))
         ]
         self._seed()
 
     def _seed(self) -> None:
-        """Keys count from the first editable position, so a longer prompt leaves the noise as it is."""
-        self.key = row_key(self.job.seed)
+        """Derive each position's random key. They count from the output's start, so the prompt changes no noise."""
+        self.key = sequence_key(self.job.seed)
         editable = torch.tensor(self.job.canvas.blocks) != FIXED
         self.keys = derive(self.key, editable.cumsum(dim=0))  # [length]
 
     def fork(self, branch: int) -> Self:
-        """Return a copy that goes on from here with noise of its own. The row must not be in the scheduler."""
+        """Return a copy that goes on with noise of its own. The original must not be in the scheduler."""
         forked = copy.copy(self)
-        forked.job, forked.tokens = replace(self.job, seed=(*self.job.seed, -1, branch)), self.tokens.copy()
+        forked.job = replace(self.job, seed=(*self.job.seed, -1, branch))
+        forked.tokens = self.tokens.copy()
         forked._seed()
         return forked
 
@@ -106,7 +118,7 @@ class Row(Work):
     def draft(self) -> Draft:
         return [self.tokens[position] for position in self.job.editable]
 
-    def end(self, tokens: Sequence[int | None]) -> int:
+    def end(self, tokens: Tokens) -> int:
         """Return the position of the first stop token that was written, or else the length."""
         stops = self.backbone.stop_ids
         return next((position for position in self.job.editable if tokens[position] in stops), self.size)
@@ -114,14 +126,15 @@ class Row(Work):
     def allows(self, token: int, context: TokenContext) -> bool:
         return self.job.controls.allows(token, context) and self.job.allows(token, context)
 
-    def acting(self, counter: int) -> Controls:
-        """Return the controls that act in the step that `counter` stands for."""
+    def controls_at(self, counter: int) -> Controls:
+        """Return the controls of one step. Where guides take turns, `counter` seeds the choice of one."""
         controls = self.job.controls
         return controls.acting(float(uniform(derive(~self.key, counter)))) if controls.turns else controls
 
     def apply(self, step: Step) -> Update:
+        """Write a step's tokens, and prepare for the next step."""
         commits = []
-        for position, token, steered, unsteered in sorted(step.draws):
+        for position, token, steered, unsteered in sorted(step.samples):
             if self.tokens[position] != token:
                 self.tokens[position] = token
                 commit = Commit(
@@ -133,11 +146,11 @@ class Row(Work):
                 )
                 commits.append(commit)
         self.steps += 1
-        self.done = step.error is not None or not self._move_on(step)
+        self.done = step.error is not None or not self._advance(step)
         return Update(
             draft=self.draft,
             commits=tuple(commits),
-            odds={self.ordinals[position]: each for position, each in step.odds.items()},
+            odds={self.ordinals[position]: odds for position, odds in step.odds.items()},
             frame=step.frame,
             settled=self.done or not self.revises,
             done=self.done,
@@ -145,40 +158,42 @@ class Row(Work):
         )
 
     @abstractmethod
-    def _move_on(self, step: Step) -> bool:
-        """Get ready for the step after `step`, whose tokens are written. Say whether there is one."""
+    def _advance(self, step: Step) -> bool:
+        """Prepare for the next step, once the tokens of `step` are written. Return False if there is none."""
 
 
-R = TypeVar("R", bound=Work)
+S = TypeVar("S", bound=Schedulable)
 
 
-def grouped(rows: Sequence[R], key: Callable[[R], Hashable]) -> list[list[R]]:
+def grouped(sequences: Sequence[S], key: Callable[[S], Hashable]) -> list[list[S]]:
     groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
+    for sequence in sequences:
+        groups[key(sequence)].append(sequence)
     return list(groups.values())
 
 
 def view_of(
-    rows: Sequence[Row],
-    places: Sequence[Sequence[int]],
+    sequences: Sequence[SequenceState],
+    positions: Sequence[Sequence[int]],
     progress: Sequence[float],
-    texts: Sequence[Sequence[int | None]] | None = None,
+    texts: Sequence[Tokens] | None = None,
 ) -> View:
-    """Show rows to their controls. `texts` stands in for the rows' own tokens."""
-    backbone, texts = rows[0].backbone, texts or [row.tokens for row in rows]
-    tokens = padded([[-1 if token is None else token for token in text] for text in texts], -1)
+    """Pad the sequences into the tensors that controls read. `texts` stands in for the sequences' own tokens."""
+    backbone = sequences[0].backbone
+    texts = texts or [sequence.tokens for sequence in sequences]
+    tokens = padded([[-1 if token is None else token for token in text] for text in texts], -1)  # [sequences, length]
     known = tokens >= 0
-    editable = padded([row.job.canvas.blocks for row in rows], FIXED) != FIXED
-    ends = torch.tensor([row.end(text) for row, text in zip(rows, texts, strict=True)])
-    is_text = padded([row._is_text for row in rows], 0).bool() & (torch.arange(tokens.shape[1]) < ends[:, None])
+    editable = padded([sequence.job.canvas.blocks for sequence in sequences], FIXED) != FIXED
+    is_text = padded([sequence._is_text for sequence in sequences], 0).bool()
+    ends = torch.tensor([sequence.end(text) for sequence, text in zip(sequences, texts, strict=True)])
+    is_before_end = torch.arange(tokens.shape[1]) < ends[:, None]
     on_host = View(
         tokens=tokens.masked_fill(~known, backbone.mask_id),
         written=known & editable,
-        readable=known & is_text,
+        readable=known & is_text & is_before_end,
         progress=torch.tensor(progress, dtype=torch.float32),
-        owners=torch.tensor([owner for owner, own in enumerate(places) for _ in own], dtype=torch.long),
-        positions=torch.tensor([position for own in places for position in own], dtype=torch.long),
-        variants=torch.tensor([row.job.variant for row in rows]),
+        owners=torch.tensor([owner for owner, group in enumerate(positions) for _ in group], dtype=torch.long),
+        positions=torch.tensor([position for group in positions for position in group], dtype=torch.long),
+        variants=torch.tensor([sequence.job.variant for sequence in sequences]),
     )
-    return View(*(upload(each, backbone.device) for each in on_host))
+    return View(*(upload(tensor, backbone.device) for tensor in on_host))

@@ -1,15 +1,16 @@
 """Masked diffusion with revision: a draft's tokens are masked again, each at the rate of its own timestep."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from dlmsteer.engine.allocation import Clock, Texts, allocate
+from dlmsteer.engine import masked
+from dlmsteer.engine.allocation import Clock, allocate, trace_frames
 from dlmsteer.engine.jobs import Job
+from dlmsteer.engine.masked import MaskedSequence
 from dlmsteer.engine.noise import derive, uniform
-from dlmsteer.engine.processes.masked import MaskedRow, unmask
-from dlmsteer.engine.row import Step, grouped
 from dlmsteer.engine.schedule import plan_commits, plan_times
+from dlmsteer.engine.sequence import Step, Stepper, grouped
+from dlmsteer.engine.updates import Frame
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.combined import Controls
 
@@ -17,20 +18,20 @@ _HORIZON = 1000  # T, for the allocation policies
 _ROUND_STRIDE = 2**31  # keeps the noise counters of different rounds apart
 
 
-class RevisingRow(MaskedRow):
+class RevisingSequence(MaskedSequence):
     """Round 0 writes the draft. After each round comes a step that allocates timesteps, and masks by them."""
 
     revises = True
 
     def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
         super().__init__(backbone, job, frames=frames)
-        self.round, self._allocating = 0, False
-        self.times: Sequence[float] = [job.config.time_start] * self.size
+        self.round = 0
+        self._allocating = False
         self.noisy = self.tokens.copy()  # as the round began
 
     @property
-    def stepper(self) -> Callable[[Sequence[Any]], Mapping[Any, Step]]:
-        return _reallocate if self._allocating else unmask
+    def stepper(self) -> Stepper:
+        return _reallocate if self._allocating else masked.step
 
     @property
     def progress(self) -> float:
@@ -38,14 +39,14 @@ class RevisingRow(MaskedRow):
 
     @property
     def controls(self) -> Controls:
-        return self.acting(self.round if self._allocating else self.written + self.round * _ROUND_STRIDE)
+        return self.controls_at(self.round if self._allocating else self.written + self.round * _ROUND_STRIDE)
 
     def may_stop(self, position: int) -> bool:
         return not self.round and super().may_stop(position)
 
-    def _move_on(self, step: Step) -> bool:
+    def _advance(self, step: Step) -> bool:
         if not self._allocating:
-            self._allocating = not super()._move_on(step)
+            self._allocating = not super()._advance(step)
             return True
         if self.round == self.job.config.revisions:
             return False
@@ -56,7 +57,8 @@ class RevisingRow(MaskedRow):
     def _mask_again(self) -> None:
         self.keys = derive(self.keys, self.round)
         self.round += 1
-        chances, end = uniform(derive(self.keys, -2)).tolist(), self.end(self.tokens)
+        chances = uniform(derive(self.keys, -2)).tolist()
+        end = self.end(self.tokens)
         again = [
             position for position in self.job.editable if position < end and chances[position] < self.times[position]
         ]
@@ -66,18 +68,24 @@ class RevisingRow(MaskedRow):
         self.noisy = self.tokens.copy()
         if again:  # with as many tokens a step as in the draft
             steps = math.ceil(len(again) * sum(map(len, self.plan)) / len(self.job.editable))
-            self._allocating, self._stale = False, None
+            self._allocating = False
+            self._stale = None
             visible = [position for position in range(self.size) if position not in unwritten]
             self._begin(again, visible, plan_commits([len(again)], steps)[0])
 
 
-def _reallocate(rows: Sequence[RevisingRow]) -> dict[RevisingRow, Step]:
-    steps: dict[RevisingRow, Step] = {}
-    for group in grouped(rows, lambda row: (row.controls, row.job.config, row.round)):
-        first, config = group[0], group[0].job.config
-        times = [1.0, *plan_times(config, config.revisions)]
+def _reallocate(sequences: Sequence[RevisingSequence]) -> dict[RevisingSequence, Step]:
+    """Give each token of the finished drafts its timestep, which is its chance of being masked again."""
+    steps = {}
+    for batch in grouped(sequences, lambda each: (each.controls, each.job.config, each.round)):
+        first = batch[0]
+        times = [1.0, *plan_times(first.job.config, first.job.config.revisions)]
         clock = Clock(first.round, times[first.round], times[first.round + 1], _HORIZON, progress=1.0)
-        texts = [Texts(row.noisy, row.tokens, row.tokens) for row in group]
-        found = allocate(group, texts, [row.times for row in group], first.controls, clock)
-        steps |= {row: Step(times=own, frame=frame) for row, (own, frame) in zip(group, found, strict=True)}
+        texts = [sequence.tokens for sequence in batch]
+        allocation = allocate(batch, texts, first.controls, clock, just_steered=[[] for _ in batch])
+        frames: Sequence[Frame | None] = [None] * len(batch)
+        if any(sequence.wants_frames for sequence in batch):
+            frames = trace_frames(batch, allocation, clock, [sequence.noisy for sequence in batch], texts, texts)
+        for sequence, token_times, frame in zip(batch, allocation.times, frames, strict=True):
+            steps[sequence] = Step(times=token_times, frame=frame)
     return steps

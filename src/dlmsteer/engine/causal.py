@@ -1,0 +1,91 @@
+"""Masked diffusion where attention is causal between blocks. A causal LM is the case of one token a block.
+
+A finished block's entries in the KV cache are then exact, so sequences can share a prefix (prefix caching).
+"""
+
+from collections.abc import Sequence
+from itertools import compress
+
+from dlmsteer.engine import masked
+from dlmsteer.engine.masked import MaskedSequence
+from dlmsteer.engine.sequence import Step, Stepper
+from dlmsteer.engine.updates import Update
+from dlmsteer.kernels.cache import SharedPrefix, Slot
+from dlmsteer.kernels.prefixes import Prefix, Tokens
+from dlmsteer.kernels.queries import Query
+
+
+class BlockCausalSequence(MaskedSequence):
+    _final = 0  # how many columns have their final entries in the slot
+
+    def _columns_to_compute(self, *, first: bool) -> Sequence[int]:
+        """Return the columns that are not yet final. A model with shifted logits need not read the last mask."""
+        return range(self._final, len(self._visible) - self.backbone.shift)
+
+    def apply(self, step: Step) -> Update:
+        """Offer the prompt's KV cache to other sequences after the first step, even if that is also the last."""
+        if self.slot and not (self.steps or step.error) and self._shares:
+            self.backbone.prefixes.add(Prefix(self.prompt, self.slot))
+        return super().apply(step)
+
+    def _advance(self, step: Step) -> bool:
+        if self.slot:
+            self._final = self._whole_blocks(self._block[0])
+        return super()._advance(step)
+
+    @property
+    def cost(self) -> int:
+        prefix = self._known_prefix()
+        return super().cost - (len(prefix.tokens) if prefix else 0)
+
+    @property
+    def held(self) -> int:
+        shared = self.slot.page.shared_prefix if self.slot else self._shared_prefix(self.prompt)
+        return self.size - (shared.length if shared else 0)
+
+    @property
+    def stepper(self) -> Stepper:
+        return _step_or_wait
+
+    @property
+    def prompt(self) -> Tokens:
+        """The part of the prompt whose KV cache another sequence could reuse."""
+        return self.tokens[: self._whole_blocks(self.job.editable[0] - self.backbone.shift)]
+
+    @property
+    def may_reuse_prefix(self) -> bool:
+        return self._shares and not self.slot
+
+    def query(self) -> Query:
+        prefix = self._known_prefix()
+        if prefix:
+            self._final = len(prefix.tokens)
+            self.slot = self._new_slot()
+            self.slot.copy_from(prefix.slot, self._final)
+            self._computed = self._columns_to_compute(first=True)
+        return super().query()
+
+    @property
+    def _shares(self) -> bool:
+        """Whether it takes part in prefix caching. Activation steering changes the KV cache, and so rules that out."""
+        return self.job.config.cache and not self.job.controls.shifts
+
+    def _whole_blocks(self, length: int) -> int:
+        return length - length % (self.backbone.block or 1)
+
+    def _known_prefix(self) -> Prefix | None:
+        return self.backbone.prefixes.longest(self.prompt) if self.may_reuse_prefix else None
+
+    def _new_slot(self) -> Slot:
+        return self.backbone.cache.slot(self.size, self._shared_prefix(self.tokens[: self._final]))
+
+    def _shared_prefix(self, tokens: Tokens) -> SharedPrefix | None:
+        return self.backbone.prefixes.shared(tokens) if self._shares else None
+
+
+def _step_or_wait(sequences: Sequence[BlockCausalSequence]) -> dict[MaskedSequence, Step]:
+    """Step the sequences, but let a new one wait for another that is about to compute the same prefix."""
+    new = [sequence for sequence in sequences if sequence.may_reuse_prefix]
+    should_wait = sequences[0].backbone.prefixes.should_wait([sequence.prompt for sequence in new])
+    waiting = set(compress(new, should_wait))
+    return masked.step([sequence for sequence in sequences if sequence not in waiting])

@@ -1,0 +1,330 @@
+"""Block-wise masked diffusion, as in DLM-SWAI §3.3 and LLaDA. `step` is the body of the sampling loop.
+
+Tensors have an entry for each masked position of each sequence's active block, with the sequences end to end.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import cycle
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from dlmsteer.engine.constraints import Distribution, enforce_constraints
+from dlmsteer.engine.jobs import Job
+from dlmsteer.engine.noise import derive, uniform
+from dlmsteer.engine.sampling import confidence_of, log_probs, odds_of, sample_tokens, top_k_per_sequence
+from dlmsteer.engine.schedule import plan_commits
+from dlmsteer.engine.sequence import Sample, SequenceState, Step, Stepper, grouped, view_of
+from dlmsteer.kernels.cache import Slot
+from dlmsteer.kernels.queries import Pull, Query
+from dlmsteer.kernels.tensors import download, upload
+from dlmsteer.models.backbone import Backbone
+from dlmsteer.steering.base import Reference, View
+from dlmsteer.steering.combined import Controls
+
+_LOWEST = -1e30  # below any confidence, but above the -inf that pads a ranking
+
+
+def step(sequences: Sequence[MaskedSequence]) -> dict[MaskedSequence, Step]:
+    """Take one denoising step. Sequences that are steered differently still share the forward pass."""
+    batches = [_Batch(group) for group in grouped(sequences, lambda each: (each.controls, each.job.config))]
+    outputs = forward(batches)  # 1. z, [positions, vocab] for each batch
+    proposals = []
+    for batch, logits in zip(batches, outputs, strict=True):
+        unsteered, steered = steer(batch, logits)  # 2. z̃ = z + b
+        chosen = rank_by_confidence(batch, steered)  # 3. the positions with the highest γ = max softmax(z̃)
+        proposals.append(sample(batch, unsteered, steered, chosen))  # 4. tokens from softmax(z̃ / T)
+    return commit(proposals)  # 5. fix those tokens, and leave the rest masked
+
+
+def forward(batches: Sequence[_Batch]) -> Sequence[Tensor]:
+    """Run the model once, and return each batch's logits [positions, vocab]."""
+    queries = [sequence.query() for batch in batches for sequence in batch.sequences]
+    logits = batches[0].backbone.predict(queries)
+    return logits.split([len(batch.positions) for batch in batches])
+
+
+def steer(batch: _Batch, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logits without and with the steering bias. Both rule out the tokens that may not be written."""
+    batch.sequences[0].restrict(batch.sequences, logits)
+    steered = batch.controls.apply_bias(batch.view, logits)
+    unsteered = batch.controls.unsteered.apply_bias(batch.view, logits)
+    return unsteered, steered
+
+
+def rank_by_confidence(batch: _Batch, steered: Tensor) -> Tensor:
+    """Return the indexes of each sequence's most confident positions, as many as it commits in this step."""
+    if batch.commits_all:
+        return torch.arange(len(steered), device=steered.device)
+    confidence = confidence_of(steered, batch.config.order, batch.keys)  # [positions]
+    if batch.config.eos_last:
+        confidence = confidence.masked_fill(batch.is_stop(steered.argmax(dim=1)), _LOWEST)
+    lengths = [len(sequence.masked) for sequence in batch.sequences]
+    quotas = [sequence.quotas[0] for sequence in batch.sequences]
+    return top_k_per_sequence(confidence, lengths, quotas)
+
+
+def sample(batch: _Batch, unsteered: Tensor, steered: Tensor, chosen: Tensor) -> _Proposal:
+    """Sample a token at each `chosen` position.
+
+    The paper samples everywhere and then ranks. Confidence does not depend on the sample, so the result is the same.
+    """
+    which = slice(None) if batch.commits_all else chosen  # a slice makes no copy
+    rescored = batch.controls.rescore(batch.view.at(chosen), steered[which])  # [chosen, vocab]
+    tokens = sample_tokens(rescored, batch.config, batch.keys[chosen])
+    results = [chosen, tokens, log_probs(rescored, tokens), log_probs(unsteered[which], tokens)]
+    if batch.config.threshold and not batch.commits_all:
+        results += _over_threshold(batch, unsteered, steered)
+    return _Proposal(batch, unsteered, steered, rescored, results)
+
+
+def commit(proposals: Sequence[_Proposal]) -> dict[MaskedSequence, Step]:
+    """Return what each sequence writes, after its constraints. This is the step's one read from the device."""
+    downloaded = iter(download(*(result for proposal in proposals for result in proposal.results)))
+    steps = {}
+    for proposal in proposals:
+        results = [next(downloaded) for _ in proposal.results]
+        for sequence, samples in _samples_by_sequence(proposal.batch, results).items():
+            steps[sequence] = _checked_step(sequence, samples, proposal, chosen=results[0])
+    return steps
+
+
+class _Batch:
+    """Sequences that have the same steering and settings."""
+
+    def __init__(self, sequences: Sequence[MaskedSequence]) -> None:
+        self.sequences = sequences
+        self.backbone = sequences[0].backbone
+        self.controls = sequences[0].controls
+        self.config = sequences[0].job.config
+        self.positions = [(sequence, position) for sequence in sequences for position in sequence.masked]
+        self.commits_all = all(len(sequence.masked) == 1 and sequence.quotas[0] for sequence in sequences)
+
+    @cached_property
+    def view(self) -> View:
+        masked = [sequence.masked for sequence in self.sequences]
+        return view_of(self.sequences, masked, [sequence.progress for sequence in self.sequences])
+
+    @cached_property
+    def keys(self) -> Tensor:
+        """Each position's random key [positions]."""
+        keys = torch.cat([sequence.keys[sequence.masked] for sequence in self.sequences])
+        return upload(keys, self.backbone.device)
+
+    def is_stop(self, tokens: Tensor) -> Tensor:
+        return (tokens[:, None] == _stop_ids(self.backbone)).any(dim=1)
+
+
+class _Proposal(NamedTuple):
+    """A batch's sampled tokens, while they are still on the device."""
+
+    batch: _Batch
+    unsteered: Tensor  # [positions, vocab]
+    steered: Tensor  # [positions, vocab]
+    rescored: Tensor  # [chosen, vocab], what the tokens were sampled from
+    # The chosen indexes, their tokens, and the steered and unsteered log-probabilities. Then `_over_threshold`'s.
+    results: list[Tensor]
+
+
+def _stop_ids(backbone: Backbone) -> Tensor:
+    return upload(torch.tensor(sorted(backbone.stop_ids), dtype=torch.long), backbone.device)
+
+
+def _over_threshold(batch: _Batch, unsteered: Tensor, steered: Tensor) -> list[Tensor]:
+    """Return whether each position's likeliest token passes the threshold, the token, and its log-probabilities.
+
+    It must pass without the bias too, since a shared bias makes neighbours confident of the same word.
+    """
+    tokens = steered.argmax(dim=1)
+    with_bias = log_probs(steered, tokens)
+    without_bias = log_probs(unsteered, tokens)
+    passes = with_bias.minimum(without_bias).exp() >= batch.config.threshold
+    if batch.config.eos_last:
+        passes &= ~batch.is_stop(tokens)
+    return [passes, tokens, with_bias, without_bias]
+
+
+def _samples_by_sequence(batch: _Batch, results: Sequence[list[Any]]) -> dict[MaskedSequence, dict[int, Sample]]:
+    """Sort the results by sequence and index. A token over the threshold joins, unless the step has it already."""
+    samples: dict[MaskedSequence, dict[int, Sample]] = {sequence: {} for sequence in batch.sequences}
+    for index, token, steered, unsteered in zip(*results[:4], strict=True):
+        sequence, position = batch.positions[index]
+        samples[sequence][index] = Sample(position, token, steered, unsteered)
+    for index, (passes, token, steered, unsteered) in enumerate(zip(*results[4:], strict=True)):
+        sequence, position = batch.positions[index]
+        taken = samples[sequence]
+        if passes and index not in taken and all(other.token != token for other in taken.values()):
+            taken[index] = Sample(position, token, steered, unsteered)
+    return samples
+
+
+def _checked_step(sequence: MaskedSequence, samples: dict[int, Sample], proposal: _Proposal, chosen: list[int]) -> Step:
+    """Enforce a sequence's constraints on its samples, and add the top log-probabilities if its job asks for them."""
+    indexes = list(samples)
+
+    def distribution(number: int) -> Distribution:
+        index = indexes[number]
+        steered = proposal.rescored[chosen.index(index)] if index in chosen else proposal.steered[index]
+        return Distribution(steered, proposal.unsteered[index], proposal.batch.keys[index])
+
+    checked = enforce_constraints(sequence, list(samples.values()), distribution, proposal.batch.config)
+    if sequence.job.top is None:
+        return checked
+    odds = {}
+    for number, kept in enumerate(checked.samples):
+        odds[kept.position] = odds_of(distribution(number).steered, kept.token, sequence.job.top)
+    return replace(checked, odds=odds)
+
+
+class MaskedSequence(SequenceState):
+    """A sequence that is unmasked block by block.
+
+    A position counts along the whole canvas. The model's input may leave out blocks that are still to come, and a
+    column counts along that input.
+    """
+
+    revises = False
+
+    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
+        super().__init__(backbone, job, frames=frames)
+        blocks = defaultdict(list)
+        for position in job.editable:
+            blocks[job.canvas.blocks[position]].append(position)
+        self._blocks = list(blocks.values())
+        self.plan = plan_commits([len(block) for block in self._blocks], job.config.steps)
+        self.slot: Slot | None = None  # its KV cache
+        self._reference_slot: Slot | None = None
+        self._stale: set[int] | None = None  # the editable positions that were masks in the last pass; None: all are
+        self._enter_block(0)
+
+    @property
+    def stepper(self) -> Stepper:
+        return step
+
+    def _enter_block(self, number: int) -> None:
+        self._block_number = number
+        visible = [position for position, first in enumerate(self.job.canvas.appears) if first <= number]
+        self._begin(self._blocks[number], visible, self.plan[number])
+
+    def _begin(self, block: list[int], visible: list[int], quotas: Sequence[int]) -> None:
+        """Start to write the `block`, committing at least so many tokens in each step as `quotas` says."""
+        self._block = block
+        self.masked = block  # the block's positions that are still masks
+        self.quotas = quotas
+        self._visible = visible
+        self._columns = {position: column for column, position in enumerate(visible)}
+        self._computed = self._columns_to_compute(first=True)
+
+    def _advance(self, step: Step) -> bool:
+        masks = [position for position in self.job.editable if self.tokens[position] is None]
+        self._stale = {*masks, *(sample.position for sample in step.samples)}
+        if not masks or masks[0] > self.end(self.tokens):
+            return False
+        self.masked = [position for position in self._block if self.tokens[position] is None]
+        if self.masked:
+            self.quotas = self.quotas[1:]
+            self._computed = self._columns_to_compute(first=False)
+        else:
+            self._enter_block(self._block_number + 1)
+        return True
+
+    def _columns_to_compute(self, *, first: bool) -> Sequence[int]:
+        """Return the columns that the next pass computes. The others are read from the KV cache.
+
+        A block's `first` pass refreshes the cache, and covers the masks together with the text, since a bidirectional
+        model's keys depend on what follows. Its other passes compute the block, or under `refresh` what has changed.
+        """
+        config = self.job.config
+        everything = range(len(self._visible))
+        if not config.cache or self._stale is None or (first and not config.refresh):
+            return everything
+        changed = {self._columns[position] for position in self._stale if position in self._columns}
+        block = {self._columns[position] for position in self._block}
+        if first:
+            wanted = changed.union(everything[max(0, min(block) - config.refresh) :])
+            if config.refresh_ahead is not None:
+                wanted = {column for column in wanted if column <= max(block) + config.refresh_ahead}
+        else:
+            wanted = block & changed if config.refresh else block
+        return sorted(wanted | {max(0, column - self.backbone.shift) for column in wanted})
+
+    def fork(self, branch: int) -> Self:
+        forked = super().fork(branch)
+        if self.slot:
+            forked.slot = self._new_slot()
+            forked.slot.copy_from(self.slot, len(self._visible))
+        if self._reference_slot:
+            forked._reference_slot = self._new_slot()
+            forked._reference_slot.copy_from(self._reference_slot, len(self._visible))
+        return forked
+
+    def _new_slot(self) -> Slot:
+        return self.backbone.cache.slot(self.size)
+
+    @property
+    def cost(self) -> int:
+        return len(self._computed) * (2 if self.job.controls.reference else 1)
+
+    @property
+    def held(self) -> int:
+        return self.size * (2 if self.job.controls.reference else 1)
+
+    @property
+    def written(self) -> int:
+        return sum(token is not None for token in self.draft)
+
+    @property
+    def progress(self) -> float:
+        return self.written / len(self.job.editable)
+
+    @property
+    def controls(self) -> Controls:
+        return self.controls_at(self.written)
+
+    def may_stop(self, position: int) -> bool:
+        return self.ordinals[position] >= self.job.config.min_new_tokens
+
+    @staticmethod
+    def restrict(sequences: Sequence[MaskedSequence], logits: Tensor) -> None:
+        """Set a batch's `logits` [positions, vocab] to -inf at control tokens, and at stops that would be too early."""
+        backbone = sequences[0].backbone
+        stops = _stop_ids(backbone)
+        too_early = torch.tensor([not each.may_stop(position) for each in sequences for position in each.masked])
+        logits += backbone.bans
+        logits[:, stops] = logits[:, stops].masked_fill(upload(too_early, backbone.device)[:, None], -torch.inf)
+
+    def query(self) -> Query:
+        """Return its input to the next forward pass."""
+        if self.job.config.cache and not self.slot:
+            self.slot = self._new_slot()
+        visible = [self.tokens[position] for position in self._visible]
+        tokens = [self.backbone.mask_id if token is None else token for token in visible]
+        predicted = [self._columns[position] for position in self.masked]
+        reference = self.job.controls.reference
+        pull = self._noised_reference(tokens, reference) if reference else None
+        return Query(tokens, predicted, self._computed, self.slot, self.job.controls.shifts, pull=pull)
+
+    def _noised_reference(self, tokens: Sequence[int], reference: Reference) -> Pull:
+        """Build ILRR's second input: the reference text in the output's place, with as large a share of it masked."""
+        if self.slot and not self._reference_slot:
+            self._reference_slot = self._new_slot()
+        mask = self.backbone.mask_id
+        output = [column for column, position in enumerate(self._visible) if self._is_output(position)]
+        masked_share = sum(tokens[column] == mask for column in output) / len(output)
+        chances = uniform(derive(self.key, -4 - torch.arange(len(output)))).tolist()
+        noisy = list(tokens)
+        for column, token, chance in zip(output, cycle(reference.tokens), chances, strict=False):
+            noisy[column] = mask if chance < masked_share else token
+        query = Query(noisy, [], self._computed, self._reference_slot)
+        return Pull(query, set(output), reference.weights, reference.reach)
+
+    def _is_output(self, position: int) -> bool:
+        """Say whether a position is editable, or is one of the masks after the last block."""
+        is_lookahead = position > self.job.editable[-1] and self.job.canvas.tokens[position] is None
+        return position in self.ordinals or is_lookahead

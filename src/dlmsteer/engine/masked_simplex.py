@@ -1,0 +1,111 @@
+"""`--simplex`: simplex diffusion with a masked model as its denoiser, which needs no training. This is our addition.
+
+By Bayes' rule, the ideal denoiser is a prediction from the other tokens, times the likelihood of the token's own noisy
+value. A masked model gives the first, and `evidence` the second. A token that still shows through its noise is read as
+itself, and stays. One that is lost in it is read as a mask, and is predicted again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from dlmsteer.engine.jobs import Job
+from dlmsteer.engine.noise import derive, uniform
+from dlmsteer.engine.sequence import Step, Stepper
+from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, sample, steer
+from dlmsteer.kernels.queries import Query
+from dlmsteer.kernels.tensors import upload
+from dlmsteer.models.backbone import Backbone
+from dlmsteer.steering.base import TokenContext
+from dlmsteer.steering.loops import repeats, stutters
+
+_GROWING = 0.7  # the share of the steps over which the canvas's blocks come in
+
+
+def step(sequences: Sequence[MaskedSimplexSequence]) -> dict[TimedSequence, Step]:
+    """Predict the lost tokens again. Any of them may then stay to the end, so constraints act in every step."""
+    batches = batches_of(sequences)
+    steps = {}
+    for batch, logits in zip(batches, _forward(batches), strict=True):
+        noisy_values = torch.cat([sequence.evidence[list(sequence.positions)] for sequence in batch.sequences])
+        logits.scatter_add_(1, batch.tokens[:, None], upload(noisy_values, logits.device)[:, None])  # Bayes' rule
+        steered = steer(batch, logits)
+        sampled = sample(batch, logits, steered, batch.config, constrain=True)
+        allocation = allocate_timesteps(batch, sampled)
+        masks = torch.full_like(batch.tokens, batch.backbone.mask_id)
+        steps |= commit(batch, sampled, allocation, masks, logits)
+    return steps
+
+
+def _forward(batches: Sequence[Batch]) -> Sequence[Tensor]:
+    """Return each batch's logits [positions, vocab]. A sequence that has lost no token skips the model."""
+    backbone = batches[0].backbone
+    queries = [sequence.query() for batch in batches for sequence in batch.sequences if sequence.positions]
+    logits = backbone.predict(queries) if queries else backbone.bans.new_zeros(0, backbone.width)
+    logits += backbone.bans
+    return logits.split([sum(batch.lengths) for batch in batches])
+
+
+def evidence(times: Tensor, noise: Tensor) -> Tensor:
+    """Return log p(x_t | the true token) − log p(x_t | another), from the standard normal `noise` on its entry.
+
+    In units of the noise, the true entry stands d = 2·√ᾱ / √(1 − ᾱ) above the rest. Their own noise is averaged out.
+    """
+    lead = 2 / (times.clamp(min=1e-3) * (math.pi / 2)).tan()
+    return lead * (lead / 2 + noise)
+
+
+class MaskedSimplexSequence(TimedSequence):
+    """A sequence that grows from the left, since an encoder writes nonsense among many masks."""
+
+    reads_masks = True
+
+    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
+        def allows(token: int, context: TokenContext) -> bool:
+            loops = stutters(backbone, token, context) or repeats(backbone, token, context)
+            return not loops and job.allows(token, context)
+
+        super().__init__(backbone, replace(job, allows=allows), frames=frames)
+        self._log_probs = torch.zeros(self.size)  # each token's, unsteered, when it was last predicted
+        self._add_noise()
+
+    def _add_noise(self) -> None:
+        """Find the tokens that are lost: those that are less likely than not, given their noisy values."""
+        blocks = self.job.canvas.blocks
+        self._last_block = int((max(blocks) + 1) * self.steps / (_GROWING * self.horizon))
+        noise = torch.special.ndtri(uniform(derive(derive(self.keys, self.steps), -2)))  # standard normal
+        is_written = torch.tensor([token is not None for token in self.tokens])
+        self.evidence = evidence(torch.tensor(self.times), noise) * is_written
+        log_odds = self._log_probs.exp().logit(eps=1e-9) + self.evidence
+        is_lost = (~is_written | (log_odds < 0)).tolist()
+        self._lost = [each for each in self.job.editable if is_lost[each] and blocks[each] <= self._last_block]
+
+    def _advance(self, step: Step) -> bool:
+        self._log_probs = self._log_probs.clone()  # a fork shares them
+        for sampled in step.samples:
+            self._log_probs[sampled.position] = sampled.unsteered
+        if not super()._advance(step):
+            return False
+        self._add_noise()
+        return True
+
+    @property
+    def positions(self) -> Sequence[int]:
+        return self._lost
+
+    @property
+    def stepper(self) -> Stepper:
+        return step
+
+    def query(self) -> Query:
+        """Return its input to the next forward pass, with a mask for each lost token."""
+        visible = [position for position, first in enumerate(self.job.canvas.appears) if first <= self._last_block]
+        read = [None if position in self._lost else self.tokens[position] for position in visible]
+        tokens = [self.backbone.mask_id if token is None else token for token in read]
+        predicted = [visible.index(position) for position in self._lost]
+        return Query(tokens, predicted, range(len(tokens)), shifts=self.job.controls.shifts)

@@ -1,0 +1,187 @@
+"""The parts of a step that simplex and uniform diffusion share. In both, each token has its own timestep.
+
+Tensors have an entry for each position that the step predicts, with the sequences end to end.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dlmsteer.engine.allocation import Allocation, Clock, allocate, trace_frames
+from dlmsteer.engine.constraints import Distribution, enforce_constraints
+from dlmsteer.engine.jobs import Job
+from dlmsteer.engine.noise import derive
+from dlmsteer.engine.sampling import log_probs, sample_tokens
+from dlmsteer.engine.schedule import plan_times
+from dlmsteer.engine.sequence import NAN_ERROR, Sample, SequenceState, Step, Tokens, grouped, view_of
+from dlmsteer.kernels.tensors import download, padded, upload
+from dlmsteer.models.backbone import Backbone, shifting
+from dlmsteer.models.families.denoiser import Denoiser
+from dlmsteer.options.settings import Config
+
+_STEPS_A_TOKEN = 2  # where no training has set T
+
+
+class TimedSequence(SequenceState):
+    """A sequence whose tokens are all predicted anew from their noisy values, for T steps."""
+
+    reads_masks = False  # whether a masked model stands in for the denoiser
+
+    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
+        super().__init__(backbone, job, frames=frames)
+        trained = backbone.card.timesteps if isinstance(backbone, Denoiser) and not self.reads_masks else None
+        self.horizon = job.config.steps or trained or _STEPS_A_TOKEN * len(job.editable)  # T
+        self.memory: Any = None
+
+    @property
+    def positions(self) -> Sequence[int]:
+        """The positions that its next step predicts."""
+        return self.job.editable
+
+    @property
+    def clock(self) -> Clock:
+        """The global time of its next step."""
+        times = plan_times(self.job.config, self.horizon)
+        return Clock(self.steps, times[self.steps], times[self.steps + 1], self.horizon, self.steps / self.horizon)
+
+    @property
+    def cost(self) -> int:
+        return self.size
+
+    def _advance(self, step: Step) -> bool:
+        self.times = step.times
+        self.memory = step.memory
+        return self.steps < self.horizon
+
+
+class Batch:
+    """Sequences that have the same steering and settings, and are at the same step."""
+
+    def __init__(self, sequences: Sequence[Any]) -> None:
+        first: TimedSequence = sequences[0]
+        self.sequences = sequences
+        self.backbone: Any = first.backbone
+        self.config = first.job.config
+        self.controls = first.controls_at(first.steps)
+        self.clock = first.clock
+        self.is_last = first.steps == first.horizon - 1
+        self.is_traced = any(sequence.wants_frames for sequence in sequences)
+        self.positions = [sequence.positions for sequence in sequences]
+        self.lengths = [len(positions) for positions in self.positions]
+        self.view = view_of(sequences, self.positions, [self.clock.progress] * len(sequences))
+        times = [sequence.times[position] for sequence in sequences for position in sequence.positions]
+        self.times = upload(torch.tensor(times, dtype=torch.float32), self.backbone.device)  # t_i/T
+
+    @property
+    def tokens(self) -> Tensor:
+        """The tokens that the last step left [positions]."""
+        return self.view.tokens[self.view.owners, self.view.positions]
+
+    def texts_with(self, tokens: Sequence[int]) -> list[Tokens]:
+        """Return each sequence's whole text, with the `tokens` [positions] put in."""
+        remaining = iter(tokens)
+        texts = [sequence.tokens.copy() for sequence in self.sequences]
+        for text, positions in zip(texts, self.positions, strict=True):
+            for position in positions:
+                text[position] = next(remaining)
+        return list(texts)
+
+
+class Sampled(NamedTuple):
+    """What a batch's sequences have sampled."""
+
+    steps: list[Step]
+    texts: list[Tokens]  # whole, with the new tokens
+
+
+def batches_of(sequences: Sequence[TimedSequence]) -> list[Batch]:
+    groups = grouped(sequences, lambda each: (each.controls_at(each.steps), each.job.config, each.steps))
+    return [Batch(group) for group in groups]
+
+
+def forward(batches: Sequence[Batch], embeddings: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Run a trained denoiser once on each batch's noisy `embeddings`, and return each's logits [positions, vocab].
+
+    The network is told the global time, unless it was trained with each token's own.
+    """
+    backbone: Denoiser = batches[0].backbone
+    sequences = [sequence for batch in batches for sequence in batch.sequences]
+    view = view_of(sequences, [sequence.positions for sequence in sequences], [0.0] * len(sequences))
+    attention = upload(padded([[1] * sequence.size for sequence in sequences], 0).bool(), backbone.device)
+    if backbone.card.token_times:
+        times = torch.cat([batch.times for batch in batches])
+    else:
+        times = torch.cat([torch.full_like(batch.times, batch.clock.time) for batch in batches])
+    visit = shifting([sequence.job.controls.shifts for sequence in sequences])
+    inputs = torch.cat(list(embeddings))
+    logits = backbone.timed_logits(view.tokens, attention, view.owners, view.positions, inputs, times, visit)
+    logits += backbone.bans
+    return logits.split([sum(batch.lengths) for batch in batches])
+
+
+def steer(batch: Batch, logits: Tensor) -> Tensor:
+    """Return the logits [positions, vocab] after classifier guidance and any other steering."""
+    if not len(logits):
+        return logits
+    steered = batch.controls.apply_bias(batch.view, logits)
+    return batch.controls.rescore(batch.view, steered)
+
+
+def sample(batch: Batch, unsteered: Tensor, steered: Tensor, config: Config, *, constrain: bool) -> Sampled:
+    """Sample a token at every position. Constraints are worth enforcing only if a token may not be sampled again."""
+    keys = torch.cat([sequence.keys[list(sequence.positions)] for sequence in batch.sequences])
+    keys = upload(derive(keys, batch.clock.step), batch.backbone.device)
+    sampled = sample_tokens(steered, config, keys)
+    tokens, with_bias, without_bias = download(sampled, log_probs(steered, sampled), log_probs(unsteered, sampled))
+
+    def step_of(sequence: TimedSequence, start: int) -> Step:
+        def distribution(number: int) -> Distribution:
+            return Distribution(steered[start + number], unsteered[start + number], keys[start + number])
+
+        samples = [
+            Sample(position, tokens[index], with_bias[index], without_bias[index])
+            for index, position in enumerate(sequence.positions, start)
+        ]
+        if any(math.isnan(each.steered) for each in samples):
+            return Step(error=NAN_ERROR)
+        return enforce_constraints(sequence, samples, distribution, config) if constrain else Step(samples)
+
+    steps = []
+    start = 0
+    for sequence, length in zip(batch.sequences, batch.lengths, strict=True):
+        steps.append(step_of(sequence, start))
+        for index, kept in enumerate(steps[-1].samples, start):
+            tokens[index] = kept.token  # a constraint may have replaced it
+        start += length
+    return Sampled(steps, batch.texts_with(tokens))
+
+
+def allocate_timesteps(batch: Batch, sampled: Sampled) -> Allocation:
+    """Rank the tokens by importance, and give each its timestep for the next step's noise."""
+    return allocate(batch.sequences, sampled.texts, batch.controls, batch.clock, batch.positions)
+
+
+def commit(
+    batch: Batch,
+    sampled: Sampled,
+    allocation: Allocation,
+    noisy: Tensor | None,
+    prediction: Tensor,
+    memories: Sequence[Any] | None = None,
+) -> dict[TimedSequence, Step]:
+    """Return each sequence's new tokens and timesteps, with what it is to remember.
+
+    Only a trace reads the `noisy` tokens [positions] and the unsteered `prediction` [positions, vocab].
+    """
+    steps = [replace(step, times=times) for step, times in zip(sampled.steps, allocation.times, strict=True)]
+    if memories:
+        steps = [replace(step, memory=memory) for step, memory in zip(steps, memories, strict=True)]
+    if batch.is_traced and noisy is not None:
+        noisy_texts, predicted_texts = map(batch.texts_with, download(noisy, prediction.argmax(dim=1)))
+        frames = trace_frames(batch.sequences, allocation, batch.clock, noisy_texts, predicted_texts, sampled.texts)
+        steps = [replace(step, frame=frame) for step, frame in zip(steps, frames, strict=True)]
+    return dict(zip(batch.sequences, steps, strict=True))
