@@ -9,8 +9,8 @@ from torch.nn.functional import one_hot
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.engine.noise import derive, uniform
 from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.sampling import derive, uniform
 
 STEPS, LENGTH = 20, 5
 

@@ -10,7 +10,7 @@ import transformers
 import dlmsteer
 from dlmsteer import InputError, attach
 from dlmsteer.kernels.tensors import top_few
-from dlmsteer.steering.bans import word_bans
+from dlmsteer.steering.constraints import word_bans
 from tests import tiny
 
 CONSTANT = {"pace": 0, "floor": 0}

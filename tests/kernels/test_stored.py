@@ -17,7 +17,7 @@ from dlmsteer.digests import bytes_digest, release_digest
 from dlmsteer.engine.probe import Blanks, ProbeSequence
 from dlmsteer.files.caching import cached, cached_arrays, entries
 from dlmsteer.kernels import int8
-from dlmsteer.kernels.int8_weights import VERSION
+from dlmsteer.kernels.int8 import VERSION
 from dlmsteer.models import checkpoints
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_compact
@@ -116,12 +116,12 @@ def test_a_large_checkpoint_is_sampled_once_and_again_when_it_changes(start, mon
 
 def test_other_kernels_do_not_read_these_weights(start, monkeypatch):
     start()
-    monkeypatch.setattr("dlmsteer.kernels.int8_weights.VERSION", "later")
+    monkeypatch.setattr("dlmsteer.kernels.int8.VERSION", "later")
     assert start()[1]
 
 
 def test_the_stored_numbers_are_those_of_this_version():
-    """If this fails, raise `int8_weights.VERSION`, or caches will serve the old numbers. Nothing else voids them."""
+    """If this fails, raise `int8.VERSION`, or caches will serve the old numbers. Nothing else voids them."""
     weights = (torch.arange(8 * 128) * 37 % 101 - 50.0).view(8, 128)
     found = [int8._quantised([weights], int8._hadamard(int8._ROTATION), adds_pairs=each) for each in (False, True)]
     digests = [bytes_digest(array.numpy().tobytes() for array in each.values()) for each in found]

@@ -12,9 +12,9 @@ import transformers
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.documents.words import tidy
-from dlmsteer.engine.noise import derive, sequence_key
+from dlmsteer.engine.sampling import derive, sequence_key
 from dlmsteer.kernels.queries import Query
-from dlmsteer.steering.bans import word_bans
+from dlmsteer.steering.constraints import word_bans
 from tests import tiny
 
 KINDS = ["llada2", "nemotron", "diffusion-gemma"]

@@ -7,7 +7,7 @@ import transformers
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.steering.base import Prompt
-from dlmsteer.steering.prompt import prompt_steering
+from dlmsteer.steering.baselines import prompt_steering
 from tests.tiny import BAD, GOOD
 
 

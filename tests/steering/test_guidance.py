@@ -6,8 +6,7 @@ from dlmsteer import InputError
 from dlmsteer.options.settings import Config
 from dlmsteer.steering import guidance
 from dlmsteer.steering.base import View
-from dlmsteer.steering.guidance import Guides
-from dlmsteer.steering.guide_input import Reader
+from dlmsteer.steering.guidance import Guides, Reader
 from tests import toy
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from dlmsteer.steering.base import TokenContext
-from dlmsteer.steering.loops import stutters
+from dlmsteer.steering.prose import stutters
 
 
 @pytest.mark.parametrize(

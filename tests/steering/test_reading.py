@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import torch
 
 from dlmsteer.models.classifier import Classifier
-from dlmsteer.steering import guide_input as reading
+from dlmsteer.steering import guidance as reading
 
 
 def test_a_guide_is_bridged_for_a_device_that_lacks_embedding_bag(model, checkpoint, monkeypatch):

@@ -15,14 +15,13 @@ from dlmsteer.options.specs import Spec, parse_spec
 from dlmsteer.options.tasks import CheckOptions, GenerateOptions, Options
 from dlmsteer.runs.inputs import Input
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering, steer_items
-from dlmsteer.steering.bans import WordBan, word_bans
 from dlmsteer.steering.base import Steering
+from dlmsteer.steering.baselines import described
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.constraints import WordBan, word_bans, word_inclusions
 from dlmsteer.steering.grammars.structure import structures
 from dlmsteer.steering.guidance import Guides
-from dlmsteer.steering.hidden.reference import LikeText
-from dlmsteer.steering.including import word_inclusions
-from dlmsteer.steering.prompt import described
+from dlmsteer.steering.ilrr import LikeText
 from dlmsteer.tasks.results import Request
 
 _COLUMN = re.compile(r"\{([^{}]+)\}")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from dlmsteer.engine.noise import derive, uniform
+from dlmsteer.engine.sampling import derive, uniform
 from dlmsteer.engine.sequence import SequenceState, Tokens, view_of
 from dlmsteer.engine.updates import Frame
 from dlmsteer.options.settings import Config

@@ -17,8 +17,15 @@ from torch import Tensor
 
 from dlmsteer.engine.constraints import Distribution, enforce_constraints
 from dlmsteer.engine.jobs import Job
-from dlmsteer.engine.noise import derive, uniform
-from dlmsteer.engine.sampling import confidence_of, log_probs, odds_of, sample_tokens, top_k_per_sequence
+from dlmsteer.engine.sampling import (
+    confidence_of,
+    derive,
+    log_probs,
+    odds_of,
+    sample_tokens,
+    top_k_per_sequence,
+    uniform,
+)
 from dlmsteer.engine.schedule import plan_commits
 from dlmsteer.engine.sequence import Sample, SequenceState, Step, Stepper, grouped, view_of
 from dlmsteer.kernels.cache import Slot

@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 
 from dlmsteer.engine.jobs import Job
-from dlmsteer.engine.noise import derive, uniform
+from dlmsteer.engine.sampling import derive, uniform
 from dlmsteer.engine.sequence import Step, Stepper
 from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, sample, steer
 from dlmsteer.kernels.queries import Query
 from dlmsteer.kernels.tensors import upload
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.base import TokenContext
-from dlmsteer.steering.loops import repeats, stutters
+from dlmsteer.steering.prose import repeats, stutters
 
 _GROWING = 0.7  # the share of the steps over which the canvas's blocks come in
 
@@ -30,7 +30,7 @@ _GROWING = 0.7  # the share of the steps over which the canvas's blocks come in
 def step(sequences: Sequence[MaskedSimplexSequence]) -> dict[TimedSequence, Step]:
     """Predict the lost tokens again. Any of them may then stay to the end, so constraints act in every step."""
     batches = batches_of(sequences)
-    steps = {}
+    steps: dict[TimedSequence, Step] = {}
     for batch, logits in zip(batches, _forward(batches), strict=True):
         noisy_values = torch.cat([sequence.evidence[list(sequence.positions)] for sequence in batch.sequences])
         logits.scatter_add_(1, batch.tokens[:, None], upload(noisy_values, logits.device)[:, None])  # Bayes' rule

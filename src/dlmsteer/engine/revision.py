@@ -7,7 +7,7 @@ from dlmsteer.engine import masked
 from dlmsteer.engine.allocation import Clock, allocate, trace_frames
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.masked import MaskedSequence
-from dlmsteer.engine.noise import derive, uniform
+from dlmsteer.engine.sampling import derive, uniform
 from dlmsteer.engine.schedule import plan_commits, plan_times
 from dlmsteer.engine.sequence import Step, Stepper, grouped
 from dlmsteer.engine.updates import Frame

@@ -8,14 +8,13 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from dlmsteer.engine.causal import BlockCausalSequence
+from dlmsteer.engine.causal import BlockCausalSequence, SeededSequence
 from dlmsteer.engine.jobs import Canvas, Job
 from dlmsteer.engine.masked import MaskedSequence
 from dlmsteer.engine.masked_simplex import MaskedSimplexSequence
 from dlmsteer.engine.probe import Blanks, Probe, ProbeSequence
 from dlmsteer.engine.revision import RevisingSequence
 from dlmsteer.engine.scheduler import Scheduler
-from dlmsteer.engine.seeded import SeededSequence
 from dlmsteer.engine.sequence import Schedulable, SequenceState
 from dlmsteer.engine.simplex import SimplexSequence
 from dlmsteer.engine.structured import structured_sequence

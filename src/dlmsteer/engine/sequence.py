@@ -15,16 +15,15 @@ from typing import Any, NamedTuple, Self, TypeVar
 import torch
 
 from dlmsteer.engine.jobs import FIXED, Job
-from dlmsteer.engine.noise import derive, sequence_key, uniform
+from dlmsteer.engine.sampling import derive, sequence_key, uniform
 from dlmsteer.engine.updates import Commit, Draft, Frame, Odds, Update
+from dlmsteer.kernels.cache import Tokens
 from dlmsteer.kernels.tensors import padded, upload
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.base import TokenContext, View
 from dlmsteer.steering.combined import Controls
 
 NAN_ERROR = "The model's logits are NaN. Try --dtype float32."
-
-Tokens = Sequence[int | None]  # None is a mask
 
 
 class Sample(NamedTuple):

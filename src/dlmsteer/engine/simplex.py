@@ -25,7 +25,7 @@ def step(sequences: Sequence[SimplexSequence]) -> dict[TimedSequence, Step]:
     batches = batches_of(sequences)
     inputs = [_noisy_input(batch) for batch in batches]  # x_t, with each token noised at its own t_i
     outputs = forward(batches, [noisy.embeddings for noisy in inputs])  # 1. [positions, vocab] for each batch
-    steps = {}
+    steps: dict[TimedSequence, Step] = {}
     for batch, noisy, logits in zip(batches, inputs, outputs, strict=True):
         steered = steer(batch, logits)  # 2. logits + λ · ∇ log p(target)
         sampled = sample(batch, logits, steered, _sampling(batch), constrain=batch.is_last)  # 3. the new x_0

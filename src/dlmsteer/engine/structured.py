@@ -9,10 +9,9 @@ from typing import Self
 
 from torch import Tensor
 
-from dlmsteer.engine.causal import BlockCausalSequence
+from dlmsteer.engine.causal import BlockCausalSequence, SeededSequence
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.masked import MaskedSequence
-from dlmsteer.engine.seeded import SeededSequence
 from dlmsteer.engine.sequence import Sample, Step
 from dlmsteer.engine.updates import Odds, Update
 from dlmsteer.models.backbone import Backbone

@@ -14,8 +14,7 @@ from torch import Tensor
 from dlmsteer.engine.allocation import Allocation, Clock, allocate, trace_frames
 from dlmsteer.engine.constraints import Distribution, enforce_constraints
 from dlmsteer.engine.jobs import Job
-from dlmsteer.engine.noise import derive
-from dlmsteer.engine.sampling import log_probs, sample_tokens
+from dlmsteer.engine.sampling import derive, log_probs, sample_tokens
 from dlmsteer.engine.schedule import plan_times
 from dlmsteer.engine.sequence import NAN_ERROR, Sample, SequenceState, Step, Tokens, grouped, view_of
 from dlmsteer.kernels.tensors import download, padded, upload

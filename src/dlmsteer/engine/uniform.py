@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dlmsteer.engine.jobs import Job
-from dlmsteer.engine.noise import uniform
+from dlmsteer.engine.sampling import uniform
 from dlmsteer.engine.sequence import Step, Stepper
 from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, forward, sample, steer
 from dlmsteer.models.families.denoiser import Denoiser
@@ -24,7 +24,7 @@ def step(sequences: Sequence[UniformSequence]) -> dict[TimedSequence, Step]:
     batches = batches_of(sequences)
     inputs = [batch.backbone.embeddings[batch.tokens] for batch in batches]  # x_t
     outputs = forward(batches, inputs)  # 1. the logits of x_0, [positions, vocab] for each batch
-    steps = {}
+    steps: dict[TimedSequence, Step] = {}
     for batch, clean in zip(batches, outputs, strict=True):
         logits = _reverse_logits(batch, clean)  # log q(x_s | x_t, x_0)
         steered = steer(batch, logits)  # 2. + γ · log p(target | x_s)

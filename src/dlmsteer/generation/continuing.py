@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 
 from dlmsteer.documents.words import tidy
 from dlmsteer.engine.jobs import Job, appending, on_grid
-from dlmsteer.engine.noise import derive, sequence_key, uniform
 from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.sampling import derive, sequence_key, uniform
 from dlmsteer.engine.search import search
 from dlmsteer.engine.updates import Update
 from dlmsteer.errors import InputError
 from dlmsteer.files.tables import check_text
-from dlmsteer.generation.drafts import DraftReader, ExactReader
-from dlmsteer.generation.log_probs import token_log_probs
+from dlmsteer.generation.drafts import DraftReader, ExactReader, token_log_probs
 from dlmsteer.generation.search_scores import DraftScorer, SearchScores
 from dlmsteer.options.presets import SEARCH, Values
 from dlmsteer.options.settings import FREE_TEXT_SETTINGS, SENTENCE_TOKENS
 from dlmsteer.options.tasks import GenerateOptions
 from dlmsteer.steering.base import Prompt, TokenContext, until_mask
-from dlmsteer.steering.endings import SentenceEnds
 from dlmsteer.steering.grammars.cursor import Cursor
+from dlmsteer.steering.prose import SentenceEnds
 from dlmsteer.tasks.base import Task, draft_event
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.results import Event, Request, Trace, failure, result_of

@@ -1,17 +1,19 @@
 """Reading a draft as text, and telling where that text ends."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from dlmsteer.documents.sentences import sentence_ends, sentences
 from dlmsteer.documents.words import tidy
-from dlmsteer.engine.updates import Draft
+from dlmsteer.engine.updates import Draft, Odds
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import until_mask
 from dlmsteer.steering.grammars.cursor import Cursor
+from dlmsteer.tasks.results import TokenLogProb
 
 _LEAD_CHARACTERS = 400  # of the prompt, in which its last sentence is looked for
 _LAST_WORD = re.compile(r"[^\W\d]{2}\W+\Z")
@@ -116,3 +118,27 @@ class ExactReader(DraftReader):
     @property
     def _end_of_turn(self) -> str:
         return ""
+
+
+def token_log_probs(
+    pieces: Sequence[str | None], odds: Mapping[int, Odds], text: str, spellings: Sequence[str], *, is_whole: bool
+) -> tuple[TokenLogProb, ...]:
+    """`pieces` spell the draft, and `text` is what is shown of it. The tokens returned join up to just that text.
+
+    So a token is cut where a space before the text or a stop string is, and waits while only its start is certain.
+    """
+    written = [piece or "" for piece in takewhile(lambda piece: piece is not None, pieces)]
+    start = -max(0, "".join(written).find(text.rstrip("\ufffd")))  # of a token, counted from the start of the text
+    found = []
+    for place, piece in enumerate(written):
+        end = start + len(piece)
+        if is_whole and place == len(written) - 1:  # it also stands for a character that was left unfinished
+            end = max(end, len(text))
+        if start >= len(text) or (end > len(text) and not is_whole):
+            break
+        if end > 0 or start == 0:
+            shown, own = text[max(0, start) : end], odds[place]
+            top = tuple((shown if token == own.token else spellings[token], value) for token, value in own.top)
+            found.append(TokenLogProb(token=shown, logprob=own.log_prob, top=top))
+        start = end
+    return tuple(found)

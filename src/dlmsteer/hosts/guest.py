@@ -1,7 +1,9 @@
 """Binding steering to a model that someone else has loaded, and refusing what their loop cannot carry."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 import torch
@@ -94,3 +96,20 @@ def acts_on_logits(controls: Sequence[Control]) -> bool:
 
 def overrides(control: Control, hook: str) -> bool:
     return getattr(type(control), hook) is not getattr(Control, hook)
+
+
+_ABSENT = object()
+
+
+@contextmanager
+def around(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Send one object's calls of a method to `wrapper`, which takes the original first. Its signature stays."""
+    original, own = getattr(owner, method), vars(owner).get(method, _ABSENT)
+    vars(owner)[method] = update_wrapper(partial(wrapper, original), original)
+    try:
+        yield
+    finally:
+        if own is _ABSENT:
+            del vars(owner)[method]
+        else:
+            vars(owner)[method] = own

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.hosts.guest import Host
+from dlmsteer.hosts.guest import Host, around
 from dlmsteer.hosts.in_transformers import Steer
-from dlmsteer.hosts.patching import around
 from dlmsteer.hosts.steerer import Text, without_noise
 
 

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError
-from dlmsteer.hosts.guest import Guest, Host, host_config
-from dlmsteer.hosts.patching import around
+from dlmsteer.hosts.guest import Guest, Host, around, host_config
 from dlmsteer.hosts.steerer import NO_TOKEN, Steerer, Text, without_noise
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.vocabulary import Vocabulary

@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from dlmsteer.errors import InputError
-from dlmsteer.hosts.guest import Host
-from dlmsteer.hosts.patching import around
+from dlmsteer.hosts.guest import Host, around
 from dlmsteer.hosts.steerer import NO_TOKEN, Text, without_noise
 
 Steer = Callable[[Text, Tensor, int | None], Tensor]  # as `Steerer`

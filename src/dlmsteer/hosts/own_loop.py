@@ -10,8 +10,8 @@ from transformers import LogitsProcessorList
 
 from dlmsteer.engine.constraints import NO_TOKEN_ERROR
 from dlmsteer.engine.jobs import Job
-from dlmsteer.engine.noise import derive
 from dlmsteer.engine.runner import Runner
+from dlmsteer.engine.sampling import derive
 from dlmsteer.engine.sequence import NAN_ERROR, Sample, SequenceState, Step, Stepper
 from dlmsteer.errors import InputError, warn
 from dlmsteer.hosts import in_transformers

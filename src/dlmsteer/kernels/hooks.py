@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from dlmsteer.kernels.packing import Packing
+from dlmsteer.kernels.queries import Query
 
 ATTENTION = "dlmsteer_sdpa"
 LayerVisitor = Callable[[int, Tensor], None]  # takes a layer's number and its output, which it may change in place
@@ -102,3 +104,39 @@ def _mask(**options: Any) -> Tensor | None:
 
 AttentionInterface.register(ATTENTION, _attend_for_stock)
 AttentionMaskInterface.register(ATTENTION, _mask)
+
+
+def with_references(queries: Sequence[Query]) -> list[Query]:
+    """Return the rows of a pass: the queries, and then their references, which predict nothing."""
+    return [*queries, *(query.pull.reference for query in queries if query.pull)]
+
+
+def pulling(queries: Sequence[Query], *, is_packed: bool) -> LayerVisitor | None:
+    """Return what adds α · (pool(h_ref) − pool(h)) after the chosen layers (ILRR, arXiv 2601.21647), or else None.
+
+    `pool` averages over nearby columns of the output, so that meaning carries over and single words do not. With a
+    cache, those are the columns that this pass computes.
+    """
+    if not any(query.pull for query in queries):
+        return None
+    rows = with_references(queries)
+    starts = [0, *accumulate(len(row.computed) for row in rows)]
+    pairs, references = [], iter(range(len(queries), len(rows)))
+    for number, query in enumerate(queries):
+        if pull := query.pull:
+            places = [place for place, column in enumerate(query.computed) if column in pull.columns]
+            columns = torch.tensor([query.computed[place] for place in places])
+            near = ((columns[:, None] - columns).abs() <= pull.reach).float()
+            own, other = (
+                (0, torch.tensor(places) + starts[row]) if is_packed else (row, columns)
+                for row in (number, next(references))
+            )
+            pairs.append((pull.weights, near / near.sum(dim=1, keepdim=True), own, other))
+
+    def pull_states(layer: int, states: Tensor) -> None:
+        for weights, pool, own, other in pairs:
+            if layer in weights:
+                gap = pool.to(states.device) @ (states[other] - states[own]).float()  # [columns, hidden]
+                states[own] += (weights[layer] * gap).to(states.dtype)
+
+    return pull_states

@@ -6,12 +6,17 @@ torchao's own CPU path has the same arithmetic, but sums the weights anew in eve
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
+from dlmsteer.files.caching import cached_arrays
 from dlmsteer.kernels.cpu import Product, cpu_has, works
+from dlmsteer.kernels.linear import Packer
 
 _LARGEST = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
 _ROTATION = 64  # features that are rotated together
@@ -106,3 +111,30 @@ def _hadamard(size: int) -> Tensor:
     while len(signs) < size:
         signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
     return signs / math.sqrt(size)
+
+
+VERSION = 1  # raise it when the stored numbers change, or the order in which a part packs its matrices
+
+
+@dataclass
+class Int8Weights:
+    """A checkpoint's weights in int8. They are converted once, and from then on mapped from the cache."""
+
+    source: object = None  # JSON data that differs whenever the weights do. None: they are not cached
+    converted: int = 0  # how many matrices the cache did not have
+
+    def __call__(self, name: str) -> Packer:
+        """Return the packer of a part of the model. A part packs its matrices in a fixed order, which numbers them."""
+        numbers = count()
+
+        def store(convert: Callable[[], Quantised]) -> Quantised:
+            def counted() -> Quantised:
+                self.converted += 1
+                return convert()
+
+            if self.source is None:
+                return counted()
+            key = [self.source, VERSION, cpu_has("vnni"), name, next(numbers)]
+            return cached_arrays("weights", key, counted, safetensors.torch)
+
+        return partial(int8, store=store)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dlmsteer.kernels.fused import FusedLayer, can_fuse
-from dlmsteer.kernels.int8_weights import Int8Weights
+from dlmsteer.kernels.int8 import Int8Weights
 from dlmsteer.kernels.linear import PackedLinear, Packer, cpu_can_pack
 
 _STAGES = 4

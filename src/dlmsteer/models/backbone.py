@@ -11,13 +11,12 @@ from torch import Tensor
 
 from dlmsteer.files.caching import cached
 from dlmsteer.kernels import hooks, linear
-from dlmsteer.kernels.cache import CachePool, Page, Slot
+from dlmsteer.kernels.cache import CachePool, Page, Prefix, Prefixes, Slot
 from dlmsteer.kernels.cpu import cpu_has
-from dlmsteer.kernels.int8_weights import Int8Weights
+from dlmsteer.kernels.hooks import pulling, with_references
+from dlmsteer.kernels.int8 import Int8Weights
 from dlmsteer.kernels.packed_copy import Packers, packed_copy, shallow_copy
 from dlmsteer.kernels.packing import Packing
-from dlmsteer.kernels.prefixes import Prefix, Prefixes
-from dlmsteer.kernels.pulling import pulling, with_references
 from dlmsteer.kernels.queries import Pattern, Query
 from dlmsteer.kernels.separate_rows import KEY_STEP
 from dlmsteer.kernels.tensors import padded, upload

@@ -16,7 +16,7 @@ from dlmsteer.rewriting.documents import Splitter, assembled
 from dlmsteer.rewriting.pieces import PLACEHOLDER, shown
 from dlmsteer.rewriting.proposers.diffusion import taught_style
 from dlmsteer.rewriting.protecting import Passage
-from dlmsteer.steering.prompt import PromptSteering
+from dlmsteer.steering.baselines import PromptSteering
 from dlmsteer.tasks.base import Task
 from dlmsteer.tasks.results import Event, Request, Result, extend_trace, failure, result_of
 

@@ -15,7 +15,7 @@ from dlmsteer.options.tasks import CheckOptions, GenerateOptions
 from dlmsteer.rewriting.checking import Checker
 from dlmsteer.rewriting.checks.base import Pair, Verdict
 from dlmsteer.rewriting.loop import REACHED
-from dlmsteer.steering.prompt import PromptSteering
+from dlmsteer.steering.baselines import PromptSteering
 from dlmsteer.styles.style import read_styles
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.results import Event, Request, Result, failure

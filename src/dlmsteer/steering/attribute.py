@@ -13,11 +13,10 @@ from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
 from dlmsteer.options.specs import LIKE, parse_spec
 from dlmsteer.steering.base import Steering
+from dlmsteer.steering.baselines import ActivationSteering, prompt_steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guides
-from dlmsteer.steering.hidden.activation import ActivationSteering
-from dlmsteer.steering.hidden.reference import like_file
-from dlmsteer.steering.prompt import prompt_steering
+from dlmsteer.steering.ilrr import like_file
 from dlmsteer.styles import directions
 from dlmsteer.styles.builtin_tables import builtin_table, has_counts
 from dlmsteer.styles.carrying import carried
@@ -49,7 +48,8 @@ class Attribute:
     """The classes of one property of text. `attribute["formal"]` steers toward that class."""
 
     def __init__(self, fitted: Fitted, vocabulary: Callable[[], Vocabulary] | None = None) -> None:
-        self._fitted, self._vocabulary = fitted, vocabulary
+        self._fitted = fitted
+        self._vocabulary = vocabulary
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -109,7 +109,7 @@ def steer_items(steer: Steer) -> list[Steering | str]:
 def resolve_steering(
     steer: Steer, vocabulary: Vocabulary, known: dict[Steering | str, Steering] | None = None, *, exact: bool = False
 ) -> tuple[Steering, ...]:
-    """`known` keeps what each item has meant. `exact` refuses a table that was counted under another tokenizer."""
+    """Turn `steer=` into steering, cached in `known`. `exact` refuses a table that would need re-tokenising."""
     known = {} if known is None else known
     items = steer_items(steer)
     for item in items:

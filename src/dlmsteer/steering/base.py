@@ -30,34 +30,34 @@ class Prompt(NamedTuple):
         return self if instruction in system else self._replace(system=f"{system} {instruction}".strip())
 
     def worded(self, wording: Wording) -> "Prompt":
-        """Ask for a class, in the way that suits the model."""
+        """Ask for a class: by an instruction in a chat, or else by a prefix to the text."""
         if self.chat:
             return self.instructed(wording.instruction)
         return self if wording.prefix in self.text else self._replace(text=f"{wording.prefix} {self.text}")
 
 
 class View(NamedTuple):
-    """The rows that a control steers in one step, on the model's device. A place is a position being predicted."""
+    """The sequences that a control steers in one step, and the positions being predicted, on the model's device."""
 
-    tokens: Tensor  # [rows, length], with the mask's id where there is no token
-    written: Tensor  # [rows, length], True where the loop has committed a token
-    readable: Tensor  # [rows, length], True at the text so far, without masks, control tokens and instructions
-    progress: Tensor  # [rows], from 0 to 1 over the run
-    owners: Tensor  # [places], the row of each place
-    positions: Tensor  # [places]
-    variants: Tensor  # [rows], a random number from 0 to 1 that is the same for all branches of one output
+    tokens: Tensor  # [sequences, length], with the mask's id where there is no token
+    written: Tensor  # [sequences, length], True where the loop has committed a token
+    readable: Tensor  # [sequences, length], True at the text so far, without masks, control tokens and instructions
+    progress: Tensor  # [sequences], from 0 to 1 over the run
+    owners: Tensor  # [positions], the sequence of each position
+    positions: Tensor  # [positions], each one's index in its sequence
+    variants: Tensor  # [sequences], a random number from 0 to 1 that is the same for all branches of one output
 
-    def at(self, places: Tensor) -> "View":
-        return self._replace(owners=self.owners[places], positions=self.positions[places])
+    def at(self, indexes: Tensor) -> "View":
+        return self._replace(owners=self.owners[indexes], positions=self.positions[indexes])
 
 
 class TokenContext(NamedTuple):
-    """Where a drawn token would go. None stands for a mask."""
+    """Where a sampled token would go. None stands for a mask."""
 
     before: Sequence[int | None]
     after: Sequence[int | None]
     written: int  # how many of the tokens before it are output, not prompt
-    probability: float = 0.0  # of the drawn token, without the bias
+    probability: float = 0.0  # of the sampled token, without the bias
 
     @property
     def is_sure(self) -> bool:
@@ -75,8 +75,9 @@ def until_mask(tokens: Sequence[int | None]) -> list[int]:
 
 
 def completes_match(token: int, context: TokenContext, reach: int, count: Callable[[list[int]], int]) -> bool:
-    """Say whether `count` finds more with the token than in its two sides, each read for `reach` or up to a mask."""
-    left, right = until_mask(context.before[::-1][:reach])[::-1], until_mask(context.after[:reach])
+    """Say whether the token adds a match for `count`. Each side is read for `reach` tokens, or up to a mask."""
+    left = until_mask(context.before[::-1][:reach])[::-1]
+    right = until_mask(context.after[:reach])
     return count([*left, token, *right]) > count(left) + count(right)
 
 
@@ -91,10 +92,10 @@ class Reference(NamedTuple):
 class Control:
     """A steering method made ready for one call on one model. It overrides the hooks that it needs.
 
-    What it must know of a row is in each hook's arguments. So rows can join, leave and fork without its help.
+    What it must know of a sequence is in each hook's arguments. So sequences can join, leave and fork without its help.
     """
 
-    limited = True  # whether it gives way: its bias to the floor, and its vetoes to what another control insists on
+    limited = True  # whether the floor limits its bias, and another control's `insists_on` overrides its `allows`
     is_steering = True  # whether its bias counts in a token's boost
     insists_on: Collection[int] = ()  # token ids
     shifts: Mapping[int, Tensor] = MappingProxyType({})  # by layer: what to add to the residual stream, [hidden]
@@ -107,23 +108,23 @@ class Control:
         return self
 
     def bias(self, view: View, logits: Tensor) -> Tensor | None:
-        """Return what to add to the unsteered `logits` [places, vocab], as that shape or as [vocab]."""
+        """Return what to add to the unsteered `logits` [positions, vocab], as that shape or as [vocab]."""
         return None
 
     def rescore(self, view: View, logits: Tensor) -> Tensor:
-        """Amend the steered `logits` of just the places that are about to be drawn. This is for costly work."""
+        """Amend the steered `logits` of just the positions that are about to be sampled. This is for costly work."""
         return logits
 
     def importance(self, view: View) -> Tensor | None:
-        """Return g [rows, length]: how much each token matters to the target, on any scale."""
+        """Return g [sequences, length]: how much each token matters to the target, on any scale."""
         return None
 
     def confidence(self, view: View) -> Tensor | None:
-        """Return each row's probability of being on target."""
+        """Return each sequence's probability of being on target."""
         return None
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        """Say whether a drawn token may stay. If not, another is drawn."""
+        """Say whether a sampled token may stay. If not, another is sampled."""
         return True
 
 
@@ -192,7 +193,7 @@ class Steering:
         return self._style_among(()) if self.label else None
 
     def _style_among(self, classes: Sequence[str], own: Mapping[str, Style] = MappingProxyType({})) -> Style:
-        """To steer away from one of two classes is to steer toward the other."""
+        """Return the target's style. Away from one of two `classes`, that is the other's."""
         others = [name for name in classes if name != self.label]
         label = others[0] if self.away and len(others) == 1 else self.target
         return own.get(label) or style_named("non-toxic" if fold(label) == "not toxic" else label, classes)
@@ -206,7 +207,7 @@ class Steering:
         return []
 
     def fault(self, text: str) -> str | None:
-        """Return why a finished output fails its row, if it does."""
+        """Return why a finished output counts as failed, if it does."""
         return None
 
     def for_drafts(self, is_other_model: bool) -> "Steering | None":

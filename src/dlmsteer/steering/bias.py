@@ -18,7 +18,6 @@ from dlmsteer.scoring.base import Scorer
 from dlmsteer.scoring.word_choice import CueEvidence
 from dlmsteer.steering import paced, swai
 from dlmsteer.steering.base import Control, FixedBias, Prompt, Steering
-from dlmsteer.steering.drafting import USUAL_STRENGTH, DraftBias
 from dlmsteer.styles.carrying import carried
 from dlmsteer.styles.cues import cues, evidence
 from dlmsteer.styles.score_table import ScoreTable
@@ -40,7 +39,7 @@ class TokenBias(Steering):
         return pad(bias, (0, width - len(bias)))
 
     def identity(self) -> object:
-        """A built-in table is part of the release."""
+        """Identify a table by its scores, or by its name if it is built in."""
         name = self.table.source.get("builtin")
         parts = [self.table.scores.tobytes(), *(each.model_dump_json().encode() for each in self.table.styles.values())]
         return [super().identity(), {"built-in": name} if name else bytes_digest(parts)]
@@ -84,3 +83,23 @@ class TokenBias(Steering):
             return FixedBias(bias.to(backbone.device))
         tuning = paced.tuning_for(self, self.style, config)
         return paced.paced_control(self, cues(self.table, self.label, config.clip), tuning, backbone, config)
+
+
+USUAL_STRENGTH = 0.5
+_FAINT = 0.7  # nats of evidence that a token must pass before it is pushed at all
+_MOST_PUSH = 1.0  # nats. A stronger push makes a small model lose its topic
+_MOST_PENALTY = 4.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DraftBias(Steering):
+    """The mild bias under which a chat model drafts a rewrite. It is our addition."""
+
+    table: ScoreTable
+
+    def bind(self, backbone: Backbone, config: Config) -> Control:
+        table = carried(self.table, backbone.vocabulary)
+        nats = evidence(table, self.label) * self.signed(USUAL_STRENGTH) / USUAL_STRENGTH
+        most = _MOST_PUSH if self.away or self.table.is_marked(self.label) else 0
+        pushes = (np.sign(nats) * (np.abs(nats) - _FAINT).clip(0)).clip(-_MOST_PENALTY, most)
+        return FixedBias(torch.tensor(np.pad(pushes, (0, backbone.width - len(pushes)))).float().to(backbone.device))

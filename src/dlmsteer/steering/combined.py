@@ -1,4 +1,4 @@
-"""A row's controls, acting as one: biases add, the floor acts on their sum, and vetoes come last."""
+"""A sequence's controls, acting as one: biases add, the floor acts on their sum, and constraints come last."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from dlmsteer.steering.grammars.grammar import Grammar
 
 @dataclass(frozen=True, eq=False)
 class Controls:
-    """Rows that have the same one of these are steered as a batch."""
+    """All the controls of a sequence. Sequences that share one of these are steered as a batch."""
 
     members: Sequence[Control]
     floor: float = 0.0
@@ -75,7 +75,7 @@ class Controls:
         return logits
 
     def rescore(self, view: View, steered: Tensor) -> Tensor:
-        """Let each control amend the `steered` logits of the places that are about to be drawn."""
+        """Let each control amend the `steered` logits of the positions that are about to be sampled."""
         for control in self.members:
             steered = control.rescore(view, steered)
         return steered
@@ -85,26 +85,28 @@ class Controls:
         return all((is_wanted and control.limited) or control.allows(token, context) for control in self.members)
 
     def strictly_allows(self, token: int, context: TokenContext) -> bool:
-        """Ask only the controls that never give way."""
+        """Check a token against the hard constraints alone, such as bans."""
         return all(control.limited or control.allows(token, context) for control in self.members)
 
     def importance(self, view: View) -> Tensor:
-        """Return g [rows, length]. Each control's counts equally, whatever its scale."""
+        """Return g [sequences, length]. Each control's counts equally, whatever its scale."""
         editable = view.written & view.readable
         total = torch.zeros_like(editable, dtype=torch.float32)
         for control in self.members:
-            if (values := control.importance(view)) is not None:
+            values = control.importance(view)
+            if values is not None:
                 total += tta.normalise(values, editable)
         return total
 
     def confidence(self, view: View) -> list[float | None]:
-        """Return the mean of the guides' probabilities of their targets for each row, or None with no guide."""
-        found = [values for control in self.members if (values := control.confidence(view)) is not None]
-        return torch.stack(found).mean(dim=0).tolist() if found else [None] * len(view.tokens)
+        """Return the mean of the guides' probabilities of their targets for each sequence, or None with no guide."""
+        answers = [control.confidence(view) for control in self.members]
+        given = [answer for answer in answers if answer is not None]
+        return torch.stack(given).mean(dim=0).tolist() if given else [None] * len(view.tokens)
 
 
 def bind_all(steering: Sequence[Steering], backbone: Backbone, config: Config) -> Controls:
-    """With `one_guide`, the guides share the steps at random. Any other steering acts in all of them."""
+    """Bind each steering to the model. With `one_guide`, each step uses one guide at random, and all other steering."""
     bound = {each: each.bind(backbone, config) for each in steering}
     if sum(control.reference is not None for control in bound.values()) > 1:
         raise InputError("An output can follow one like:FILE only. Join the texts in one file.")

@@ -1,17 +1,21 @@
 """Classifier guidance: TTA-Diffusion's gradient steps on the logits, and D-CBG in its first-order and exact forms."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, chain
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import embedding_bag, pad
 
-from dlmsteer.kernels.packed_copy import shallow_copy
+from dlmsteer.kernels.int8 import Int8Weights
+from dlmsteer.kernels.packed_copy import packed_copy, shallow_copy
+from dlmsteer.kernels.tensors import true_indexes
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.checkpoints import checkpoint_digest
 from dlmsteer.models.classifier import Classifier
@@ -24,9 +28,64 @@ from dlmsteer.options.specs import parse_spec
 from dlmsteer.scoring.base import Scorer
 from dlmsteer.steering import tta
 from dlmsteer.steering.base import Control, Steering, TokenContext, View
-from dlmsteer.steering.guide_input import Reader
 from dlmsteer.steering.paced import CONSTANTS, PacedBias
 from dlmsteer.styles.style import Style
+
+
+class Reader:
+    """A classifier, fitted to a backbone's vocabulary, device and dtype. Of too long a text it reads the end."""
+
+    def __init__(self, classifier: Classifier, backbone: Backbone) -> None:
+        self.classifier = classifier
+        self._source = backbone.vocabulary
+        self._own = Vocabulary(classifier.tokenizer, classifier.name)
+        self._shared = self._own.fingerprint == self._source.fingerprint
+        self._opening, self._closing = self._own.frame
+        self._room = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
+        bridge = None if self._shared else self._bridge(backbone.dtype).to(backbone.device)
+        self._model = classifier.model.to(backbone.device, backbone.dtype)
+        self._weights = self._model.get_input_embeddings().weight
+        self.cues: dict[str, Tensor] = {}  # by target, kept for `Guidance.cues`
+        matrix = self._weights if bridge is None else bridge
+        self.embeddings = pad(matrix, (0, 0, 0, backbone.width - len(matrix)))  # [the denoiser's vocab, hidden]
+
+    def _bridge(self, dtype: torch.dtype) -> Tensor:
+        """Embed each of the denoiser's tokens as the mean of the classifier's embeddings for its text."""
+        pieces = self._own.encode_all(self._source.texts)
+        ids = list(chain.from_iterable(pieces))
+        ends = [0, *accumulate(map(len, pieces))]
+        weights = self.classifier.model.get_input_embeddings().weight.to("cpu", dtype)  # MPS may lack the operator
+        return embedding_bag(torch.tensor(ids), weights, torch.tensor(ends[:-1]), mode="mean")
+
+    def soft_logits(self, embeddings: Tensor, readable: Tensor) -> Tensor:
+        """Classify `embeddings` [sequences, length, hidden] at their `readable` positions, differentiably."""
+        readable = readable & (readable.flip(1).cumsum(dim=1).flip(1) <= self._room)
+        opening, closing = (self._weights[ids].expand(len(readable), -1, -1) for ids in (self._opening, self._closing))
+        columns, attention = true_indexes(pad(readable, (len(self._opening), len(self._closing)), value=True))
+        inputs = torch.cat([opening, embeddings, closing], dim=1)
+        inputs = inputs.gather(1, columns[:, :, None].expand(-1, -1, inputs.shape[2]))
+        return self._model(inputs_embeds=inputs, attention_mask=attention.long()).logits.float()
+
+    def hard_logits(self, texts: Sequence[Sequence[int]], *, int8: bool = False) -> Tensor:
+        """Classify texts of the denoiser's tokens. Under another tokenizer they are spelt out and encoded again."""
+        if not self._shared:
+            texts = self._own.encode_all([self._source.decode(text).strip() for text in texts])
+        ids = [[*self._opening, *text[-self._room :], *self._closing] for text in texts]
+        return (self._int8 if int8 else self.classifier).encoded_logits({"input_ids": ids}).to(self.embeddings.device)
+
+    @cached_property
+    def _int8(self) -> Classifier:
+        packed = copy(self.classifier)
+        packed.model = packed_copy(self._model, Int8Weights())
+        return packed
+
+    def leanings(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return what each token adds to the `objective` of the logits, by its mean gradient over `texts`."""
+        with torch.enable_grad(), trainable_attention(texts.device):
+            embeddings = self.embeddings[texts].requires_grad_()
+            total = objective(self.soft_logits(embeddings, torch.ones_like(texts, dtype=torch.bool))).sum()
+            return (self.embeddings @ torch.autograd.grad(total, embeddings)[0].mean(dim=(0, 1))).float()
+
 
 _PROBES = 96, 6  # texts, and tokens in each
 _CUBE = 6.0  # makes a token at 3.5 standard deviations weigh 7, as a table's strong cue does
@@ -58,10 +117,11 @@ class Guidance(Steering):
         """Return log p(target) and log p(anything else), from the classifier's logits."""
         label = self.classifier.labels.index(self.label)
         if self.classifier.independent_labels:
-            logits, label = pad(logits[:, [label]], (1, 0)), 1
-        chances = logits.log_softmax(dim=1)
-        own, rest = chances[:, label], torch.cat([chances[:, :label], chances[:, label + 1 :]], dim=1).logsumexp(dim=1)
-        return (rest, own) if self.away else (own, rest)
+            logits = pad(logits[:, [label]], (1, 0))  # a sigmoid is a softmax against 0
+            label = 1
+        by_label = logits.log_softmax(dim=1)
+        rest = torch.cat([by_label[:, :label], by_label[:, label + 1 :]], dim=1).logsumexp(dim=1)
+        return (rest, by_label[:, label]) if self.away else (by_label[:, label], rest)
 
     @property
     def style(self) -> Style:
@@ -125,31 +185,34 @@ class _Guiding(Control):
     config: Config
 
     def objective(self, logits: Tensor) -> Tensor:
-        """With a contrast of 1 this is the margin between the classes, which does not saturate."""
-        own, rest = self.guide.log_probs(logits)
-        return own - self.config.guide_contrast * rest
+        """Return log p(target) − contrast · log p(rest). At a contrast of 1 it is a margin, which never saturates."""
+        target, rest = self.guide.log_probs(logits)
+        return target - self.config.guide_contrast * rest
 
     def strength(self, view: View) -> Tensor:
-        """Return each row's λ at this point of its run."""
-        config, progress = self.config, view.progress
+        """Return each sequence's λ at this point of its run."""
+        config = self.config
+        progress = view.progress
         shapes = {"constant": torch.ones_like(progress), "rising": progress, "falling": 1 - progress}
         within = (config.guide_start <= progress) & (progress <= config.guide_end)
         full = config.guide_strength if self.guide.strength is None else self.guide.strength
         return within * full * shapes[config.guide_schedule]
 
-    def gradient(self, view: View, rows: Tensor, soft: Tensor | None) -> Tensor:
-        """Return ∂objective/∂embedding [rows, length, hidden] for the `rows` mask, with `soft` at the places."""
-        embeddings, readable = self.reader.embeddings[view.tokens], view.readable.clone()
+    def gradient(self, view: View, guided: Tensor, soft: Tensor | None) -> Tensor:
+        """Return ∂objective/∂embedding [sequences, length, hidden], with `soft` embeddings at the view's positions."""
+        embeddings = self.reader.embeddings[view.tokens]
+        readable = view.readable.clone()
         if soft is not None:
-            embeddings[view.owners, view.positions], readable[view.owners, view.positions] = soft, True
-        with torch.enable_grad(), trainable_attention(rows.device):
+            embeddings[view.owners, view.positions] = soft
+            readable[view.owners, view.positions] = True
+        with torch.enable_grad(), trainable_attention(guided.device):
             embeddings.requires_grad_()
-            total = self.objective(self.reader.soft_logits(embeddings[rows], readable[rows])).sum()
+            total = self.objective(self.reader.soft_logits(embeddings[guided], readable[guided])).sum()
             return torch.autograd.grad(total, embeddings)[0]
 
     def importance(self, view: View) -> Tensor | None:
-        every_row = torch.ones_like(view.progress, dtype=torch.bool)
-        return tta.token_importance(self.gradient(view, every_row, None))
+        everyone = torch.ones_like(view.progress, dtype=torch.bool)
+        return tta.token_importance(self.gradient(view, everyone, None))
 
     def confidence(self, view: View) -> Tensor | None:
         texts = [tokens[readable].tolist() for tokens, readable in zip(view.tokens, view.readable, strict=True)]
@@ -160,21 +223,23 @@ class _Guiding(Control):
 class _Differentiating(_Guiding):
     """A method whose bias comes from a gradient, which then also gives the step's importance at no cost."""
 
-    last: Tensor | None = None  # the gradient of this step's rows
+    last: Tensor | None = None  # the gradient of this step's sequences
 
     def bias(self, view: View, logits: Tensor) -> Tensor | None:
-        strength, self.last = self.strength(view), None
-        if not (rows := strength > 0).any():
+        self.last = None
+        strength = self.strength(view)
+        guided = strength > 0  # [sequences]
+        if not guided.any():
             return None
-        mine = rows[view.owners]
-        if mine.all():
-            return self.shift(view, rows, logits, strength[view.owners, None])
-        part = view.at(mine)
-        return torch.zeros_like(logits).index_put_(
-            (mine,), self.shift(part, rows, logits[mine], strength[part.owners, None])
-        )
+        is_guided = guided[view.owners]  # [positions]
+        if is_guided.all():
+            return self.shift(view, guided, logits, strength[view.owners, None])
+        part = view.at(is_guided)
+        bias = torch.zeros_like(logits)
+        bias[is_guided] = self.shift(part, guided, logits[is_guided], strength[part.owners, None])
+        return bias
 
-    def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
+    def shift(self, view: View, guided: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
         raise NotImplementedError
 
     def importance(self, view: View) -> Tensor | None:
@@ -189,16 +254,16 @@ class _Gradient(_Differentiating):
     A token's gradient is proportional to its probability, so little is lost by keeping only the top candidates.
     """
 
-    def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
+    def shift(self, view: View, guided: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
         if not self.config.guide_candidates:
-            return self._iterate(view, rows, logits, self.reader.embeddings, strength)
+            return self._iterate(view, guided, logits, self.reader.embeddings, strength)
         candidates, ids = logits.topk(min(self.config.guide_candidates, logits.shape[1]))
-        shift = self._iterate(view, rows, candidates, self.reader.embeddings[ids], strength)
+        shift = self._iterate(view, guided, candidates, self.reader.embeddings[ids], strength)
         return torch.zeros_like(logits).scatter_(1, ids, shift)
 
-    def _iterate(self, view: View, rows: Tensor, logits: Tensor, embeddings: Tensor, strength: Tensor) -> Tensor:
+    def _iterate(self, view: View, guided: Tensor, logits: Tensor, embeddings: Tensor, strength: Tensor) -> Tensor:
         def classifier_gradient(inputs: Tensor) -> Tensor:
-            self.last = self.gradient(view, rows, inputs)
+            self.last = self.gradient(view, guided, inputs)
             return self.last[view.owners, view.positions]
 
         shift = torch.zeros_like(logits)
@@ -208,19 +273,20 @@ class _Gradient(_Differentiating):
 
 
 class _FirstOrder(_Differentiating):
-    """D-CBG's approximation: one gradient estimates what every token would gain at every place."""
+    """D-CBG's approximation: one gradient estimates what every token would gain at every position."""
 
-    def shift(self, view: View, rows: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
-        matrix, places = self.reader.embeddings, (view.owners, view.positions)
+    def shift(self, view: View, guided: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
+        matrix = self.reader.embeddings
+        positions = view.owners, view.positions
         expected = tta.soft_embeddings(logits, matrix)  # stands in where there is no token yet
-        present = torch.where(view.written[places][:, None], matrix[view.tokens[places]], expected)
-        self.last = self.gradient(view, rows, present)
-        slope = self.last[places]
+        present = torch.where(view.written[positions][:, None], matrix[view.tokens[positions]], expected)
+        self.last = self.gradient(view, guided, present)
+        slope = self.last[positions]
         return strength * (slope @ matrix.T - (slope * present).sum(dim=1, keepdim=True)).float()
 
 
 class _Exact(_Guiding):
-    """D-CBG: add γ · log p(target | the text with this token in this place), for each candidate."""
+    """D-CBG: add γ · log p(target | the text with this token in this position), for each candidate."""
 
     def rescore(self, view: View, logits: Tensor) -> Tensor:
         strength = self.strength(view)[view.owners]
@@ -236,11 +302,13 @@ class _Exact(_Guiding):
         return logits.scatter_add(1, ids, strength[:, None] * lift)
 
     def scores(self, view: View, ids: Tensor, tried: Tensor) -> Tensor:
-        place, rank = tried.nonzero(as_tuple=True)
-        owners, where = view.owners[place], (torch.arange(len(place), device=ids.device), view.positions[place])
-        tokens = view.tokens[owners].index_put(where, ids[place, rank])
+        """Return the objective for each `tried` candidate among `ids`, with that token put into its text."""
+        index, rank = tried.nonzero(as_tuple=True)
+        owners = view.owners[index]
+        where = torch.arange(len(index), device=ids.device), view.positions[index]
+        tokens = view.tokens[owners].index_put(where, ids[index, rank])  # [tried, length]
         readable = view.readable[owners].index_put(where, tried.new_ones(()))
-        texts = [[token for token in row if token >= 0] for row in tokens.masked_fill(~readable, -1).tolist()]
+        texts = [[token for token in text if token >= 0] for text in tokens.masked_fill(~readable, -1).tolist()]
         return self.objective(self.reader.hard_logits(texts, int8=self.config.int8))
 
 

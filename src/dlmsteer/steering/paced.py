@@ -18,8 +18,7 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.presets import MASKED, VARIED_TEMPERATURE
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View
-from dlmsteer.steering.endings import is_prose
-from dlmsteer.steering.loops import repeats
+from dlmsteer.steering.prose import is_prose, repeats
 from dlmsteer.styles.cues import Cues
 from dlmsteer.styles.style import Style
 from dlmsteer.styles.wordings import wording_of

@@ -12,7 +12,7 @@ from dlmsteer.rewriting.pieces import spliced
 from dlmsteer.rewriting.prompts import POINTLESS
 from dlmsteer.rewriting.proposers.drafter import NOTHING_TO_KEEP, RETRY_TEMPERATURE
 from dlmsteer.steering.base import Steering
-from dlmsteer.steering.prompt import PromptSteering
+from dlmsteer.steering.baselines import PromptSteering
 from dlmsteer.tasks.results import Event, Request
 
 

@@ -11,8 +11,19 @@ from torch import Tensor
 
 from dlmsteer.errors import InputError
 from dlmsteer.kernels.tensors import upload
-from dlmsteer.steering.grammars.grammar import VALUE_TOKENS, Grammar, allowed_by, next_bytes
-from dlmsteer.steering.grammars.nesting import BARE, KEY, LIST, OBJECT, STRING, Nesting, Open
+from dlmsteer.steering.grammars.grammar import (
+    BARE,
+    KEY,
+    LIST,
+    OBJECT,
+    STRING,
+    VALUE_TOKENS,
+    Grammar,
+    Nesting,
+    Open,
+    allowed_by,
+    next_bytes,
+)
 
 _USUAL_TOKENS = 16  # what any value may take. With no end token, a model is urged to close a string from here on
 _SLOPE = 0.5  # nats toward closing a value, for each token that it is overdue

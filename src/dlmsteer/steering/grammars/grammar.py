@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, cached_property
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,7 +15,48 @@ from numpy.typing import NDArray
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import MAX_NEW_TOKENS
-from dlmsteer.steering.grammars.nesting import Nesting
+
+OBJECT, LIST, STRING, KEY, BARE = "{", "[", '"', "key", "bare"  # a bare value is a number, true, false or null
+
+
+class Open(NamedTuple):
+    kind: str
+    due: int | None = None  # the length of the output, in tokens, from which it should close
+
+
+class Nesting(NamedTuple):
+    values: tuple[Open, ...] = ()  # the outermost first
+    escaping: bool = False
+    last: str = ""  # outside strings, the last character that is not a space
+
+    @property
+    def kind(self) -> str | None:
+        return self.values[-1].kind if self.values else None
+
+    @property
+    def is_quoted(self) -> bool:
+        return self.kind in (STRING, KEY)
+
+    def after(self, byte: int) -> "Nesting":
+        values, character = self.values, chr(byte)
+        if self.is_quoted:
+            if character == '"' and not self.escaping:
+                return Nesting(values[:-1], last=character)
+            return Nesting(values, character == "\\" and not self.escaping)
+        if character == " ":
+            return self
+        if self.kind == BARE and character in ",]}":
+            values = values[:-1]
+        if character in "]}":
+            values = values[:-1]
+        elif character == '"':
+            values += (Open(KEY if self.kind == OBJECT and self.last != ":" else STRING),)
+        elif character in "[{":
+            values += (Open(character),)
+        elif character not in ",:" and self.kind != BARE:
+            values += (Open(BARE),)
+        return Nesting(values, last=character)
+
 
 VALUE_TOKENS = 64  # the room for each string, list and open object, where no length is given
 _LONGEST_OUTLINE = 4096  # bytes

@@ -11,7 +11,7 @@ from dlmsteer.files.disk import read_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Reference, Steering
-from dlmsteer.steering.hidden.activation import chosen_layers
+from dlmsteer.steering.baselines import chosen_layers
 
 AUTOMATIC_STRENGTH = 1.0
 REACH = 3  # positions on each side, over which states are averaged
@@ -20,7 +20,7 @@ _MOST_CHARACTERS = 50_000  # that are read. An output uses as many tokens as it 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LikeText(Steering):
-    """The strength is α, split evenly over the layers."""
+    """Pulls hidden states toward a reference text's. The strength is α, split evenly over the layers."""
 
     text: str
     most_strength: ClassVar[int] = 20
@@ -45,8 +45,10 @@ class _Following(Control):
 
 
 def like_file(name: str) -> LikeText:
-    if not (path := Path(name).expanduser()).is_file():
+    path = Path(name).expanduser()
+    if not path.is_file():
         raise InputError(f"After 'like:' comes a text file to write like, and there is no file {name!r}.")
-    if not (text := " ".join(tidy(read_text(path)[:_MOST_CHARACTERS]).split())):
+    text = " ".join(tidy(read_text(path)[:_MOST_CHARACTERS]).split())
+    if not text:
         raise InputError(f"{name} is empty. Put a text to write like into it.")
     return LikeText(f"like {path.name}", text=text)

@@ -1,4 +1,4 @@
-"""Words that the output must contain. The model is told of them, and each is boosted more the longer it is missing."""
+"""Words that must never appear, however they are split into tokens, and words that must appear."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,17 +16,67 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
 from dlmsteer.scoring.base import Scorer
 from dlmsteer.scoring.word_choice import WantedWords
-from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View
-from dlmsteer.steering.endings import Endings
+from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View, completes_match
+from dlmsteer.steering.prose import Endings
 
-MAX_INCLUDES, _MAX_CHARACTERS = 16, 100
-_FIRST_BOOST, _LAST_BOOST = 2.0, 12.0  # nats, at the start and when the text has its usual length
+MAX_BANS = 10_000
+_MAX_CHARACTERS = 100
+_JSON_ESCAPE = regex.compile(r"\\(?:[nrtbf]|u00[0-9a-fA-F]{2})")  # it parts two words, though it ends in a letter
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WordBan(Steering):
+    words: tuple[str, ...]
+
+    @cached_property
+    def pattern(self) -> regex.Pattern[str]:
+        return word_pattern(literal(self.words))
+
+    def identity(self) -> object:
+        return ["WordBan", *self.words]
+
+    def forbidden(self, text: str) -> list[str]:
+        return self.pattern.findall(text)
+
+    def bind(self, backbone: Backbone, config: Config) -> Control:
+        return _Banning(self.pattern, backbone, max(len(word.encode()) for word in self.words) + 2)
+
+
+def word_bans(words: Iterable[str]) -> tuple[Steering, ...]:
+    listed = tuple(word.strip() for word in words)
+    if len(listed) > MAX_BANS or not all(0 < len(word) <= _MAX_CHARACTERS for word in listed):
+        raise InputError(f"Ban at most {MAX_BANS:,} words or phrases, each of 1 to {_MAX_CHARACTERS} characters.")
+    return (WordBan("", words=listed),) if listed else ()
+
+
+@dataclass
+class _Banning(Control):
+    """Refuses a token that completes a banned word. A mask counts as a word's end, so none slips in later."""
+
+    pattern: regex.Pattern[str]
+    backbone: Backbone
+    reach: int  # tokens to read on each side
+    limited = False  # a ban holds whatever asks for the word
+
+    def allows(self, token: int, context: TokenContext) -> bool:
+        def matches(tokens: list[int]) -> int:
+            text = tidy(self.backbone.vocabulary.decode(tokens))
+            return max(len(self.pattern.findall(each)) for each in {text, _JSON_ESCAPE.sub(" ", text)})
+
+        return token in self.backbone.stop_ids or not completes_match(token, context, self.reach, matches)
+
+
+MAX_INCLUDES = 16
+_FIRST_BOOST = 2.0  # nats, at the start
+_LAST_BOOST = 12.0  # when the text has its usual length
 _USUAL_TOKENS = 14  # in a sentence
 _CERTAIN = 50.0  # nats, for the rest of a word that has begun, and against stopping early
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WordInclusion(Steering):
+    """Tells the model of the words, and boosts each more the longer it is missing."""
+
     words: tuple[str, ...]
 
     @cached_property
@@ -52,7 +102,8 @@ class WordInclusion(Steering):
         return WantedWords(self.patterns, start)
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        if (process := "simplex" if config.simplex else backbone.process) != "masked":
+        process = "simplex" if config.simplex else backbone.process
+        if process != "masked":
             raise InputError(f"This model uses the {process} process, which cannot be made to include a word.")
         for word in self.words:
             if not backbone.bans[backbone.vocabulary.encode(f" {word}")].isfinite().all():
@@ -71,22 +122,24 @@ class _Including(Control):
     limited = False  # the floor would keep out a word that the model does not expect
 
     def __init__(self, words: Sequence[str], backbone: Backbone, config: Config) -> None:
-        self._backbone, self._endings = backbone, Endings(backbone, config)
+        self._backbone = backbone
+        self._endings = Endings(backbone, config)
         # Each word as it is boosted, and then as it may come of itself.
         forms = [[f" {word}", word, f" {word[0].upper()}{word[1:]}", f"{word[0].upper()}{word[1:]}"] for word in words]
-        self._spellings = [[backbone.vocabulary.encode(form) for form in own] for own in forms]
+        self._spellings = [[backbone.vocabulary.encode(form) for form in cases] for cases in forms]
         self._stops = torch.tensor(sorted(backbone.stop_ids), dtype=torch.long, device=backbone.device)
-        room = config.max_new_tokens - sum(len(own[0]) for own in self._spellings)
+        room = config.max_new_tokens - sum(len(spellings[0]) for spellings in self._spellings)
         self._due = max(1, min(0.7 * room, _USUAL_TOKENS * (config.sentences or 2)))
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
         written = view.tokens.masked_fill(~view.written, -1)
-        boost = _FIRST_BOOST + (_LAST_BOOST - _FIRST_BOOST) * view.written.sum(dim=1) / self._due  # [rows]
-        bias, lacking = torch.zeros_like(logits), torch.zeros_like(view.owners, dtype=torch.bool)
+        boost = _FIRST_BOOST + (_LAST_BOOST - _FIRST_BOOST) * view.written.sum(dim=1) / self._due  # [sequences]
+        bias = torch.zeros_like(logits)
+        lacking = torch.zeros_like(view.owners, dtype=torch.bool)
         for spellings in self._spellings:
             is_behind = torch.stack([_follows(written, tokens) for tokens in spellings]).any(dim=0).cumsum(dim=1) > 0
-            missing = ~is_behind[view.owners, -1]  # [places]
-            lacking |= ~is_behind[view.owners, view.positions]  # an end at this place would cut the word off
+            missing = ~is_behind[view.owners, -1]  # [positions]
+            lacking |= ~is_behind[view.owners, view.positions]  # an end at this position would cut the word off
             bias[:, spellings[0][0]] += missing * boost[view.owners]
             for size, token in enumerate(spellings[0][1:], 1):
                 has_begun = _follows(written, spellings[0][:size])[view.owners, view.positions]
@@ -95,7 +148,7 @@ class _Including(Control):
         return bias + _CERTAIN * self._endings.hold(view, lacking)
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        """A word needs room for all of its tokens, and no letters may be joined to its end."""
+        """Refuse to start a word that has no room for all of its tokens, or to join letters to its end."""
         for [tokens, *_] in self._spellings:
             if self._joins(token) and list(context.before[-len(tokens) :]) == tokens:
                 return False
@@ -110,7 +163,7 @@ class _Including(Control):
 
 
 def _follows(written: Tensor, tokens: Sequence[int]) -> Tensor:
-    """Say of each position [rows, length + 1] whether `tokens` come just before it."""
+    """Say of each position [sequences, length + 1] whether `tokens` come just before it."""
     windows = pad(written, (len(tokens), 0), value=-1).unfold(1, len(tokens), 1)
     return torch.stack([windows[:, :, offset] == token for offset, token in enumerate(tokens)]).all(dim=0)
 

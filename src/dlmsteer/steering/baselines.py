@@ -1,17 +1,24 @@
-"""Asking for a style in words: `--style`, and the prompt-only baseline."""
+"""DLM-SWAI's two baselines: asking for a style in words (also `--style`), and activation steering."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from dlmsteer.defaults import BUILTINS
+from dlmsteer.digests import bytes_digest
 from dlmsteer.errors import InputError, listing
 from dlmsteer.files.disk import read_text
+from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
-from dlmsteer.steering.base import Prompt, Steering
+from dlmsteer.options.settings import Config
+from dlmsteer.steering.base import Control, Prompt, Steering
 from dlmsteer.styles.builtin_tables import has_counts
+from dlmsteer.styles.directions import Directions
 from dlmsteer.styles.style import Style, builtin_styles
 from dlmsteer.styles.wordings import wording_of
 
@@ -45,13 +52,14 @@ class PromptSteering(Steering):
 
 
 def described(description: str) -> PromptSteering:
-    if not 0 < len(text := " ".join(description.split()).rstrip(".")) <= _MOST_CHARACTERS:
+    text = " ".join(description.split()).rstrip(".")
+    if not 0 < len(text) <= _MOST_CHARACTERS:
         raise InputError(f"Describe the style in 1 to {_MOST_CHARACTERS} characters.")
     return PromptSteering(text, asked=Style(description=text))
 
 
 def prompt_steering(source: str | Mapping[str, str], label: str) -> PromptSteering:
-    """`source` is a built-in attribute, a mapping from class to wording or a JSON file of one, or empty."""
+    """Ask for a class in the words of `source`: a built-in attribute, a mapping or JSON file of wordings, or none."""
     if not source:
         styles: Mapping[str, Style] = {label: Style(description=label)}
     elif isinstance(source, str) and fold(source) in BUILTINS:
@@ -73,3 +81,48 @@ def _read_wordings(path: Path) -> dict[str, str]:
             f"After 'prompt:' comes a JSON file that maps each class to its wording, or one of "
             f"{listing(BUILTINS)}. {path} is neither."
         ) from None
+
+
+AUTOMATIC_STRENGTH = 0.5
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ActivationSteering(Steering):
+    """Shifts the residual stream. The strength is relative to a typical state's length, split over the layers."""
+
+    directions: Directions
+
+    def identity(self) -> object:
+        return [super().identity(), bytes_digest([self.directions.vectors.tobytes()])]
+
+    def for_drafts(self, is_other_model: bool) -> Steering | None:
+        return None if is_other_model else self  # directions fit one model only
+
+    def bind(self, backbone: Backbone, config: Config) -> Control:
+        vectors = torch.tensor(self.directions.vectors[self.directions.classes.index(self.label)])
+        name = backbone.vocabulary.name
+        same_tokens = backbone.vocabulary.fingerprint == self.directions.fingerprint
+        if not same_tokens or vectors.shape != (len(backbone.layers), backbone.shape.hidden_size):
+            raise InputError(
+                f"These directions were made for {self.directions.model}, and do not fit {name}. "
+                f"Refit them: dlmsteer fit-activations CORPUS --model {name} -o FILE"
+            )
+        chosen = chosen_layers(backbone, config)
+        shifts = vectors.to(backbone.device) * self.signed(AUTOMATIC_STRENGTH) / len(chosen)
+        return _Shifts({layer: shifts[layer] for layer in chosen})
+
+
+def chosen_layers(backbone: Backbone, config: Config) -> Sequence[int]:
+    depth = len(backbone.layers)
+    name = backbone.vocabulary.name
+    if not depth:
+        raise InputError(f"The layers of {name} share their weights, so none can be steered. Use a score table.")
+    chosen = config.layer_numbers() or range(depth // 2, depth * 3 // 4 + 1)
+    if max(chosen) >= depth:
+        raise InputError(f"{name} has the layers 0 to {depth - 1}, so it cannot steer at {config.layers}.")
+    return chosen
+
+
+class _Shifts(Control):
+    def __init__(self, shifts: dict[int, Tensor]) -> None:
+        self.shifts = shifts

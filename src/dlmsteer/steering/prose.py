@@ -1,6 +1,8 @@
-"""Steering when sentences end: toward a full stop as one runs long, and away while the text still lacks something."""
+"""Our safeguards for prose: tests for a token that would start a loop, and steering of where sentences end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from weakref import WeakKeyDictionary
 
 import regex
@@ -10,6 +12,65 @@ from torch import Tensor
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Steering, TokenContext, View, completes_match
+
+_REACH = 48  # tokens on each side
+_LONGEST_RUN = 8
+_PAUSES = {",", ";", ":"}
+
+
+def repeats(backbone: Backbone, token: int, context: TokenContext) -> bool:
+    """Say whether the token would repeat three words in a row of the output, or say anything twice running."""
+    if not _is_wordy(backbone, token):
+        return False
+    sides = context.before[len(context.before) - min(context.written, _REACH) :], context.after[:_REACH]
+    before, after = ([each for each in side if _is_wordy(backbone, each)] for side in sides)
+    text = [*before, token, *after]
+    triples = list(zip(text, text[1:], text[2:], strict=False))
+    with_token = triples[max(0, len(before) - 2) : len(before) + 1]
+    if any(triples.count(triple) > 1 and all(_starts_word(backbone, each) for each in triple) for triple in with_token):
+        return True
+    return _recurs([each if each is None else backbone.token_texts[each].lower() for each in text], len(before))
+
+
+def _recurs(texts: Sequence[str | None], index: int) -> bool:
+    """Say whether `index` lies in a run that comes twice running, as in "no way, NO WAY", or thrice within a word."""
+    spelt = [text and text.strip() for text in texts]
+    for size, times in product(range(1, _LONGEST_RUN + 1), (2, 3)):
+        for start in range(max(0, index - times * size + 1), min(index, len(texts) - times * size) + 1):
+            run = spelt[start : start + size]
+            is_new_word = (texts[start + size] or "").startswith(" ")
+            if run * times == spelt[start : start + times * size] and None not in run and (is_new_word or times > 2):
+                return True
+    return False
+
+
+def stutters(backbone: Backbone, token: int, context: TokenContext) -> bool:
+    """Say whether the token would double a pause or a word, as in ",," or "and, and".
+
+    Masks that are filled together all favour the commonest tokens, and a model then takes the run as meant.
+    """
+
+    def spelt(each: int | None) -> str | None:
+        return None if each is None else backbone.token_texts[each].strip()
+
+    sides = reversed(context.before), iter(context.after)
+    if spelt(token) in _PAUSES:
+        return any(spelt(next(side, None)) in _PAUSES for side in sides)
+    nearest = (next((each for each in side if spelt(each) not in _PAUSES), None) for side in sides)
+    return _starts_word(backbone, token) and token in nearest
+
+
+def _is_wordy(backbone: Backbone, token: int | None) -> bool:
+    """Say whether a token is part of a word, or is a mask, which may become one."""
+    if token is None:
+        return True
+    return token not in backbone.vocabulary.added and any(map(str.isalnum, backbone.token_texts[token]))
+
+
+def _starts_word(backbone: Backbone, token: int | None) -> bool:
+    """Say whether a token begins a word. Only those count as repeats, so that a long name may come back."""
+    return token is not None and backbone.token_texts[token].startswith(" ")
+
 
 _USUAL_TOKENS = 16  # in a sentence. Each one past these makes a full stop likelier
 _SLOPE = 0.3  # nats a token
@@ -56,11 +117,11 @@ class Endings:
         self.wanted = config.sentences
 
     def ended(self, view: View) -> Tensor:
-        """Return how many sentences each row has ended [rows]."""
+        """Return how many sentences each sequence has ended [sequences]."""
         return (self.marks[view.tokens] * view.written).sum(dim=1)
 
     def hold(self, view: View, lacking: Tensor) -> Tensor:
-        """Return -1 at the marks [places, vocab] of each place that is `lacking` and is in its last sentence."""
+        """Return a bias [positions, vocab] of -1 against ending the last sentence where a word is still `lacking`."""
         is_last = (self.ended(view) >= self.wanted - 1) & bool(self.wanted)
         return (lacking & is_last[view.owners])[:, None] * -self.marks
 
@@ -79,7 +140,7 @@ class _Ending(Control):
         return (_SLOPE * overdue[:, None] * self.endings.full_stops)[view.owners]
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        """After a full stop come a space and a capital. All else leads to run-ons, or to a web page's small print."""
+        """Require a space and a capital after a full stop. All else leads to run-ons, or to a page's small print."""
         if context.written < self.after:
             return True
         around = [*context.before[-2:], token, *context.after[:1]]

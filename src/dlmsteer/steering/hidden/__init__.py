@@ -1,1 +1,0 @@
-"""Steering that acts on the hidden states between a model's layers."""
