@@ -109,3 +109,12 @@ def test_what_cannot_run_so_is_refused(model, load_tiny, denoiser):
 
 def test_switched_off_it_changes_nothing(model):
     assert model.generate("The food", simplex=False) == model.generate("The food")
+
+
+def test_texts_of_different_lengths_keep_their_own_timesteps_in_a_batch(model):
+    templates = ["The food ___{2}.", "The food ___{7}."]
+    together, alone = (model.infill(templates, simplex=True, batch_size=size, trace=True) for size in (16, 1))
+    assert [[frame.time for frame in each.frames] for each in together] == [
+        [frame.time for frame in each.frames] for each in alone
+    ]
+    assert [each.text for each in together] == [each.text for each in alone]

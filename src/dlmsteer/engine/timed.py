@@ -98,7 +98,7 @@ class Sampled(NamedTuple):
 
 
 def batches_of(sequences: Sequence[TimedSequence]) -> list[Batch]:
-    groups = grouped(sequences, lambda each: (each.controls_at(each.steps), each.job.config, each.steps))
+    groups = grouped(sequences, lambda each: (each.controls_at(each.steps), each.job.config, each.steps, each.horizon))
     return [Batch(group) for group in groups]
 
 
