@@ -17,7 +17,7 @@ from dlmsteer.options.settings import Config
 
 FILES, HARDWARE, MORE = "Files", "Hardware", "More options"  # headings in --help-all
 TEXT_COLUMN = "The column of texts, if its name is not obvious."
-SHEET = "The sheet of an .xlsx file. Default: the visible one with the best header."
+SHEET = "The sheet of an .xlsx file. Default: the active one, unless another has the texts."
 
 _FORMATS = ("markdown", "mdx", "html", "mail", "text")
 _STEER = About(
@@ -27,7 +27,7 @@ _STEER = About(
     metavar="ATTRIBUTE=CLASS[@STRENGTH]",
 )
 _GUIDE = About("Repeatable. Any sequence classifier: a Hub name or a folder.", metavar="CLASSIFIER=LABEL[@STRENGTH]")
-_PRESET = About("fast is approximate, best is slower and reads better, paper is as published.", choices=[*PRESETS])
+_PRESET = About("fast is approximate, best tries more texts, paper is as published.", choices=[*PRESETS])
 
 
 class Options(Config):
