@@ -9,8 +9,10 @@ from pathlib import Path
 
 import polars
 import pytest
+import torch
 
 import dlmsteer
+from dlmsteer.models.adapters import Adapter, LowRank
 from dlmsteer.serving.catalogue import Catalogue
 from dlmsteer.serving.service import Service
 from tests import servers, tiny, toy
@@ -78,6 +80,12 @@ def examples(write, checkpoint, monkeypatch, reader):
     write("products.csv", "name\nThe soup\n")
     write("prompts.txt", "The food\n")
     write("pairs.csv", "before,after\nHi,Dear sir\n")
+    write("house.csv", table("before,after", [(f"Day {day}", f"We like day {day}") for day in range(24)]))
+    adapter = write("adapter/rewriter.json", "").parent
+    unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
+    Adapter(str(checkpoint()), None, ["paraphrase", "polite"], {"head.dense": unchanged}).save_pretrained(adapter)
+    monkeypatch.setattr("dlmsteer.tasks.helpers.BUILTIN_FOLDER", adapter)
+    monkeypatch.setattr("dlmsteer.defaults.MODEL", str(checkpoint()))
     write("words.json", '{"formal": "Dear sir,"}')
     dlmsteer.fit("tickets.csv", checkpoint()).save("tone.safetensors")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What an awful place.")))

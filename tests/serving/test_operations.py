@@ -62,10 +62,13 @@ def test_health_fails_while_the_model_cannot_write(service_for, model, predict, 
 def test_a_shutdown_finishes_requests_or_says_why_not(service_for, model, predict, monkeypatch, has_time):
     monkeypatch.setattr("dlmsteer.serving.server.DRAIN_SECONDS", 30 if has_time else 0)
     service, go, stack = service_for("modernbert"), threading.Event(), ExitStack()
-    predict(model, lambda *_: go.wait(30))
+    has_begun = threading.Event()
+    predict(model, lambda *_: has_begun.set() or go.wait(30))
     address = stack.enter_context(servers.running(service, playground=False))
     with ThreadPoolExecutor() as pool:
-        whole, streamed = (pool.submit(complete, address, stream=stream) for stream in (False, True))
+        streamed = pool.submit(complete, address, stream=True)
+        assert has_begun.wait(30)  # a stream that has not begun is refused like any other request
+        whole = pool.submit(complete, address, stream=False)
         servers.until(lambda: service.load == 2)
         pool.submit(stack.close)
         servers.until(lambda: service.is_draining)

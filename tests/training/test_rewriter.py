@@ -14,6 +14,7 @@ import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.kernels.queries import Query
 from dlmsteer.models.adapters import WEIGHTS, Adapter
+from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.training import lora
 from dlmsteer.training.loop import CHECKPOINT, Observer
@@ -215,3 +216,12 @@ def test_a_folder_that_cannot_be_read_says_why(taught, write, change, cause):
     write("copy/rewriter.json", json.dumps(json.loads(Path("copy/rewriter.json").read_text()) | change))
     with pytest.raises(InputError, match=cause):
         dlmsteer.load("copy")
+
+
+def test_the_adapter_that_ships_rewrites_with_the_default_model(real_model):
+    source = "Send the contract to Ana by 5 May."
+    [result] = real_model.rewrite(source, mode="paraphrase", style="polite")
+    assert "please" in result.text.lower()
+    assert "the contract to Ana by 5 May" in result.text
+    assert (BUILTIN_FOLDER / WEIGHTS).stat().st_size < 20e6
+    assert len(Adapter.read(BUILTIN_FOLDER).revision) == 40
