@@ -31,6 +31,7 @@ ROUNDS = {
     1: Round(examples=3000, learning_rate=7e-4, preference=4),
     2: Round(examples=1800, learning_rate=5e-4, preference=20),
     3: Round(examples=1500, learning_rate=4e-4, preference=40),
+    4: Round(examples=720, learning_rate=2e-4, preference=80),
 }
 # Each style's share of a round's examples.
 SHARES = {
