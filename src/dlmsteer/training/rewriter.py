@@ -93,7 +93,7 @@ class _Objective(torch.nn.Module):
 
         shown = random.sample(held_out, min(_SAMPLES, len(held_out)))
         requests = [Request(pair.before, history=[("system", pair.style)]) for pair in shown]
-        sampler = Generation(Runner(self._rewriter), GenerateOptions())
+        sampler = Generation(Runner(self._rewriter), GenerateOptions(preset="fast", int8=False))
         for request, event in sampler.answer(requests):
             if event.result:
                 lines.append(f"  {request.text}\n    → {event.result.text}")

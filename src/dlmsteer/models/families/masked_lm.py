@@ -24,6 +24,8 @@ _PRESETS = FamilyPresets(
     searching={},
     simplex={"steps": None, "block_size": 1, "lookahead": 3, "time_start": 0.4, "time_end": 0.2},
 )
+# An end token is easy to be sure of. Unmasked early, it spreads to the left and cuts the answer short.
+_CHAT_PRESETS = replace(INSTRUCT_DIFFUSION, default={**INSTRUCT_DIFFUSION.default, "eos_last": True}, fast=APPROXIMATE)
 
 
 class MaskedLM(Backbone):
@@ -47,7 +49,7 @@ class MaskedLM(Backbone):
 
     @property
     def presets(self) -> FamilyPresets:
-        return replace(INSTRUCT_DIFFUSION, fast=APPROXIMATE) if self.vocabulary.has_chat_template else _PRESETS
+        return _CHAT_PRESETS if self.vocabulary.has_chat_template else _PRESETS
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:

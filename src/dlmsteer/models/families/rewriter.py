@@ -33,12 +33,15 @@ CHAT_TEMPLATE = (
 )
 
 
-# It unmasks from left to right, and each step computes only the token just committed and the next mask.
-_LEFT_TO_RIGHT = {"block_size": 1, "cache": True, "refresh": 1, "refresh_ahead": 0}
 _PRESETS = replace(
     INSTRUCT_DIFFUSION,
-    default={**INSTRUCT_DIFFUSION.default, **_LEFT_TO_RIGHT, "max_new_tokens": 512},
-    fast={"int8": True},
+    # One block, in order of confidence. The paper's constant bias keeps its meaning better than the paced one does.
+    default={
+        **INSTRUCT_DIFFUSION.default,
+        **{"block_size": None, "eos_last": True, "cache": True, "refresh": 1, "pace": 0, "max_new_tokens": 512},
+    },
+    # From left to right. Each step computes only the token that was just committed, and the next mask.
+    fast={"block_size": 1, "refresh_ahead": 0, "int8": True},
     defaults_to_int8=True,
 )
 
@@ -49,6 +52,7 @@ def canvas_length(prompt_tokens: int) -> int:
 
 
 class Rewriter(MaskedLM):
+    paper_strength = 0.3
     styles: Sequence[str] = ()  # that its adapter was taught
 
     @property
