@@ -12,9 +12,9 @@ from collections import Counter
 from html import unescape
 from pathlib import Path
 
-from dlmsteer.documents import formats
-from dlmsteer.rewriting.documents import Splitter, assembled
-from dlmsteer.rewriting.pieces import join
+from dlmsteer.tasks.rewrite.documents import Splitter, assembled
+from dlmsteer.tasks.rewrite.pieces import join
+from dlmsteer.text import formats
 
 PROSE = "The parcel left our depot on Monday, and it should reach you soon.\nTell us if it does not. "
 SECTIONS = {

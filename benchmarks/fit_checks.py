@@ -19,10 +19,10 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from benchmarks import blind
 from benchmarks.rewrite_jobs import DESCRIBED, JOBS, TEXTS, read_lines, sources, write_lines
-from dlmsteer.rewriting.checks.base import log_odds
+from dlmsteer.tasks.rewrite.checks.base import log_odds
 
 MEASURES = Path(__file__).with_name("check_measures.jsonl")
-WEIGHTS = Path(__file__).parents[1] / "src/dlmsteer/rewriting/checks/weights.json"
+WEIGHTS = Path(__file__).parents[1] / "src/dlmsteer/tasks/rewrite/checks/weights.json"
 ROWS = {"soften": 50, "simplify": 40, "clean": 60, "flip": 40, "letter": 30, "playful": 30}
 # The options of each proposer's drafts. The small drafter errs often.
 DRAFTS = {

@@ -21,14 +21,14 @@ from benchmarks.chat import JUDGE
 from benchmarks.figures import interval, share
 from benchmarks.rewrite_jobs import TEXTS
 from dlmsteer import defaults
-from dlmsteer.documents.claims import is_grammar
-from dlmsteer.documents.grade import grade_level
-from dlmsteer.documents.words import WORD
+from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.evaluation.formatting import figure
-from dlmsteer.files.corpus import Example, read_corpus
+from dlmsteer.io.corpus import Example, read_corpus
 from dlmsteer.models.classifier import Classifier
-from dlmsteer.scoring.similarity import Similarity
-from dlmsteer.styles.style import builtin_styles
+from dlmsteer.models.scorers.similarity import Similarity
+from dlmsteer.text.claims import is_grammar
+from dlmsteer.text.grade import grade_level
+from dlmsteer.text.words import WORD
 from dlmsteer.training.classifier import train_classifier
 from dlmsteer.training.loop import Observer
 from dlmsteer.training.plans import ClassifierPlan

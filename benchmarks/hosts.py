@@ -20,7 +20,7 @@ import dlmsteer
 from benchmarks.chat import JUDGE
 from dlmsteer.defaults import MODEL as ENCODER
 from dlmsteer.evaluation.formatting import figure
-from dlmsteer.hosts.steerer import Steerer
+from dlmsteer.integrations.steerer import Steerer
 
 CAUSAL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LABELS, LENGTH, BLOCK, LOOKAHEAD = ("positive", "negative"), 24, 4, 3

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import torch
 
-from dlmsteer.kernels import int8
-from dlmsteer.kernels.cpu import cpu_has
+from dlmsteer.models.kernels import int8
+from dlmsteer.models.kernels.cpu import cpu_has
 
 
 @dataclass

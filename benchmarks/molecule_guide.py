@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from dlmsteer.experiments.recipe import SPLIT, SPLIT_SEED
-from dlmsteer.files.corpus import read_corpus
-from dlmsteer.files.splits import split
+from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
+from dlmsteer.io.corpus import read_corpus
+from dlmsteer.io.splits import split
 from dlmsteer.models.classifier import Classifier
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.training.noising import redrawn

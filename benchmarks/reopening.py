@@ -17,19 +17,19 @@ from dlmsteer.engine.jobs import FIXED, Canvas, Job, appending
 from dlmsteer.engine.runner import Runner
 from dlmsteer.evaluation.paired import differences
 from dlmsteer.evaluation.quality import perplexity
+from dlmsteer.evaluation.recipes.recipe import Stage
+from dlmsteer.evaluation.recipes.workspace import Workspace
 from dlmsteer.evaluation.statistics import estimate, mean
-from dlmsteer.experiments.recipe import Stage
-from dlmsteer.experiments.workspace import Workspace
-from dlmsteer.files.corpus import read_corpus
-from dlmsteer.generation.continuing import Generation
-from dlmsteer.kernels.queries import Query
-from dlmsteer.kernels.tensors import padded
+from dlmsteer.io.corpus import read_corpus
 from dlmsteer.models.batching import by_length
 from dlmsteer.models.classifier import Classifier
+from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.tensors import padded
+from dlmsteer.models.scorers.fluency import Perplexity
 from dlmsteer.options.presets import REWRITING
 from dlmsteer.options.tasks import GenerateOptions
-from dlmsteer.scoring.fluency import Perplexity
 from dlmsteer.steering.guidance import Guides
+from dlmsteer.tasks.generate.continuing import Generation
 
 MODEL, JUDGE = "FacebookAI/roberta-base", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GUIDE = Stage(

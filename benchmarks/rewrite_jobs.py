@@ -6,9 +6,9 @@ import random
 from pathlib import Path
 from typing import NamedTuple
 
-from dlmsteer.experiments.recipe import SPLIT, SPLIT_SEED
-from dlmsteer.files.corpus import read_corpus
-from dlmsteer.files.splits import split
+from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
+from dlmsteer.io.corpus import read_corpus
+from dlmsteer.io.splits import split
 
 TEXTS = Path(__file__).parent / "texts"
 JOBS = ("soften", "simplify", "clean", "flip", "letter", "playful")

@@ -15,12 +15,12 @@ from pathlib import Path
 import dlmsteer
 from benchmarks.rewrite_jobs import TEXTS, Source, read_lines, sources, write_lines
 from benchmarks.workbench import Workbench
-from dlmsteer.experiments.recipe import SPLIT, SPLIT_SEED
-from dlmsteer.files.corpus import read_corpus
-from dlmsteer.files.splits import split
+from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
+from dlmsteer.io.corpus import read_corpus
+from dlmsteer.io.splits import split
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
-from dlmsteer.rewriting.pieces import pieces_of, shown
 from dlmsteer.steering.attribute import resolve_steering
+from dlmsteer.tasks.rewrite.pieces import pieces_of, shown
 
 JOBS = ("soften", "simplify", "clean", "flip", "formal")
 CLASSES = {

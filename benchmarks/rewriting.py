@@ -18,12 +18,12 @@ from benchmarks.figures import interval, share
 from benchmarks.rewrite_jobs import JOBS, read_lines, sources, write_lines
 from benchmarks.sari import sari
 from benchmarks.workbench import Workbench
-from dlmsteer.documents.grade import grade_level
-from dlmsteer.documents.words import words_kept
 from dlmsteer.models.classifier import Classifier
-from dlmsteer.rewriting.loop import ALREADY
-from dlmsteer.scoring.entailment import Entailment
-from dlmsteer.scoring.similarity import Similarity
+from dlmsteer.models.scorers.entailment import Entailment
+from dlmsteer.models.scorers.similarity import Similarity
+from dlmsteer.tasks.rewrite.loop import ALREADY
+from dlmsteer.text.grade import grade_level
+from dlmsteer.text.words import words_kept
 
 loaded = cache(lambda kind, name: kind(name, None))
 

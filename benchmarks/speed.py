@@ -11,8 +11,8 @@ import dlmsteer
 from benchmarks.limits import counting, share_of_bandwidth, share_of_products
 from benchmarks.paper import LENGTH, RELEASED_BATCH, plain_rate
 from dlmsteer.defaults import MODEL
-from dlmsteer.kernels.linear import cpu_can_pack
 from dlmsteer.models.hardware import cpu_has_bfloat16
+from dlmsteer.models.kernels.linear import cpu_can_pack
 
 OPENINGS = ["After weeks of rain", "Late in the autumn", "To nobody's surprise", "Despite the strike last month"]
 MEETINGS = ["the council met on Monday", "the board gathered", "residents came together", "the club held a vote"]

@@ -4,7 +4,7 @@ import transformers
 
 from dlmsteer.defaults import DRAFTER
 from dlmsteer.models.hardware import pick_device, pick_dtype
-from dlmsteer.rewriting import prompts
+from dlmsteer.tasks.rewrite import prompts
 
 _MOST_TOKENS = 96
 

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import dlmsteer
 from dlmsteer.options.tasks import RewriteOptions
-from dlmsteer.rewriting.checks.base import Pair
-from dlmsteer.rewriting.checks.exact import exact
-from dlmsteer.rewriting.checks.meaning import Meaning, Wording
-from dlmsteer.rewriting.checks.on_target import OnTarget
-from dlmsteer.rewriting.loop import Work, rewrite_all
-from dlmsteer.rewriting.pieces import protected_phrases, shown
-from dlmsteer.rewriting.proposers.drafter import Drafter
-from dlmsteer.rewriting.proposers.editor import Editor
-from dlmsteer.rewriting.target import Target
 from dlmsteer.steering.attribute import resolve_steering
 from dlmsteer.tasks.results import Request
+from dlmsteer.tasks.rewrite.checks.base import Pair
+from dlmsteer.tasks.rewrite.checks.exact import exact
+from dlmsteer.tasks.rewrite.checks.meaning import Meaning, Wording
+from dlmsteer.tasks.rewrite.checks.on_target import OnTarget
+from dlmsteer.tasks.rewrite.loop import Work, rewrite_all
+from dlmsteer.tasks.rewrite.pieces import protected_phrases, shown
+from dlmsteer.tasks.rewrite.proposers.drafter import Drafter
+from dlmsteer.tasks.rewrite.proposers.editor import Editor
+from dlmsteer.tasks.rewrite.target import Target
 
 _WHOLE = 1000  # pieces in a passage, so that each source is one
 _ENOUGH = 0.7

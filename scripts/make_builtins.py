@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from dlmsteer.files.corpus import read_corpus
-from dlmsteer.styles.word_counts import PIECE
+from dlmsteer.attributes.word_counts import PIECE
+from dlmsteer.io.corpus import read_corpus
 
-DESTINATION = Path(__file__).parents[1] / "src/dlmsteer/styles/builtin"
+DESTINATION = Path(__file__).parents[1] / "src/dlmsteer/attributes/builtin"
 ATTRIBUTES = {
     "reading-level": (
         "onestopenglish.jsonl",

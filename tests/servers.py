@@ -7,8 +7,8 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from dlmsteer.serving.app import create_app
-from dlmsteer.serving.server import Server
+from dlmsteer.server.app import create_app
+from dlmsteer.server.server import Server
 
 
 def until(condition):

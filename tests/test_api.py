@@ -10,32 +10,10 @@ import pytest
 import dlmsteer
 
 SOURCE = Path(dlmsteer.__file__).parent
-SHELLS = ("cli", "serving", "experiments")
-LAYERS = [SHELLS, ["api"], ["evaluation", "training"], ["runs"], ["screening"], ["rewriting"], ["generation"]]
-LAYERS += [
-    ["tasks"],
-    ["hosts"],
-    ["engine"],
-    ["steering"],
-    ["scoring"],
-    ["styles"],
-    ["models"],
-    ["kernels"],
-    ["options"],
-]
-LAYERS += [["documents", "files"], ["errors", "defaults", "digests", "names"]]
-BEHIND_THE_API = {
-    "api",
-    "runs",
-    "screening",
-    "rewriting",
-    "generation",
-    "tasks",
-    "engine",
-    "steering",
-    "scoring",
-    "models",
-}
+SHELLS = ("cli", "server", "evaluation/recipes")
+LAYERS = ["cli", "server", "evaluation", "api", "training", "tasks", "integrations", "engine", "steering", "attributes"]
+LAYERS += ["models", "options", "io", "text"]
+BEHIND_THE_API = {"api", "tasks", "engine", "steering", "models"}
 
 
 def imported(path):
@@ -46,14 +24,16 @@ def imported(path):
             yield from (name[1] for name in names if name[0] == "dlmsteer" and name[1:])
 
 
-def test_imports_point_down_and_the_shells_use_the_public_api():
-    depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    for path in SOURCE.glob("*/**/*.py"):
-        package, used = path.relative_to(SOURCE).parts[0], set(imported(path)) & depth.keys()
-        assert all(depth[name] >= depth[package] for name in used), path
-        if package in SHELLS:
-            assert not used & BEHIND_THE_API, path
-            assert not any(name in path.read_text() for name in ("._backbone", "._vocabulary", "._fitted")), path
+def test_imports_point_down():
+    for depth, package in enumerate(LAYERS):
+        for path in (SOURCE / package).rglob("*.py"):
+            assert not set(imported(path)) & set(LAYERS[:depth]), path
+
+
+def test_the_shells_use_the_public_api():
+    for path in (path for shell in SHELLS for path in (SOURCE / shell).rglob("*.py")):
+        assert not set(imported(path)) & BEHIND_THE_API, path
+        assert not any(name in path.read_text() for name in ("._backbone", "._vocabulary", "._fitted")), path
 
 
 def test_a_stream_grows_into_its_result(model):

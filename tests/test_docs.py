@@ -13,11 +13,11 @@ import torch
 
 import dlmsteer
 from dlmsteer.models.adapters import Adapter, LowRank
-from dlmsteer.serving.catalogue import Catalogue
-from dlmsteer.serving.service import Service
+from dlmsteer.server.catalogue import Catalogue
+from dlmsteer.server.service import Service
 from tests import servers, tiny, toy
-from tests.experiments.test_recipes import CLASSES, corpus
-from tests.rewriting.scripted import Scripted
+from tests.evaluation.recipes.test_recipes import CLASSES, corpus
+from tests.tasks.rewrite.scripted import Scripted
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.evaluation.plots import png
-from dlmsteer.experiments.report import write_report
+from dlmsteer.evaluation.recipes.report import write_report
 from tests.tiny import BAD, GOOD
 
 RESULTS = {"version": 1, "recipe": {"title": "Mine", "notes": ""}, "judges": {}, "runs": []}

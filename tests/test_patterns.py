@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import dlmsteer
-from dlmsteer.documents.sentences import sentences
+from dlmsteer.text.sentences import sentences
 
 # Work in proportion to these texts takes about a second, and work in proportion to their squares many minutes.
 LONG_TEXTS = [
@@ -22,9 +22,9 @@ LONG_TEXTS = [
     "[read(each * 20_000) for each in ('`a``', '<code ', '[a](', '<% a ', '{{< a ', 'a.', '<i ')]",
 ]
 IMPORTS = """
-from dlmsteer.documents.facts import figures
-from dlmsteer.documents.formats import read
-from dlmsteer.documents.sentences import sentences
+from dlmsteer.text.facts import figures
+from dlmsteer.text.formats import read
+from dlmsteer.text.sentences import sentences
 """
 
 
@@ -40,7 +40,7 @@ def test_sentences_are_found_throughout_a_long_paragraph():
 
 
 def test_a_pattern_that_backtracks_times_out(model, mood, monkeypatch):
-    monkeypatch.setattr("dlmsteer.documents.words._SECONDS", 0.02, raising=False)
+    monkeypatch.setattr("dlmsteer.text.words._SECONDS", 0.02, raising=False)
     text, pattern = "It was " + "o" * 31 + "!", "(o|oo)+$"
     with pytest.raises(dlmsteer.InputError, match=r"'\(o\|oo\)\+\$' timed out"):
         dlmsteer.fit({"a": [text], "b": ["b"]}, model, exclude=pattern, min_docs=1)

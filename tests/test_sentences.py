@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import given, settings, strategies
 
-from dlmsteer.documents.grade import grade_level
-from dlmsteer.documents.sentences import sentence_ends, sentences
+from dlmsteer.text.grade import grade_level
+from dlmsteer.text.sentences import sentence_ends, sentences
 
 
 @pytest.mark.parametrize(

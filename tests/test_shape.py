@@ -10,7 +10,7 @@ import dlmsteer
 from dlmsteer.evaluation.formatting import figure
 from dlmsteer.evaluation.statistics import estimate, mean
 from dlmsteer.models.families import registry
-from tests.experiments.test_recipes import corpus
+from tests.evaluation.recipes.test_recipes import corpus
 
 FAMILY = """
 from dlmsteer.models.families.decoder import DiffusionDecoder

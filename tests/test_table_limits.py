@@ -16,7 +16,7 @@ READER = """
 import json, pathlib, resource, sys, time
 import psutil
 from dlmsteer import InputError
-from dlmsteer.runs.inputs import read_inputs
+from dlmsteer.tasks.runs.inputs import read_inputs
 
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2 * 10**9, -1))

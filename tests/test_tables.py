@@ -6,8 +6,8 @@ import pytest
 import xlsxwriter
 
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.files import tables
-from dlmsteer.files.tables import cell_text, read_table
+from dlmsteer.io import tables
+from dlmsteer.io.tables import cell_text, read_table
 
 ROWS = [("Fine, thanks", "good"), ("Café closed", "bad")]
 OBJECTS = [{"text": text, "label": label} for text, label in ROWS]

@@ -17,8 +17,8 @@ from polars.testing import assert_frame_equal
 
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.files.tables import read_table
-from dlmsteer.runs.inputs import read_inputs
+from dlmsteer.io.tables import read_table
+from dlmsteer.tasks.runs.inputs import read_inputs
 from tests import tiny
 
 SHORT = {"max_new_tokens": 2}

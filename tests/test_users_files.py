@@ -13,12 +13,12 @@ from dlmsteer import InputError
 from dlmsteer.api import Event, Result
 from dlmsteer.cli.documents import names_a_file
 from dlmsteer.cli.options import ModelOptions
-from dlmsteer.files.disk import replacing
-from dlmsteer.files.tables import read_table
+from dlmsteer.io.disk import replacing
+from dlmsteer.io.tables import read_table
 from dlmsteer.options.specs import parse_spec
 from dlmsteer.tasks.results import Outcome
 from tests import servers
-from tests.rewriting.scripted import Scripted
+from tests.tasks.rewrite.scripted import Scripted
 
 CURT, POLITE = "Move your van.", "Could you move your van?"
 LATE, DOUBTED = "The rent is late.", "The rent is early."

@@ -3,7 +3,7 @@
 import re
 from itertools import product
 
-from dlmsteer.files.corpus import Example
+from dlmsteer.io.corpus import Example
 from dlmsteer.training.classifier import train_classifier
 from dlmsteer.training.denoiser import train_denoiser
 from dlmsteer.training.loop import Observer

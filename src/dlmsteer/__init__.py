@@ -19,7 +19,6 @@ if TYPE_CHECKING:
         Result,
         Steering,
         attach,
-        evaluate,
         fit,
         fit_activations,
         load,
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
         to_frame,
         train_rewriter,
     )
+    from dlmsteer.evaluation.evaluate import evaluate
 
 __all__ = [
     "Attribute",
@@ -60,7 +60,8 @@ logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'dlmsteer' has no attribute {name!r}")
-    return getattr(import_module("dlmsteer.api"), name)
+    module = "dlmsteer.evaluation.evaluate" if name == "evaluate" else "dlmsteer.api"
+    return getattr(import_module(module), name)
 
 
 def __dir__() -> list[str]:

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from dlmsteer.options.settings import Config
-from dlmsteer.runs import inputs
-from dlmsteer.runs.journal import locked
+from dlmsteer.tasks.runs import inputs
+from dlmsteer.tasks.runs.journal import locked
 
 
 def records(text):

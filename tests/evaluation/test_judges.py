@@ -11,7 +11,7 @@ from dlmsteer.evaluation.judges.base import ScoringJudge
 from dlmsteer.evaluation.judges.loading import JudgeSpec
 from dlmsteer.evaluation.judging import judge_samples, score_verdicts
 from dlmsteer.evaluation.samples import Sample
-from dlmsteer.files.caching import cache_folder
+from dlmsteer.io.caching import cache_folder
 from tests import tiny
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from dlmsteer import InputError
 from dlmsteer.evaluation.judges.loading import JudgeSpec
-from dlmsteer.experiments.recipe import read_recipe
+from dlmsteer.evaluation.recipes.recipe import read_recipe
 
 RECIPE = """
 [tasks.tone]

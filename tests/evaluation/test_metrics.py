@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from statsmodels.stats import inter_rater
 
-from dlmsteer.documents.grade import grade_level
-from dlmsteer.documents.words import words_kept
 from dlmsteer.evaluation import lexical
 from dlmsteer.evaluation.quality import Quality, score_quality
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.evaluation.statistics import Confusion, estimate, fleiss_kappa, mean
-from dlmsteer.scoring.fluency import Perplexity
-from dlmsteer.scoring.similarity import BertScore
+from dlmsteer.models.scorers.fluency import Perplexity
+from dlmsteer.models.scorers.similarity import BertScore
+from dlmsteer.text.grade import grade_level
+from dlmsteer.text.words import words_kept
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from(["a", "b", "c", None])), min_size=1))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from dlmsteer.files.tables import read_table
+from dlmsteer.io.tables import read_table
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 import dlmsteer
-from dlmsteer.serving.catalogue import Catalogue
-from dlmsteer.serving.service import Service
+from dlmsteer.server.catalogue import Catalogue
+from dlmsteer.server.service import Service
 from tests import servers, tiny
 
 STEER = ("--steer", "sentiment=positive")

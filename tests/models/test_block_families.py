@@ -11,10 +11,10 @@ import transformers
 
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.documents.words import tidy
 from dlmsteer.engine.sampling import derive, sequence_key
-from dlmsteer.kernels.queries import Query
+from dlmsteer.models.kernels.queries import Query
 from dlmsteer.steering.constraints import word_bans
+from dlmsteer.text.words import tidy
 from tests import tiny
 
 KINDS = ["llada2", "nemotron", "diffusion-gemma"]

@@ -10,8 +10,8 @@ import transformers
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.kernels.queries import Query
 from dlmsteer.models.families.causal import CACHED_TYPES
+from dlmsteer.models.kernels.queries import Query
 from tests import tiny
 
 PROMPTS = ["I", "The food was great and the staff were lovely. What a", "The food was great and the"]

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlmsteer
+from dlmsteer.attributes.cues import cues
 from dlmsteer.evaluation.lexical import is_degenerate
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import TokenContext, View
 from dlmsteer.steering.combined import bind_all
 from dlmsteer.steering.paced import PacedBias
-from dlmsteer.styles.cues import cues
 from tests.tiny import BAD, GOOD
 
 

@@ -7,12 +7,12 @@ import torch
 import transformers
 
 import dlmsteer
-from dlmsteer.serving.biases import LogitBias
+from dlmsteer.attributes.cues import cues
+from dlmsteer.server.biases import LogitBias
 from dlmsteer.steering.base import FixedBias, Prompt
-from dlmsteer.styles.cues import cues
 from tests import tiny
-from tests.generation.test_generation import script
-from tests.hosts.test_attach import PROMPT, Own
+from tests.integrations.test_attach import PROMPT, Own
+from tests.tasks.generate.test_generation import script
 
 SURE = ["70000", "0.0002", " the the food", " a great day, a great day"]
 

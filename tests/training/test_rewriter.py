@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.kernels.queries import Query
 from dlmsteer.models.adapters import WEIGHTS, Adapter
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
+from dlmsteer.models.kernels.queries import Query
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.training import lora
 from dlmsteer.training.loop import CHECKPOINT, Observer

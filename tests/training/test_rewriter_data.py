@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks import rewriter as benchmark
+from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import BUILTINS
-from dlmsteer.styles.style import builtin_styles
 from recipes.rewriter import train
 
 pytestmark = pytest.mark.slow

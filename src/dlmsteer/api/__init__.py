@@ -1,7 +1,6 @@
 """The public functions and classes, which `dlmsteer` exports. docs/python.md is their manual."""
 
 from dlmsteer.api.attributes import fit, fit_activations, load_attribute, logits_processor
-from dlmsteer.api.evaluating import evaluate
 from dlmsteer.api.frames import to_frame
 from dlmsteer.api.hosting import attach, logit_bias
 from dlmsteer.api.model import Model, load
@@ -18,7 +17,6 @@ __all__ = [
     "Result",
     "Steering",
     "attach",
-    "evaluate",
     "fit",
     "fit_activations",
     "load",

@@ -10,10 +10,13 @@ from transformers import LogitsProcessor
 from dlmsteer import defaults
 from dlmsteer.api.keywords import Name
 from dlmsteer.api.model import Model
+from dlmsteer.attributes.directions import fit_directions
+from dlmsteer.attributes.fitting import fit_table
+from dlmsteer.attributes.style import read_styles
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.files.corpus import Corpus, read_corpus
-from dlmsteer.files.tables import in_sheet
-from dlmsteer.hosts.logits_processor import BiasProcessor
+from dlmsteer.integrations.logits_processor import BiasProcessor
+from dlmsteer.io.corpus import Corpus, read_corpus
+from dlmsteer.io.tables import in_sheet
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
@@ -24,9 +27,6 @@ from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.swai import Scoring
-from dlmsteer.styles.directions import fit_directions
-from dlmsteer.styles.fitting import fit_table
-from dlmsteer.styles.style import read_styles
 
 
 def fit(

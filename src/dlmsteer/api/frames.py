@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from dlmsteer.files.tables.columns import make_frame
-from dlmsteer.runs.records import to_record
+from dlmsteer.io.tables.columns import make_frame
 from dlmsteer.tasks.results import Result
+from dlmsteer.tasks.runs.records import to_record
 
 
 def to_frame(results: Iterable[Result], library: str = "polars") -> Any:

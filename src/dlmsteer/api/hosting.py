@@ -7,9 +7,9 @@ from typing import Any
 
 from dlmsteer import defaults
 from dlmsteer.api.keywords import Name
-from dlmsteer.hosts.attaching import Attachment
-from dlmsteer.hosts.guest import host_config
-from dlmsteer.hosts.logit_bias import sparse_bias
+from dlmsteer.integrations.attaching import Attachment
+from dlmsteer.integrations.guest import host_config
+from dlmsteer.integrations.logit_bias import sparse_bias
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.attribute import Steer, resolve_steering

@@ -15,9 +15,8 @@ from dlmsteer.api.stream import Stream
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import Scheduler
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.files.tables import in_sheet
-from dlmsteer.generation.infilling import Infilling
-from dlmsteer.hosts.own_loop import AnyLoopRunner, check_own_loop
+from dlmsteer.integrations.own_loop import AnyLoopRunner, check_own_loop
+from dlmsteer.io.tables import in_sheet
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
@@ -25,17 +24,18 @@ from dlmsteer.names import choose, parse_endpoint
 from dlmsteer.options.records import Texts, listed
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import TASK_OPTIONS, CheckOptions, GenerateOptions, InfillOptions, Options, RewriteOptions
-from dlmsteer.rewriting.checking import Checker
-from dlmsteer.rewriting.task import rewriting
-from dlmsteer.runs.file_run import FileRun, check_output, run_rows
-from dlmsteer.runs.identity import Identity
-from dlmsteer.runs.inputs import Input, Inputs, read_inputs, read_pairs
-from dlmsteer.runs.workers import Workers, connected
-from dlmsteer.screening.task import generating
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.tasks.base import Task
+from dlmsteer.tasks.generate.infilling import Infilling
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.results import Checked, Event, Result
+from dlmsteer.tasks.rewrite.checking import Checker
+from dlmsteer.tasks.rewrite.task import rewriting
+from dlmsteer.tasks.runs.file_run import FileRun, check_output, run_rows
+from dlmsteer.tasks.runs.identity import Identity
+from dlmsteer.tasks.runs.inputs import Input, Inputs, read_inputs, read_pairs
+from dlmsteer.tasks.runs.workers import Workers, connected
+from dlmsteer.tasks.screening.task import generating
 
 C = TypeVar("C", bound=CheckOptions)
 

@@ -12,19 +12,19 @@ from dlmsteer.api.stream import Stream
 from dlmsteer.digests import digest
 from dlmsteer.engine.scheduler import CancelledError
 from dlmsteer.errors import AnswerError, InputError, warn, without_passwords
-from dlmsteer.files.tables import check_text
-from dlmsteer.hosts.logit_bias import sparse_bias
+from dlmsteer.integrations.logit_bias import sparse_bias
+from dlmsteer.io.tables import check_text
 from dlmsteer.models.endpoints import AT_ONCE, Client
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import parse_endpoint
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import GenerateOptions, Options
-from dlmsteer.runs.inputs import Inputs
 from dlmsteer.steering.base import Prompt, Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.tasks.results import Event, Request, failure, result_of
+from dlmsteer.tasks.runs.inputs import Inputs
 
 _SENT = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}
 _UNUSABLE = tuple(name for name in Config.model_fields if name not in (*_SENT, "clip", "instruct"))

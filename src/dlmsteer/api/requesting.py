@@ -8,12 +8,11 @@ from itertools import combinations, product
 import numpy as np
 
 from dlmsteer.errors import InputError, warn
-from dlmsteer.files.tables import cell_text
+from dlmsteer.io.tables import cell_text
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
 from dlmsteer.options.specs import Spec, parse_spec
 from dlmsteer.options.tasks import CheckOptions, GenerateOptions, Options
-from dlmsteer.runs.inputs import Input
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering, steer_items
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.baselines import described
@@ -23,6 +22,7 @@ from dlmsteer.steering.grammars.structure import structures
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.ilrr import LikeText
 from dlmsteer.tasks.results import Request
+from dlmsteer.tasks.runs.inputs import Input
 
 _COLUMN = re.compile(r"\{([^{}]+)\}")
 

@@ -72,7 +72,7 @@ def fit_activations(
 
 def _check_output(path: Path) -> None:
     """Refuse before the work what `save` would refuse after it."""
-    from dlmsteer.files.storage import Stored
+    from dlmsteer.io.storage import Stored
 
     Stored.check_destination(path)
 

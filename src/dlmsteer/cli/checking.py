@@ -82,7 +82,7 @@ def _in_table(
     path: Path, sheet: str | None, text_column: str | None, source_column: str | None, verdicts: Callable[..., Any]
 ) -> Iterator[Finding]:
     """A finding's line is the number of its row of data, and its column counts within the cell."""
-    from dlmsteer.files.tables import cell_text, in_sheet, table_of
+    from dlmsteer.io.tables import cell_text, in_sheet, table_of
     from dlmsteer.names import choose
 
     table = table_of(in_sheet(path, sheet), [text_column, source_column])
@@ -106,7 +106,7 @@ def _place(text: str, finding: Finding) -> Finding:
 def _cached(key: object, flags: Any, model: ModelOptions, compute: Callable[[], list[list[Finding]]]) -> Any:
     """Keep verdicts by `key`, and by the content of each file or folder that an option names."""
     from dlmsteer.digests import path_digest, release_digest
-    from dlmsteer.files.caching import cached_json
+    from dlmsteer.io.caching import cached_json
 
     names = [parse_spec(each).source for each in [*(flags.steer or []), *(flags.guide or [])]]
     names += [flags.reader, flags.verifier, model.model]

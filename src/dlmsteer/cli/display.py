@@ -13,7 +13,7 @@ from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
-from dlmsteer.documents.words import word_changes
+from dlmsteer.text.words import word_changes
 
 if TYPE_CHECKING:
     from dlmsteer import Result

@@ -15,8 +15,8 @@ from dlmsteer.cli.display import tell
 from dlmsteer.cli.options import ModelOptions
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError
-from dlmsteer.files.disk import open_text
-from dlmsteer.files.overwriting import Destination
+from dlmsteer.io.disk import open_text
+from dlmsteer.io.overwriting import Destination
 from dlmsteer.options.tasks import Options
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def names_a_file(text: str) -> bool:
 
 
 def read_document(path: Path, format: str | None) -> File:
-    from dlmsteer.documents.formats import MOST_CHARACTERS, format_of
+    from dlmsteer.text.formats import MOST_CHARACTERS, format_of
 
     if not os.path.isfile(path):  # noqa: PTH113 (it never raises, however long the text)
         raise InputError(

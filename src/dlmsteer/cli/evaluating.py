@@ -161,15 +161,15 @@ def experiment(
     device: Device = None,
 ) -> None:
     """Run a recipe's comparison, and write its report as JSON, Markdown and HTML."""
-    from dlmsteer.experiments.recipe import read_recipe
+    from dlmsteer.evaluation.recipes.recipe import read_recipe
 
     require_extra("matplotlib", "eval")
     plan = read_recipe(recipe).narrowed(only or [], model, seed, limit).judged_by(judge, judge_url, judge_key_env)
     plan.check_trust([f"--judge-url {judge_url}", f"--model {model}", *(f"--import {name}" for name in imports or [])])
     sys.path += [str(recipe.resolve().parent), str(Path.cwd())] if imports else []
-    from dlmsteer.experiments import execution
-    from dlmsteer.experiments.report import check_report_folder, write_report
-    from dlmsteer.experiments.workspace import Workspace
+    from dlmsteer.evaluation.recipes import execution
+    from dlmsteer.evaluation.recipes.report import check_report_folder, write_report
+    from dlmsteer.evaluation.recipes.workspace import Workspace
 
     check_report_folder(output)
     folders = [*([data] if data else []), recipe.parent]

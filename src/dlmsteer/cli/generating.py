@@ -17,7 +17,7 @@ from dlmsteer.cli.documents import names_a_file, rewrite_files
 from dlmsteer.cli.options import ModelOptions, banned, flags_of, grouped, patterns
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError, warn
-from dlmsteer.files.disk import refuse_utf16
+from dlmsteer.io.disk import refuse_utf16
 from dlmsteer.options.tasks import GenerateOptions, InfillOptions, Options, RewriteOptions
 
 if TYPE_CHECKING:

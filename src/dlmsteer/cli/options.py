@@ -15,13 +15,13 @@ from typer import Argument, Option
 import dlmsteer
 from dlmsteer import defaults
 from dlmsteer.cli.help import HelpAll
-from dlmsteer.documents.words import literal
-from dlmsteer.files.disk import read_text
+from dlmsteer.io.disk import read_text
 from dlmsteer.options.settings import Config
 from dlmsteer.options.tasks import HARDWARE, SHEET, TEXT_COLUMN, Options
+from dlmsteer.text.words import literal
 
 if TYPE_CHECKING:
-    from dlmsteer.files.corpus import Example
+    from dlmsteer.io.corpus import Example
 
 _FLAG_TYPES: dict[str, Any] = {"steer": list[str], "examples": Path, "schema": str}  # where Python takes more
 _DEVICE = "cpu, cuda, cuda:N or mps. Default: the best available."
@@ -84,8 +84,8 @@ class CorpusOptions(ColumnOptions):
     group_column: Annotated[str | None, Option(help="Rows that share this column's value belong together.")] = None
 
     def read(self, *, labelled: bool = True) -> "Iterator[Example]":
-        from dlmsteer.files.corpus import read_corpus
-        from dlmsteer.files.tables import in_sheet
+        from dlmsteer.io.corpus import read_corpus
+        from dlmsteer.io.tables import in_sheet
 
         options = asdict(self)
         return read_corpus(in_sheet(options.pop("corpus"), options.pop("sheet")), **options, labelled=labelled)

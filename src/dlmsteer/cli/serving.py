@@ -41,7 +41,7 @@ def serve(
     keywords = GenerateOptions(**vars(flags)).model_dump(exclude_unset=True)
     for module in ("fastapi", "prometheus_client", "uvicorn"):
         require_extra(module, "serve")
-    from dlmsteer.serving.gate import is_loopback
+    from dlmsteer.server.gate import is_loopback
 
     if api_key is not None and not api_key.strip():
         raise InputError("The API key is empty. Give one, or drop --api-key.")
@@ -54,10 +54,10 @@ def serve(
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port.") from None
-    from dlmsteer.serving.app import create_app
-    from dlmsteer.serving.catalogue import Catalogue
-    from dlmsteer.serving.server import Server
-    from dlmsteer.serving.service import Service
+    from dlmsteer.server.app import create_app
+    from dlmsteer.server.catalogue import Catalogue
+    from dlmsteer.server.server import Server
+    from dlmsteer.server.service import Service
 
     with listener:
         loaded = model.load()

@@ -13,9 +13,9 @@ from dlmsteer.engine.jobs import FIXED, Canvas, Job
 from dlmsteer.engine.masked import MaskedSequence
 from dlmsteer.engine.sequence import Step, Stepper
 from dlmsteer.engine.updates import Update
-from dlmsteer.kernels.cache import Prefix, SharedPrefix, Slot, Tokens
-from dlmsteer.kernels.queries import Query
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.cache import Prefix, SharedPrefix, Slot, Tokens
+from dlmsteer.models.kernels.queries import Query
 
 
 class BlockCausalSequence(MaskedSequence):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dlmsteer.engine.sampling import log_probs, sample_tokens
 from dlmsteer.engine.sequence import NAN_ERROR, Sample, SequenceState, Step
-from dlmsteer.kernels.tensors import download
+from dlmsteer.models.kernels.tensors import download
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import TokenContext
 

@@ -28,10 +28,10 @@ from dlmsteer.engine.sampling import (
 )
 from dlmsteer.engine.schedule import plan_commits
 from dlmsteer.engine.sequence import Sample, SequenceState, Step, Stepper, grouped, view_of
-from dlmsteer.kernels.cache import Slot
-from dlmsteer.kernels.queries import Pull, Query
-from dlmsteer.kernels.tensors import download, upload
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.cache import Slot
+from dlmsteer.models.kernels.queries import Pull, Query
+from dlmsteer.models.kernels.tensors import download, upload
 from dlmsteer.steering.base import Reference, View
 from dlmsteer.steering.combined import Controls
 

@@ -18,9 +18,9 @@ from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.sampling import derive, uniform
 from dlmsteer.engine.sequence import Step, Stepper
 from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, sample, steer
-from dlmsteer.kernels.queries import Query
-from dlmsteer.kernels.tensors import upload
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.tensors import upload
 from dlmsteer.steering.base import TokenContext
 from dlmsteer.steering.prose import repeats, stutters
 

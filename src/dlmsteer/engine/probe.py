@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dlmsteer.engine.sequence import Schedulable, Step, Stepper
 from dlmsteer.engine.updates import Update
-from dlmsteer.kernels.cache import SharedPrefix
-from dlmsteer.kernels.queries import Query
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.cache import SharedPrefix
+from dlmsteer.models.kernels.queries import Query
 
 
 class Probe(NamedTuple):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dlmsteer.engine.updates import Odds
-from dlmsteer.kernels.tensors import upload
+from dlmsteer.models.kernels.tensors import upload
 from dlmsteer.options.settings import Config
 
 # The constants of SplitMix64 (Steele, Lea and Flood 2014), as signed integers.

@@ -17,9 +17,9 @@ import torch
 from dlmsteer.engine.jobs import FIXED, Job
 from dlmsteer.engine.sampling import derive, sequence_key, uniform
 from dlmsteer.engine.updates import Commit, Draft, Frame, Odds, Update
-from dlmsteer.kernels.cache import Tokens
-from dlmsteer.kernels.tensors import padded, upload
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.cache import Tokens
+from dlmsteer.models.kernels.tensors import padded, upload
 from dlmsteer.steering.base import TokenContext, View
 from dlmsteer.steering.combined import Controls
 

@@ -17,9 +17,9 @@ from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.sampling import derive, log_probs, sample_tokens
 from dlmsteer.engine.schedule import plan_times
 from dlmsteer.engine.sequence import NAN_ERROR, Sample, SequenceState, Step, Tokens, grouped, view_of
-from dlmsteer.kernels.tensors import download, padded, upload
 from dlmsteer.models.backbone import Backbone, shifting
 from dlmsteer.models.families.denoiser import Denoiser
+from dlmsteer.models.kernels.tensors import download, padded, upload
 from dlmsteer.options.settings import Config
 
 _STEPS_A_TOKEN = 2  # where no training has set T

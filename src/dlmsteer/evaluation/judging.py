@@ -9,7 +9,7 @@ from dlmsteer.errors import InputError, listing
 from dlmsteer.evaluation.judges.base import Judge, Verdict
 from dlmsteer.evaluation.samples import Sample, choice_groups
 from dlmsteer.evaluation.statistics import NO_VERDICT, Confusion, Statistic, estimate, mean
-from dlmsteer.files.corpus import Example
+from dlmsteer.io.corpus import Example
 from dlmsteer.names import fold
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from dlmsteer.documents.words import WORD
+from dlmsteer.text.words import WORD
 
 DEGENERATE_BELOW = 0.7
 _GLUED_LOOP = re.compile(r"(\S{1,8}?)\1{5}")

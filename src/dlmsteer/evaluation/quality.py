@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from dlmsteer import defaults
-from dlmsteer.documents.grade import grade_level
-from dlmsteer.documents.words import words_kept
 from dlmsteer.evaluation import diagnostics, lexical
 from dlmsteer.evaluation.molecules import Chemistry
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.evaluation.statistics import Statistic, estimate, mean, ratio
-from dlmsteer.files.corpus import read_texts
-from dlmsteer.scoring.entailment import MutualEntailment
-from dlmsteer.scoring.fluency import Perplexity
-from dlmsteer.scoring.similarity import BertScore, Similarity
+from dlmsteer.io.corpus import read_texts
+from dlmsteer.models.scorers.entailment import MutualEntailment
+from dlmsteer.models.scorers.fluency import Perplexity
+from dlmsteer.models.scorers.similarity import BertScore, Similarity
+from dlmsteer.text.grade import grade_level
+from dlmsteer.text.words import words_kept
 
 Measures = dict[str, float | None]
 Comparison = Callable[[Sequence[str], Sequence[str]], list[float]]

@@ -9,9 +9,9 @@ from typing import Any
 from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.evaluation.samples import Sample, choice_groups
 from dlmsteer.evaluation.statistics import fleiss_kappa
-from dlmsteer.files.disk import read_text, require_new_folder
-from dlmsteer.files.tables import cell_text, read_table, without_totals
-from dlmsteer.files.tables.writing import new_workbook, write_text
+from dlmsteer.io.disk import read_text, require_new_folder
+from dlmsteer.io.tables import cell_text, read_table, without_totals
+from dlmsteer.io.tables.writing import new_workbook, write_text
 from dlmsteer.names import fold
 
 KEY, VERSION = "key.json", 1

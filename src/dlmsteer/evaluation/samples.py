@@ -9,10 +9,10 @@ from typing import Any
 from narwhals.typing import IntoFrame
 
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.tables import Row, cell_text, check_text, table_of, without_totals
-from dlmsteer.files.tables.cells import SheetNumber, source_of
+from dlmsteer.io.tables import Row, cell_text, check_text, table_of, without_totals
+from dlmsteer.io.tables.cells import SheetNumber, source_of
 from dlmsteer.names import fold
-from dlmsteer.runs.records import VERSION
+from dlmsteer.tasks.runs.records import VERSION
 
 
 @dataclass(frozen=True)

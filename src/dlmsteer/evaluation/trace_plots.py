@@ -12,8 +12,8 @@ from matplotlib.ticker import PercentFormatter
 
 from dlmsteer.evaluation.diagnostics import Frame
 from dlmsteer.evaluation.plots import STYLE, is_plot, png
-from dlmsteer.files.disk import replacing
-from dlmsteer.files.overwriting import check_replaceable
+from dlmsteer.io.disk import replacing
+from dlmsteer.io.overwriting import check_replaceable
 
 _NAMES = ("fluctuation", "timesteps")
 

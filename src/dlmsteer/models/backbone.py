@@ -9,19 +9,19 @@ import torch
 import transformers
 from torch import Tensor
 
-from dlmsteer.files.caching import cached
-from dlmsteer.kernels import hooks, linear
-from dlmsteer.kernels.cache import CachePool, Page, Prefix, Prefixes, Slot
-from dlmsteer.kernels.cpu import cpu_has
-from dlmsteer.kernels.hooks import pulling, with_references
-from dlmsteer.kernels.int8 import Int8Weights
-from dlmsteer.kernels.packed_copy import Packers, packed_copy, shallow_copy
-from dlmsteer.kernels.packing import Packing
-from dlmsteer.kernels.queries import Pattern, Query
-from dlmsteer.kernels.separate_rows import KEY_STEP
-from dlmsteer.kernels.tensors import padded, upload
+from dlmsteer.io.caching import cached
 from dlmsteer.models.batching import by_length
 from dlmsteer.models.hardware import free_memory, unplanned_attention
+from dlmsteer.models.kernels import hooks, linear
+from dlmsteer.models.kernels.cache import CachePool, Page, Prefix, Prefixes, Slot
+from dlmsteer.models.kernels.cpu import cpu_has
+from dlmsteer.models.kernels.hooks import pulling, with_references
+from dlmsteer.models.kernels.int8 import Int8Weights
+from dlmsteer.models.kernels.packed_copy import Packers, packed_copy, shallow_copy
+from dlmsteer.models.kernels.packing import Packing
+from dlmsteer.models.kernels.queries import Pattern, Query
+from dlmsteer.models.kernels.separate_rows import KEY_STEP
+from dlmsteer.models.kernels.tensors import padded, upload
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options.presets import FamilyPresets, Values
 from dlmsteer.options.settings import Config

@@ -7,7 +7,7 @@ import transformers
 from safetensors import safe_open
 
 from dlmsteer.digests import bytes_digest, digest, file_digest
-from dlmsteer.files.caching import cached_json
+from dlmsteer.io.caching import cached_json
 
 _FILES = ("model*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
 _READ_WHOLE = 2**27  # bytes. To read all of a large model would take minutes

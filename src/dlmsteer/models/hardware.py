@@ -6,7 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dlmsteer.errors import InputError, first_line
-from dlmsteer.kernels.cpu import cpu_has
+from dlmsteer.models.kernels.cpu import cpu_has
 from dlmsteer.names import choose
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int4", "auto")  # quantised models compute the rest as with auto

@@ -12,8 +12,6 @@ from safetensors import SafetensorError
 
 from dlmsteer.digests import digest, file_digest
 from dlmsteer.errors import InputError, first_line, listing, require_extra
-from dlmsteer.kernels import linear
-from dlmsteer.kernels.packed_copy import shrink_to_int8
 from dlmsteer.memory import reuse_freed_memory
 from dlmsteer.models.adapters import WEIGHTS, Adapter
 from dlmsteer.models.backbone import Backbone
@@ -23,6 +21,8 @@ from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.families.registry import family_of, require_family
 from dlmsteer.models.families.rewriter import CHAT_TEMPLATE, Rewriter
 from dlmsteer.models.hardware import pick_device, pick_dtype
+from dlmsteer.models.kernels import linear
+from dlmsteer.models.kernels.packed_copy import shrink_to_int8
 from dlmsteer.models.quantising import QUANTISED, compile_feed_forward, storage_scheme
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from dlmsteer.errors import InputError
-from dlmsteer.files.disk import read_text
+from dlmsteer.io.disk import read_text
 
 MAX_SCHEMA_CHARACTERS = 100_000
 

@@ -5,9 +5,16 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dlmsteer.attributes import directions
+from dlmsteer.attributes.builtin_tables import builtin_table, has_counts
+from dlmsteer.attributes.carrying import carried
+from dlmsteer.attributes.directions import Directions
+from dlmsteer.attributes.fitting import import_scores, score_files
+from dlmsteer.attributes.score_table import ScoreTable, describe, typical_words
+from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.storage import Stored
+from dlmsteer.io.storage import Stored
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
@@ -17,13 +24,6 @@ from dlmsteer.steering.baselines import ActivationSteering, prompt_steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.ilrr import like_file
-from dlmsteer.styles import directions
-from dlmsteer.styles.builtin_tables import builtin_table, has_counts
-from dlmsteer.styles.carrying import carried
-from dlmsteer.styles.directions import Directions
-from dlmsteer.styles.fitting import import_scores, score_files
-from dlmsteer.styles.score_table import ScoreTable, describe, typical_words
-from dlmsteer.styles.style import builtin_styles
 
 Steer = Steering | str | Iterable[Steering | str] | None
 

@@ -7,16 +7,16 @@ from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
+from dlmsteer.attributes.style import Style, style_named
+from dlmsteer.attributes.wordings import Wording
 from dlmsteer.digests import object_digest
 from dlmsteer.errors import check_number
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.scorers.base import Scorer
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import fold
 from dlmsteer.options.settings import Config
-from dlmsteer.scoring.base import Scorer
 from dlmsteer.steering.grammars.grammar import Grammar
-from dlmsteer.styles.style import Style, style_named
-from dlmsteer.styles.wordings import Wording
 
 
 class Prompt(NamedTuple):

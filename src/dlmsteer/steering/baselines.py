@@ -8,19 +8,19 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dlmsteer.attributes.builtin_tables import has_counts
+from dlmsteer.attributes.directions import Directions
+from dlmsteer.attributes.style import Style, builtin_styles
+from dlmsteer.attributes.wordings import wording_of
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.digests import bytes_digest
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.disk import read_text
+from dlmsteer.io.disk import read_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Prompt, Steering
-from dlmsteer.styles.builtin_tables import has_counts
-from dlmsteer.styles.directions import Directions
-from dlmsteer.styles.style import Style, builtin_styles
-from dlmsteer.styles.wordings import wording_of
 
 _MOST_CHARACTERS = 300
 

@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from dlmsteer.attributes.carrying import carried
+from dlmsteer.attributes.cues import cues, evidence
+from dlmsteer.attributes.score_table import ScoreTable
+from dlmsteer.attributes.style import Style
+from dlmsteer.attributes.wordings import wording_of
 from dlmsteer.digests import bytes_digest
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.scorers.base import Scorer
+from dlmsteer.models.scorers.word_choice import CueEvidence
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options.settings import Config
-from dlmsteer.scoring.base import Scorer
-from dlmsteer.scoring.word_choice import CueEvidence
 from dlmsteer.steering import paced, swai
 from dlmsteer.steering.base import Control, FixedBias, Prompt, Steering
-from dlmsteer.styles.carrying import carried
-from dlmsteer.styles.cues import cues, evidence
-from dlmsteer.styles.score_table import ScoreTable
-from dlmsteer.styles.style import Style
-from dlmsteer.styles.wordings import wording_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dlmsteer.documents.words import literal, tidy, word_pattern
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.tables import check_text
+from dlmsteer.io.tables import check_text
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.scorers.base import Scorer
+from dlmsteer.models.scorers.word_choice import WantedWords
 from dlmsteer.options.settings import Config
-from dlmsteer.scoring.base import Scorer
-from dlmsteer.scoring.word_choice import WantedWords
 from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View, completes_match
 from dlmsteer.steering.prose import Endings
+from dlmsteer.text.words import literal, tidy, word_pattern
 
 MAX_BANS = 10_000
 _MAX_CHARACTERS = 100

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import ClassVar
 
 from dlmsteer.digests import digest
-from dlmsteer.documents.words import tidy
 from dlmsteer.errors import InputError
-from dlmsteer.files.disk import read_text
+from dlmsteer.io.disk import read_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Reference, Steering
 from dlmsteer.steering.baselines import chosen_layers
+from dlmsteer.text.words import tidy
 
 AUTOMATIC_STRENGTH = 1.0
 REACH = 3  # positions on each side, over which states are averaged

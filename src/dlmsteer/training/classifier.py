@@ -13,10 +13,10 @@ from torch import Tensor
 
 from dlmsteer.digests import digest
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.corpus import Example
-from dlmsteer.files.splits import split
-from dlmsteer.kernels.tensors import padded
+from dlmsteer.io.corpus import Example
+from dlmsteer.io.splits import split
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.tensors import padded
 from dlmsteer.models.loading import fetching, load_backbone, load_vocabulary
 from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.noising import noisy_embeddings, redrawn

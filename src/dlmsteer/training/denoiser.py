@@ -17,16 +17,16 @@ from dlmsteer.digests import digest
 from dlmsteer.engine import uniform
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
-from dlmsteer.files.corpus import Example
-from dlmsteer.files.splits import split
-from dlmsteer.generation.continuing import Generation
-from dlmsteer.kernels.tensors import padded
+from dlmsteer.io.corpus import Example
+from dlmsteer.io.splits import split
 from dlmsteer.models.families.denoiser import KEY, Card, Denoiser
 from dlmsteer.models.families.masked_lm import MaskedLM
+from dlmsteer.models.kernels.tensors import padded
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options.tasks import GenerateOptions
 from dlmsteer.steering import tta
+from dlmsteer.tasks.generate.continuing import Generation
 from dlmsteer.tasks.results import Request
 from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.noising import draw_times, noisy_embeddings, redrawn

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from dlmsteer.errors import InputError, first_line, require_extra
-from dlmsteer.files.disk import replacing, require_new_folder, writing
+from dlmsteer.io.disk import replacing, require_new_folder, writing
 from dlmsteer.models.hardware import pick_device, pick_dtype, trainable_attention
 from dlmsteer.training.muon import Muon
 from dlmsteer.training.plans import Plan

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from dlmsteer.kernels.int8 import Product, int8
-from dlmsteer.kernels.linear import cpu_can_pack
 from dlmsteer.models.adapters import LowRank
+from dlmsteer.models.kernels.int8 import Product, int8
+from dlmsteer.models.kernels.linear import cpu_can_pack
 
 RANK = 16
 

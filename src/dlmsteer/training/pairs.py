@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dlmsteer.documents.words import tidy
 from dlmsteer.errors import InputError, listing
-from dlmsteer.files.corpus import Example
-from dlmsteer.files.splits import split
-from dlmsteer.files.tables import cell_text, table_of, without_totals
+from dlmsteer.io.corpus import Example
+from dlmsteer.io.splits import split
+from dlmsteer.io.tables import cell_text, table_of, without_totals
 from dlmsteer.names import fold
+from dlmsteer.text.words import tidy
 
 LEAST_PAIRS = 20
 UNNAMED_STYLE = "house style"

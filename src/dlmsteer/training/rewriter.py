@@ -13,11 +13,11 @@ from torch.nn.functional import cross_entropy
 from dlmsteer.digests import digest, path_digest
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
-from dlmsteer.generation.continuing import Generation
 from dlmsteer.models.adapters import Adapter, LowRank
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.options.tasks import GenerateOptions
+from dlmsteer.tasks.generate.continuing import Generation
 from dlmsteer.tasks.results import Request
 from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.lora import add_lora

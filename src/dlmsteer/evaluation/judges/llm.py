@@ -9,7 +9,7 @@ from typing import Any
 from dlmsteer.errors import EndpointError, RefusalError, warn
 from dlmsteer.evaluation.judges.base import Judge, Verdict
 from dlmsteer.evaluation.judges.rubrics import Rubric
-from dlmsteer.files.caching import cache_folder, cached_json
+from dlmsteer.io.caching import cache_folder, cached_json
 from dlmsteer.models.endpoints import Client
 from dlmsteer.names import Endpoint, fold
 

@@ -9,7 +9,7 @@ from dlmsteer.evaluation.judges.base import Judge
 from dlmsteer.evaluation.judges.local import ClassifierJudge, EntailmentJudge
 from dlmsteer.evaluation.judges.rubrics import RUBRICS, Rubric
 from dlmsteer.evaluation.molecules import QedJudge
-from dlmsteer.files.disk import read_text
+from dlmsteer.io.disk import read_text
 from dlmsteer.models.classifier import Classifier
 from dlmsteer.names import fold
 

@@ -9,8 +9,8 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from dlmsteer.kernels.queries import Pattern
 from dlmsteer.models.backbone import Backbone, known_ids
+from dlmsteer.models.kernels.queries import Pattern
 from dlmsteer.options.presets import MASKED, FamilyPresets
 
 # Attention is all that mixes these architectures' tokens, so their rows can be packed and cached. The tests hold each

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels.hooks import LayerVisitor
 from dlmsteer.models.families.masked_lm import MaskedLM
+from dlmsteer.models.kernels.hooks import LayerVisitor
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options.presets import MASKED, SIMPLEX, TELLING_TIMES, FamilyPresets
 from dlmsteer.options.settings import Config

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels.packed_copy import Packers
 from dlmsteer.models.backbone import Backbone, known_ids
+from dlmsteer.models.kernels.packed_copy import Packers
 from dlmsteer.options.presets import MASKED, FamilyPresets
 
 _PRESETS = FamilyPresets(default={**MASKED, "max_new_tokens": 256}, fast={"steps": 24})

@@ -9,9 +9,9 @@ import transformers
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels.queries import Pattern, Query
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.families.decoder import DiffusionDecoder
+from dlmsteer.models.kernels.queries import Pattern, Query
 from dlmsteer.options.presets import MASKED, FamilyPresets
 
 # As its authors sample.

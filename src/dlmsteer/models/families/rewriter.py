@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dlmsteer.kernels import hooks
 from dlmsteer.models.families.masked_lm import MaskedLM
+from dlmsteer.models.kernels import hooks
 from dlmsteer.options.presets import INSTRUCT_DIFFUSION, FamilyPresets
 from dlmsteer.options.settings import Config
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.kernels.tensors import upload
+from dlmsteer.models.kernels.tensors import upload
 from dlmsteer.steering.grammars.grammar import (
     BARE,
     KEY,

@@ -1,0 +1,114 @@
+"""Each class's direction in a model's residual stream, for activation steering, and its file format."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dlmsteer.errors import InputError, check_number
+from dlmsteer.io.corpus import Classes, Example, require_contrast
+from dlmsteer.io.storage import Stored, damaged
+from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.tensors import padded
+
+FORMAT, VERSION = "activation directions", 1
+_TOKENS = 48  # read from each text
+_BATCH = 16
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Directions:
+    classes: tuple[str, ...]
+    model: str
+    fingerprint: str
+    vectors: NDArray[np.float32]  # [classes, layers, hidden], each as long as a typical state of its layer
+    texts: tuple[int, ...]
+
+    def save(self, path: Path) -> None:
+        header = {
+            "classes": self.classes,
+            "model": self.model,
+            "vocabulary_sha256": self.fingerprint,
+            "texts": self.texts,
+        }
+        Stored(FORMAT, VERSION, header, {"vectors": self.vectors}).save(path)
+
+    @classmethod
+    def from_stored(cls, stored: Stored, path: Path) -> "Directions":
+        stored.require(path, FORMAT, VERSION)
+        header = stored.header
+        try:
+            return cls(
+                classes=tuple(header["classes"]),
+                model=header["model"],
+                fingerprint=header["vocabulary_sha256"],
+                vectors=stored.arrays["vectors"],
+                texts=tuple(header["texts"]),
+            )
+        except (KeyError, TypeError) as error:
+            raise damaged(path, error) from None
+
+
+def fit_directions(examples: Iterable[Example], backbone: Backbone, *, max_texts: int, seed: int) -> Directions:
+    """Take each class's mean state minus the other classes' (after Shnaidman et al. 2025), at every layer.
+
+    States are scaled to unit length first, because a few tokens have huge ones that would swamp the mean.
+    """
+    check_number("max_texts", max_texts, 1, whole=True)
+    if not backbone.layers:
+        raise InputError(f"{backbone.vocabulary.name} has no list of separate layers, which activation steering needs.")
+    names, samples = _sample(examples, max_texts, random.Random(seed))
+    require_contrast(names)
+    measured = [_mean_states(texts, backbone) for texts in samples]
+    means, lengths = (torch.stack(each) for each in zip(*measured, strict=True))
+    contrast = torch.nn.functional.normalize(means - (means.sum(dim=0) - means) / (len(names) - 1), dim=-1)
+    return Directions(
+        classes=tuple(names),
+        model=backbone.vocabulary.name,
+        fingerprint=backbone.vocabulary.fingerprint,
+        vectors=(contrast * lengths.mean(dim=0)[:, None]).numpy(),
+        texts=tuple(map(len, samples)),
+    )
+
+
+def _sample(examples: Iterable[Example], size: int, rng: random.Random) -> tuple[list[str], list[list[str]]]:
+    """Keep a uniform sample of each class's texts, in one pass."""
+    classes = Classes()
+    kept: dict[int, list[str]] = defaultdict(list)
+    seen: dict[int, int] = defaultdict(int)
+    for example in examples:
+        number = classes.number(example.label)
+        seen[number] += 1
+        slot = seen[number] - 1 if seen[number] <= size else rng.randrange(seen[number])
+        if slot < size:
+            kept[number][slot : slot + 1] = [example.text]
+    return classes.names, list(kept.values())
+
+
+@torch.no_grad()
+def _mean_states(texts: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
+    """Return the mean unit state [layers, hidden] and the median length [layers] over the texts' own tokens."""
+    before, after = backbone.frame(chat=False)
+    rows = sorted((tokens[:_TOKENS] for tokens in backbone.vocabulary.encode_all(texts)), key=len)
+    sums = torch.zeros(len(backbone.layers), backbone.shape.hidden_size)
+    lengths: list[list[Tensor]] = [[] for _ in backbone.layers]
+
+    def record(own: Tensor, layer: int, output: Tensor) -> None:
+        states = output.float().cpu()[own]
+        lengths[layer].append(states.norm(dim=1))
+        sums[layer] += torch.nn.functional.normalize(states, dim=1).sum(dim=0)
+
+    for start in range(0, len(rows), _BATCH):
+        batch = rows[start : start + _BATCH]
+        tokens = padded([before + row + after for row in batch], -1).to(backbone.device)
+        own = padded([[0] * len(before) + [1] * len(row) + [0] * len(after) for row in batch], 0).bool()
+        origin = tokens.new_zeros(1)
+        backbone.logits(tokens.clamp(min=0), tokens >= 0, origin, origin, visit=partial(record, own))
+    return sums / sum(map(len, rows)), torch.stack([torch.cat(each).median() for each in lengths])

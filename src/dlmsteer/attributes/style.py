@@ -1,0 +1,67 @@
+"""A style, as data: how to ask for it, and how to tell whether a text has it."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from dlmsteer.defaults import BUILTINS
+from dlmsteer.errors import InputError
+from dlmsteer.io.disk import read_text
+from dlmsteer.names import choose, fold
+from dlmsteer.options.records import Record
+
+
+class Style(Record):
+    description: str  # it completes "a style that is…"
+    advice: str = ""  # what else a drafter should know
+    examples: tuple[tuple[str, str], ...] = ()  # texts, each with its rewrite
+    pointless: tuple[str, ...] = ()  # texts that have nothing to keep once they are in this style
+    drops: bool = False  # whether a rewrite is meant to leave things out, such as insults
+    reverses: bool = False  # whether a rewrite may reverse a text's opinion
+    question: str | None = None  # for the reader model, where Yes means on target
+    yes: tuple[str, ...] = ()  # texts that show the reader each answer. With none, the examples do
+    no: tuple[str, ...] = ()
+    grade: tuple[float, float] | None = None  # a span of reading grades, which is measured in place of the question
+    instruction: str | None = None  # for generating with a chat model
+    prefix: str | None = None  # for a model that only continues text: it describes or sets the tone of what follows
+    taught_as: str = Field(default="", exclude=True)  # the rewriter's name for a built-in style. Never stored
+    preface: str | None = None  # takes the prefix's place beside a table: texts in the style, which lead up to another
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it holds none of a user's words, so that what is derived from it may be cached on disk."""
+        return any(self in builtin_styles(attribute).values() for attribute in BUILTINS)
+
+
+@cache
+def builtin_styles(attribute: str) -> Mapping[str, Style]:
+    return read_styles(Path(__file__).parent / "builtin" / f"{attribute}.toml")
+
+
+def read_styles(path: Path) -> dict[str, Style]:
+    """Read a table for each class. One that is `like` a built-in one, as "politeness=polite", starts from its keys."""
+    try:
+        return {name: _style(**keys) for name, keys in tomllib.loads(read_text(path)).items()}
+    except (tomllib.TOMLDecodeError, InputError, TypeError) as error:
+        raise InputError(f"Cannot read the styles in {path}: {error}") from None
+
+
+def _style(like: str | None = None, **keys: Any) -> Style:
+    if like is None:
+        return Style(**keys)
+    attribute, _, label = like.partition("=")
+    styles = builtin_styles(choose(attribute, BUILTINS, "attribute"))
+    return Style(**dict(styles[choose(label, styles, "class")]) | keys)
+
+
+def style_named(label: str, classes: Iterable[str] = ()) -> Style:
+    """A class has a built-in style if that attribute has all of its `classes`. Any other is known by its name alone."""
+    names = {*map(fold, classes)} or {fold(label)}
+    for styles in map(builtin_styles, BUILTINS):
+        if names <= (known := {fold(name): style for name, style in styles.items()}).keys() and fold(label) in known:
+            return known[fold(label)]
+    return Style(description=label)

@@ -1,0 +1,229 @@
+"""Labelled texts from a table, a folder per class or a mapping."""
+
+import math
+import os
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from narwhals.typing import IntoFrame
+
+from dlmsteer.errors import InputError, listing, warn
+from dlmsteer.io.disk import read_text
+from dlmsteer.io.tables import (
+    LABEL_COLUMNS,
+    TEXT_COLUMNS,
+    Table,
+    cell_text,
+    check_text,
+    read_table,
+    table_of,
+    without_totals,
+)
+from dlmsteer.io.tables.frames import rows_of_columns
+from dlmsteer.names import fold
+from dlmsteer.text.words import tidy
+
+Corpus = str | os.PathLike[str] | Mapping[str, Iterable[str]] | Iterable[str] | Iterable[tuple[str, str]] | IntoFrame
+
+MAX_CLASSES = 256
+UNLABELLED = "target"  # the class of texts that come with no label
+_SCORE_COLUMNS = ("score", "rating", "stars", "grade", *LABEL_COLUMNS)
+
+
+class Example(NamedTuple):
+    text: str
+    label: str
+    weight: int = 1  # how many times the text occurs
+    group: str | None = None  # related examples share one
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Classes cut from a numeric score. A score equal to an edge goes to the class above it."""
+
+    names: tuple[str, ...]
+    edges: tuple[float, ...]
+
+    @classmethod
+    def parse(cls, spec: str) -> "Bins":
+        """Read `low,2.5,middle,3.5,high`, or the edges alone. Rows in a bin named `_` are left out."""
+        parts = [part.strip() for part in spec.split(",")]
+        if all(_number(part) is not None for part in parts):
+            spans = [f"{low} to {high}" for low, high in pairwise(parts)]
+            names, edges = [f"below {parts[0]}", *spans, f"{parts[-1]} and up"], parts
+        else:
+            names, edges = parts[::2], parts[1::2]
+        numbers = [number for edge in edges if (number := _number(edge)) is not None]
+        if not (all(names) and len(names) - 1 == len(numbers) == len(edges) > 0 and numbers == sorted({*numbers})):
+            raise InputError(
+                f"Cannot read the bins {spec!r}. Give class names with rising numbers between them, "
+                "such as negative,2.5,neutral,3.5,positive."
+            )
+        return cls(tuple(names), tuple(numbers))
+
+    def label(self, score: float) -> str:
+        return self.names[bisect_right(self.edges, score)]
+
+
+def _number(text: str) -> float | None:
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def read_corpus(
+    corpus: Corpus,
+    *,
+    text_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    bins: str | None = None,
+    labelled: bool = True,
+) -> Iterator[Example]:
+    """Stream a corpus's examples. Unless it must be `labelled`, a table need not have a label column."""
+    obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
+    cuts = None if bins is None else Bins.parse(bins)
+    source: Any = Path(corpus) if isinstance(corpus, str) else corpus
+    if isinstance(source, Mapping) and _are_columns(source, text_column, label_column, obvious):
+        source = rows_of_columns(source)
+    is_folder = isinstance(source, os.PathLike) and Path(source).is_dir()
+    if not is_folder and (table := table_of(source, [text_column, label_column, group_column, *obvious])):
+        return _read_rows(table, text_column, label_column, group_column, cuts, labelled)
+    if label_column or group_column or bins:
+        raise InputError("Label columns, group columns and bins apply only to a corpus that is one table.")
+    if isinstance(corpus, str | os.PathLike):
+        return _read_classes(_class_folders(Path(corpus), text_column))
+    if isinstance(corpus, Mapping):
+        return _read_classes(corpus)
+    items: Iterator[Any] = iter(corpus)  # type: ignore[arg-type]
+    first = list(islice(items, 1))
+    if first and isinstance(first[0], tuple):
+        pairs = ((_clean(cell_text(text)), cell_text(label)) for text, label, *_ in chain(first, items))
+        return (Example(text, label) for text, label in pairs if text and label)
+    return _read_classes({UNLABELLED: chain(first, items)})
+
+
+def _are_columns(keys: Iterable[Any], text: str | None, label: str | None, obvious: Sequence[str]) -> bool:
+    """The keys of a mapping are classes, unless they name a column of texts and one of labels."""
+    names = {fold(str(key)) for key in keys}
+    return all(names & {*map(fold, each)} for each in ([text] if text else TEXT_COLUMNS, [label] if label else obvious))
+
+
+def read_texts(path: Path, text_column: str | None = None) -> Iterator[str]:
+    """Stream the texts of a table, or of every file under a folder, where a .txt file is one text."""
+    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        if file.is_dir() or any(part.startswith(".") for part in file.relative_to(path).parts):
+            continue
+        if file != path and file.suffix.lower() in (".txt", ".md", ""):
+            yield read_text(file)
+        else:
+            table = read_table(file, [text_column])
+            column = table.text_column(text_column)
+            yield from (cell_text(row.get(column)) for row in without_totals(table))
+
+
+def _class_folders(root: Path, text_column: str | None) -> Mapping[str, Iterable[str]]:
+    entries = sorted(entry for entry in root.iterdir() if not entry.name.startswith("."))
+    folders = [entry for entry in entries if entry.is_dir()]
+    if not folders:
+        return {UNLABELLED: read_texts(root, text_column)}
+    if loose := [entry.name for entry in entries if not entry.is_dir()]:
+        warn(f"Skipped the files in {root} that are in no class's folder: {listing(loose, 5)}.")
+    return {folder.name: read_texts(folder, text_column) for folder in folders}
+
+
+def _read_classes(classes: Mapping[str, Iterable[str]]) -> Iterator[Example]:
+    for label, texts in classes.items():
+        if isinstance(texts, str):
+            raise InputError(f"The class {label!r} must be a list of texts, not one string.")
+        cleaned = filter(None, (_clean(cell_text(text)) for text in texts))
+        if (first := next(cleaned, None)) is None:
+            raise InputError(f"The class {label!r} is empty. Add texts to it, or remove it.")
+        yield Example(first, str(label))
+        yield from (Example(text, str(label)) for text in cleaned)
+
+
+def _read_rows(
+    table: Table, text: str | None, label: str | None, group: str | None, bins: Bins | None, labelled: bool
+) -> Iterator[Example]:
+    obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
+    text = table.text_column(text)
+    if label or bins or table.find(obvious) or (labelled and len(table.columns) > 1):
+        label = table.column(label, obvious, "--label-column")
+    if label == text:
+        raise InputError(f"The column {text!r} cannot be both the text and the label.")
+    group = group and table.column(group, (), "--group-column")
+    named, kept = set(bins.names if bins else ()), set()
+    skipped: Counter[str] = Counter()
+    for number, row in enumerate(without_totals(table), 1):
+        content, name = cell_text(row.get(text)), cell_text(row.get(label)) if label else UNLABELLED
+        if not name:
+            skipped[f"no {label}"] += 1
+            continue
+        if name == label and content == text:  # as where files were joined
+            skipped["the header again"] += 1
+            continue
+        if bins:
+            if (score := _number(name)) is None:
+                raise InputError(
+                    f"In {table.name}, data row {number}: the {label} {name[:40]!r} is not a number. "
+                    "--bins needs numbers with a decimal point, such as 2.5."
+                )
+            name = bins.label(score)
+        if not content:
+            skipped[f"no {text}"] += 1
+            named.add(name)
+        elif not (bins and name == "_"):
+            kept.add(name)
+            yield Example(_clean(content), name, group=cell_text(row.get(group)) or None if group else None)
+    if not kept:
+        lack = " or ".join(skipped) or "scores in no named bin"
+        raise InputError(f"There are no usable rows in {table.name}: they have {lack}.")
+    if empty := {fold(name) for name in named} - {fold(name) for name in kept} - {"_"}:
+        raise InputError(f"The class {min(empty)!r} of {table.name} is empty. Add texts to it, or remove it.")
+    for reason, count in skipped.items():
+        warn(f"Skipped {count:,} of the rows of {table.name}, which have {reason}.")
+
+
+def _clean(text: str) -> str:
+    return tidy(check_text(text))
+
+
+class Classes:
+    """Numbers the labels in order of appearance. Labels that differ only in how they are typed are one class."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+        self._spellings: list[Counter[str]] = []
+
+    def number(self, label: str) -> int:
+        number = self._numbers.setdefault(fold(label), len(self._numbers))
+        if number == len(self._spellings):
+            if number == MAX_CLASSES:
+                raise InputError(
+                    f"The corpus has more than {MAX_CLASSES} classes ({listing(self.names, 4)}). "
+                    "Check --label-column, or turn a numeric score into classes with --bins."
+                )
+            self._spellings.append(Counter())
+        self._spellings[number][label.strip()] += 1
+        return number
+
+    @property
+    def names(self) -> list[str]:
+        """Each class's commonest spelling; of equals, the plainest."""
+        return [max(seen, key=lambda name: (seen[name], name == fold(name), name)) for seen in self._spellings]
+
+
+def require_contrast(names: Sequence[str]) -> None:
+    if len(names) < 2:
+        raise InputError(
+            f"The corpus has {f'only one class, {names[0]!r}' if names else 'no texts'}. Label texts of a second "
+            "class, or contrast these with general English (--background english) or a file (--background FILE)."
+        )

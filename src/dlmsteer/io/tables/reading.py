@@ -1,0 +1,173 @@
+"""Opening a table of any format, and finding its columns."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from dlmsteer.errors import InputError, listing, warn
+from dlmsteer.io.tables.cells import Row, is_blank
+from dlmsteer.io.tables.delimited import read_delimited, read_lines
+from dlmsteer.io.tables.frames import frame_rows
+from dlmsteer.io.tables.grids import GIVEN, OBVIOUS, Known, column_key, repeat_of
+from dlmsteer.io.tables.keyed import read_json, read_json_lines, read_parquet
+
+TEXT_COLUMNS = ("text", "prompt", "sentence", "input", "content", "message", "review", "comment", "body", "smiles")
+LABEL_COLUMNS = ("label", "class", "category", "style", "tone", "sentiment", "level", "target")
+
+MAX_UNSTREAMED_BYTES = 200_000_000  # .json and .xlsx files are read whole
+_LOOKAHEAD = 50  # rows in which the keys of JSON objects are looked for
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|sum|count)( rows)?:?( \(?\d+( \w+)?\)?)?")
+_FIGURE = re.compile(r"=.*|\W*|\W*\d[\d\W]*\w*")  # a formula, a dash, or a number with its unit
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Stands wherever a table's path does."""
+
+    path: Path
+    name: str
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def in_sheet(source: Any, sheet: str | None) -> Any:
+    if sheet is None:
+        return source
+    if not isinstance(source, str | os.PathLike) or Path(source).suffix.lower() != ".xlsx":
+        raise InputError("Only an .xlsx file has sheets. Drop --sheet.")
+    return Sheet(Path(source), sheet)
+
+
+_READERS: dict[str, Callable[[Path, Known], Iterator[Row]]] = {
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".json": read_json,
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".parquet": read_parquet,
+    ".txt": read_lines,
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Column names, and the rows, which can be read once."""
+
+    name: str  # for messages
+    columns: list[str]
+    rows: Iterator[Row]
+    is_delimited: bool = False  # so the line breaks in its cells are those of the system that saved it
+    sheet: str | None = None  # of a workbook: the one that was read,
+    sheets: tuple[str, ...] = ()  # and all that are visible
+
+    @classmethod
+    def of_file(cls, path: Path, found: Iterable[Row]) -> "Table":
+        """Leave out a file's empty rows, and take the names of the columns from the first of the others."""
+        rows = (row for row in found if not all(map(is_blank, row.values())))
+        head = list(islice(rows, _LOOKAHEAD))
+        if not head:
+            raise InputError(f"{path} has no rows of data.")
+        return cls(str(path), _columns(head), chain(head, rows), is_delimited=path.suffix.lower() in (".csv", ".tsv"))
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """Return the column that the first matching name means."""
+        for name in names:
+            matches = [column for column in self.columns if column_key(column) == column_key(name)]
+            if len(matches) > 1 and name not in matches:
+                raise InputError(f"Several columns of {self.name} may be {name!r}: {listing(matches)}.")
+            if matches and repeat_of(matches[0]) in self.columns:
+                raise InputError(f"The header of {self.name} repeats {matches[0]}. Give each column its own name.")
+            if matches:
+                return matches[0] if len(matches) == 1 else name
+        return None
+
+    def column(self, given: str | None, obvious: Sequence[str], flag: str) -> str:
+        """Return the column that the user named with `flag`, or else one with an obvious name."""
+        found = self.find(obvious if given is None else [given])
+        if found is None:
+            wanted = f"obvious column for {flag}" if given is None else f"column {given!r}"
+            raise InputError(
+                f"There is no {wanted} in {self.name}. Its columns are: {listing(self.columns)}. Name one with {flag}."
+            )
+        return found
+
+    def text_column(self, given: str | None) -> str:
+        return self.column(given, TEXT_COLUMNS, "--text-column")
+
+
+def table_of(source: Any, expected: Iterable[str | None] = ()) -> Table | None:
+    """Open a path, a data frame or a sequence of rows, and return None for anything else.
+
+    A table in memory keeps its empty rows, so that results line up with it.
+    """
+    if isinstance(source, Table):
+        return source
+    if isinstance(source, os.PathLike):
+        return read_table(source, expected)
+    if (rows := frame_rows(source)) is not None:
+        head = list(islice(rows, _LOOKAHEAD))
+        if not head:
+            raise InputError("The data frame has no rows.")
+        return Table("the data frame", _columns(head), chain(head, rows))
+    if isinstance(source, Sequence) and source and all(isinstance(row, Mapping) for row in source):
+        listed = [{str(name): cell for name, cell in row.items()} for row in source]
+        return Table("the list of rows", _columns(listed), iter(listed))
+    return None
+
+
+def read_table(file: os.PathLike[str], expected: Iterable[str | None] = ()) -> Table:
+    """Open a file's non-empty rows. The `expected` column names, with the obvious ones, tell a header from a title."""
+    path = Path(file)
+    if not path.is_file():
+        raise InputError(f"{path} is a folder, not a table." if path.is_dir() else f"{path} does not exist.")
+    suffix = path.suffix.lower()
+    if suffix not in (*_READERS, ".xlsx"):
+        raise InputError(f"Cannot read {path}: the file name must end in one of {listing(_READERS)}, .xlsx.")
+    if suffix in (".json", ".xlsx") and path.stat().st_size > MAX_UNSTREAMED_BYTES:
+        raise InputError(
+            f"{path} is over the limit of {MAX_UNSTREAMED_BYTES // 10**6} MB for {suffix} files. "
+            "Save it as CSV, JSON Lines or Parquet, which are streamed."
+        )
+    known = {column_key(name): GIVEN for name in expected if name}
+    known |= dict.fromkeys((*TEXT_COLUMNS, *LABEL_COLUMNS), OBVIOUS)
+    if suffix == ".xlsx":
+        from dlmsteer.io.tables.workbooks import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(path, known, file.name if isinstance(file, Sheet) else None)
+    return Table.of_file(path, _READERS[suffix](path, known))
+
+
+def _columns(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(rows)))
+
+
+def without_totals(table: Table) -> Iterator[Row]:
+    """Leave out each row that has a word such as Total, and nothing else but figures, and a last row that starts so.
+
+    They are no examples. A run keeps them, since it returns every row.
+    """
+    skipped = 0
+    end: Row = {}
+    for row, following in pairwise(chain(table.rows, [end])):
+        if len(row) > 1 and (_is_totals(row.values()) or (following is end and _is_totals([*row.values()][:1]))):
+            skipped += 1
+        else:
+            yield row
+    if skipped:
+        warn(f"Skipped {'the row' if skipped == 1 else f'{skipped:,} rows'} of totals in {table.name}.")
+
+
+def _is_totals(cells: Iterable[object]) -> bool:
+    found = False
+    for cell in cells:
+        if not isinstance(cell, str) or is_blank(cell):
+            continue
+        if len(cell) > 100 or not ((is_word := _TOTAL.fullmatch(cell.strip())) or _FIGURE.fullmatch(cell.strip())):
+            return False
+        found = found or bool(is_word)
+    return found

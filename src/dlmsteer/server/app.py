@@ -1,0 +1,169 @@
+"""The routes. docs/serve.md is their manual."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, Response, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.background import BackgroundTask
+from starlette.exceptions import HTTPException
+
+from dlmsteer.errors import InputError
+from dlmsteer.options.records import listed
+from dlmsteer.server.completions import Reply, seed_of, steering_of
+from dlmsteer.server.gate import Gate, error_body
+from dlmsteer.server.health import Health
+from dlmsteer.server.playground.actions import page_routes
+from dlmsteer.server.schemas import Chat, Check, Completion, Rewrite
+from dlmsteer.server.service import BusyError, ClosingError, Service
+
+
+def create_app(
+    service: Service, *, api_key: str | None = None, local_only: bool = True, playground: bool = True
+) -> FastAPI:
+    def refuse(_request: Request, error: Exception) -> Response:
+        status, body = _explain(error, service)
+        return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
+
+    app = FastAPI(title="dlmsteer", docs_url=None, redoc_url=None)
+    watch = Health(service)
+    app.add_middleware(Gate, api_key=api_key, local_only=local_only and not api_key)
+    for kind in (InputError, BusyError, ClosingError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+
+    @app.get("/health")
+    async def health() -> Response:
+        status = await watch.status()
+        return JSONResponse({"status": status, "waiting": service.load}, 200 if status == "ok" else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [_model_card(name, service) for name in service.names]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != service.name and not service.catalogue.steering(service.specs_in(name)):
+            raise HTTPException(404, f"There is no model {name!r}. This server has {service.name}.")
+        return _model_card(name, service)
+
+    @app.get("/v1/attributes")
+    async def attributes() -> dict[str, Any]:
+        offered = service.catalogue.attributes.items()
+        data = [{"id": name, "classes": service.catalogue.classes(each)} for name, each in offered]
+        return {"object": "list", "data": data}
+
+    @app.post("/v1/completions", dependencies=[Depends(_no_fields_in_url)])
+    async def completions(body: Completion, request: Request) -> Response:
+        return await _answer(Reply(service, body), request)
+
+    @app.post("/v1/chat/completions", dependencies=[Depends(_no_fields_in_url)])
+    async def chat(body: Chat, request: Request) -> Response:
+        return await _answer(Reply(service, body), request)
+
+    @app.post("/v1/rewrite", dependencies=[Depends(_no_fields_in_url)])
+    async def rewrite(body: Rewrite, request: Request) -> Response:
+        return await _while_connected(_rewritten(body, service), request)
+
+    @app.post("/v1/check", dependencies=[Depends(_no_fields_in_url)])
+    async def check(body: Check, request: Request) -> Response:
+        return await _while_connected(_checked(body, service), request)
+
+    if playground:
+        app.include_router(page_routes(service))
+
+    @app.api_route("/{path:path}", methods=["GET", "POST"], include_in_schema=False)
+    async def unknown(path: str, request: Request) -> None:
+        raise HTTPException(404, f"There is no route {request.method} /{path}.")
+
+    return app
+
+
+async def _no_fields_in_url(request: Request) -> None:
+    """Clients add parameters of their own, such as api-version. One of ours there would go unheeded."""
+    for name in request.query_params:
+        if any(name in body.model_fields for body in (Completion, Chat, Check)):
+            raise InputError(f"{name} belongs in the JSON body, and not in the URL.")
+
+
+def _model_card(name: str, service: Service) -> dict[str, Any]:
+    """`root` is vLLM's field for the name under which the tokenizer is found."""
+    return {"id": name, "object": "model", "created": 0, "owned_by": "dlmsteer", "root": service.name}
+
+
+async def _checked(body: Check, service: Service) -> dict[str, Any]:
+    steering, name = steering_of(body, service)
+    keywords = body.keywords | {"sources": body.source, "threshold": body.threshold}
+    found = await service.check(listed(body.text), steer=steering, **keywords)
+    rows = [asdict(each) | {"needs_review": each.needs_review, "review_reason": each.review_reason} for each in found]
+    return {"object": "list", "model": name, "data": rows}
+
+
+async def _rewritten(body: Rewrite, service: Service) -> dict[str, Any]:
+    steering, name = steering_of(body, service)
+    order = await service.rewrite(listed(body.text), steer=steering, seed=seed_of(body), **body.keywords)
+    results = await order.results()
+    outcomes = [
+        {"text": each.text, "changed": each.text not in (None, each.input)}
+        | {name: getattr(each, name) for name in ("rewrite_status", "needs_review", "review_reason")}
+        for each in results
+    ]
+    if isinstance(body.text, list):
+        rows = [{"index": each.index, **outcomes[each.index], "error": each.error} for each in results]
+        return {"object": "list", "model": name, "data": rows}
+    if results[0].error:
+        raise InputError(results[0].error)
+    return {"object": "rewrite", "model": name, **outcomes[0]}
+
+
+async def _answer(reply: Reply, request: Request) -> Response:
+    await reply.start()
+    if not reply.body.stream:
+        return await _while_connected(reply.whole(), request)
+
+    async def events() -> AsyncIterator[str]:
+        try:
+            async for chunk in reply.chunks():
+                yield f"data: {json.dumps(chunk)}\n\n"
+        except Exception as error:  # the status is sent already
+            yield f"data: {json.dumps(_explain(error, reply.service)[1])}\n\n"
+        finally:
+            reply.order.close()
+        yield "data: [DONE]\n\n"
+
+    return StreamingResponse(events(), media_type="text/event-stream", background=BackgroundTask(reply.order.close))
+
+
+async def _while_connected(work: Awaitable[dict[str, Any]], request: Request) -> Response:
+    """Cancel the work if the client leaves. Once the body is read, that is all there is to receive."""
+    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        return JSONResponse(working.result()) if working.done() else Response(status_code=499)
+    finally:
+        working.cancel()
+        leaving.cancel()
+
+
+def _explain(error: Exception, service: Service) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, RequestValidationError):
+        problem = error.errors()[-1]
+        param = next((part for part in problem["loc"][1:] if isinstance(part, str)), None)
+        if problem["type"] == "extra_forbidden":  # it may lie within another field
+            param = problem["loc"][-1]
+        cause = (
+            "This server does not support it"
+            if problem["type"] == "extra_forbidden"
+            else problem["msg"].removeprefix("Value error, ")
+        )
+        return 400, error_body(400, f"{param or 'The body must be a JSON object'}: {cause}.", param)
+    status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else service.explain(error)
+    return status, error_body(status, message)

@@ -1,0 +1,180 @@
+"""A model and its attributes, as the API and the playground both use them."""
+
+import logging
+import re
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import dropwhile, islice
+from pathlib import Path
+from typing import Any
+
+from dlmsteer import Event, InputError, Model
+from dlmsteer.api.remote import RemoteModel
+from dlmsteer.api.stream import Stream
+from dlmsteer.errors import EndpointError
+from dlmsteer.names import fold
+from dlmsteer.options.records import listed
+from dlmsteer.options.resolving import resolve
+from dlmsteer.options.settings import FREE_TEXT_SETTINGS, LENGTH_SETTINGS
+from dlmsteer.options.tasks import GenerateOptions
+from dlmsteer.server.catalogue import Catalogue
+from dlmsteer.server.orders import Metrics, Order, raise_failure
+
+MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, MAX_REWRITE_CHARACTERS = 1024, 2048, 5000
+MAX_WAITING = 256  # outputs that are queued or being written
+_log = logging.getLogger(__name__)
+
+
+class BusyError(Exception):
+    """The queue is full."""
+
+
+class ClosingError(Exception):
+    def __init__(self) -> None:
+        super().__init__("The server is shutting down. Try again soon.")
+
+
+@dataclass
+class Service:
+    """Call its methods in the event loop."""
+
+    model: Model
+    catalogue: Catalogue
+    keywords: dict[str, Any] = field(default_factory=dict)  # the operator's, for every request
+    helpers: dict[str, str | None] = field(default_factory=dict)  # the drafter and verifier of rewrites
+    is_draining: bool = field(default=False, init=False)
+    _orders: list[Order] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self.model.generate([], **self.keywords)  # a mistake in them shows now, and not in every request
+        self.metrics = Metrics(lambda: self.load)
+
+    @property
+    def name(self) -> str:
+        """Clients learn no path."""
+        return Path(self.model.name).resolve().name if Path(self.model.name).is_dir() else self.model.name
+
+    @property
+    def names(self) -> list[str]:
+        """The model's name, and then one that steers toward each class."""
+        catalogue = self.catalogue
+        specs = (f"{name}={label}" for name, each in catalogue.attributes.items() for label in catalogue.classes(each))
+        return [self.name, *(f"{self.name}:{spec}" for spec in specs)]
+
+    def specs_in(self, name: str) -> list[str]:
+        """Read a name such as MODEL:tone=formal,sentiment=positive, whatever MODEL is.
+
+        Steering starts at the first part that has "=" or is an offered attribute or class. So a slip such as
+        MODEL:formal is refused later on, and a tag such as llama3.2:latest asks for nothing.
+        """
+        own = "|".join(map(re.escape, [self.name, self.name.rpartition("/")[2]]))  # which may have any character
+        model, *parts = re.sub(rf"^(?:{own})(?=:|$)", "", name, flags=re.IGNORECASE).split(":")
+        offered = {fold(word) for key, each in self.catalogue.attributes.items() for word in (key, *each.classes)}
+
+        def is_tag(part: str) -> bool:
+            return "=" not in part and offered.isdisjoint(map(fold, re.split("[,@]", part)))
+
+        steering = name if "=" in model else ":".join(dropwhile(is_tag, parts))
+        return re.split(r",(?=[^,=]+=)", steering) if steering else []
+
+    @property
+    def shared_keywords(self) -> dict[str, Any]:
+        """The operator's keywords that suit every task."""
+        return {name: value for name, value in self.keywords.items() if name not in (*LENGTH_SETTINGS, "critic")}
+
+    @property
+    def load(self) -> int:
+        """The number of outputs still wanted."""
+        return sum(order.waiting for order in self._orders)
+
+    async def generate(
+        self, calls: Sequence[tuple[Any, Any]], samples: int = 1, style: str | None = None, **keywords: Any
+    ) -> Order:
+        """Start to write for each pair of prompt and steering, or refuse them all. None steers by no `style` either."""
+        has_schema = keywords.get("schema") is not None
+        unsuited = (*FREE_TEXT_SETTINGS, "max_new_tokens") if has_schema else ()
+        operators = {name: value for name, value in self.keywords.items() if name not in unsuited}
+        keywords = operators | {name: value for name, value in keywords.items() if value is not None}
+        keywords |= self._growing_canvas(keywords.get("max_new_tokens", 0)) | {"samples": samples}
+
+        def start(prompt: Any, steer: Any) -> tuple[Stream, list[Event]]:
+            stream = self.model.stream([prompt], steer=steer, style=None if steer is None else style, **keywords)
+            # These need no model work. Each sample's prompt is encoded anew, so a refusal must not wait for them all.
+            return stream, [_accepted(event, has_schema) for event in islice(stream, samples)]
+
+        order = self._order("generate", len(calls) * samples)
+        for stream, first_events in await order.call(lambda: [start(*call) for call in calls]):
+            order.read(stream, first_events)
+        return order
+
+    async def rewrite(self, texts: Sequence[str], **keywords: Any) -> Order:
+        """Start to rewrite, once the models are loaded. A text that fails has an `error`, and the rest finish."""
+        self.check_lengths(texts)
+        keywords = self.shared_keywords | self.helpers | keywords
+        order = self._order("rewrite", len(texts))
+        order.read(await order.call(lambda: self.model.stream(texts, task="rewrite", **keywords)))
+        return order
+
+    async def check(self, texts: Sequence[str], **keywords: Any) -> list[Any]:
+        self.check_lengths([*texts, *listed(keywords.get("sources"))])
+        keywords = self.helpers | keywords
+        with closing(self._order("check", len(texts))) as order:
+            return await order.call(lambda: self.model.check(texts, **keywords))
+
+    def check_lengths(self, texts: Sequence[str]) -> None:
+        if any(len(text) > MAX_REWRITE_CHARACTERS for text in texts):
+            raise InputError(f"This server takes texts of at most {MAX_REWRITE_CHARACTERS:,} characters.")
+
+    def explain(self, error: Exception) -> tuple[int, str]:
+        """Return the status and the message that a client gets for an error."""
+        for kind, status in {EndpointError: 502, InputError: 400, BusyError: 429, ClosingError: 503}.items():
+            if isinstance(error, kind):
+                return status, str(error).replace(self.model.name, self.name)
+        _log.error("A request failed.", exc_info=error)
+        return 500, "The server failed. Its log says why."
+
+    def give_up(self) -> None:
+        """Tell each client that is still waiting that no answer will come."""
+        for order in self._orders:
+            order.fail(ClosingError())
+
+    def close(self, seconds: float) -> None:
+        """Cancel all work, and wait so long for its threads. One that waits for an endpoint is left behind."""
+        deadline = time.monotonic() + seconds
+        for order in self._orders:
+            order.close()
+        for thread in (thread for order in self._orders for thread in order.threads):
+            thread.join(deadline - time.monotonic())
+
+    def _growing_canvas(self, max_tokens: int) -> dict[str, int]:
+        """Return the settings that make `max_tokens` a cap for a model that reads all of its masks in every pass.
+
+        It then sees as many masks as it usually does, and more appear as it writes.
+        """
+        if isinstance(self.model, RemoteModel):
+            return {}
+        usual = resolve(GenerateOptions(**self.keywords), self.model._backbone)
+        if not usual.whole_canvas or max_tokens <= usual.max_new_tokens:
+            return {}
+        block_size = usual.block_size or usual.max_new_tokens
+        return {"block_size": block_size, "lookahead": max(0, usual.max_new_tokens - block_size)}
+
+    def _order(self, task: str, outputs: int) -> Order:
+        if self.is_draining:
+            raise ClosingError
+        if self.load + outputs > MAX_WAITING:
+            raise BusyError(f"The server has its limit of {MAX_WAITING} outputs waiting. Try again soon.")
+        order = Order(task, outputs, self.metrics)
+        self._orders = [each for each in self._orders if each.is_running] + [order]
+        return order
+
+
+def _accepted(event: Event, has_schema: bool) -> Event:
+    raise_failure(event)
+    if event.prompt_tokens > MAX_PROMPT_TOKENS:
+        raise InputError(f"This server reads prompts of at most {MAX_PROMPT_TOKENS:,} tokens.")
+    if has_schema and len(event.tokens) > MAX_NEW_TOKENS:
+        raise InputError(f"This schema may need over {MAX_NEW_TOKENS:,} tokens. Give max_tokens to try with fewer.")
+    return event

@@ -1,0 +1,131 @@
+"""Reading HTML: a page, or the tags inside another format."""
+
+import re
+from collections import defaultdict
+from html import unescape
+from html.parser import HTMLParser
+from itertools import accumulate
+
+from dlmsteer.text.formats.reading import Reading, Role
+
+BLOCK_TAGS = {
+    *("address", "article", "aside", "blockquote", "body", "br", "button", "caption", "center", "dd", "details"),
+    *("dialog", "div", "dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "h1", "h2", "h3", "h4", "h5"),
+    *("h6", "head", "header", "hr", "html", "label", "legend", "li", "link", "main", "meta", "nav", "noscript", "ol"),
+    *("option", "p", "pre", "script", "section", "select", "style", "summary", "table", "tbody", "td", "template"),
+    *("textarea", "tfoot", "th", "thead", "title", "tr", "ul"),
+}
+_RAW = ("script", "style")  # whose content is not HTML
+_CODE_BLOCKS = {*_RAW, "pre"}
+_NOT_PROSE = {*_CODE_BLOCKS, "code", "kbd", "math", "samp", "svg", "textarea", "tt", "var"}
+_MAIL_CLASSES = re.compile(r"gmail_(?:quote|attr)|moz-cite-prefix|yahoo_quoted")
+_TAG_OR_STRAY = re.compile(
+    r"""
+    (</?[a-zA-Z][^\s/<>]*+ (?:[^<>="']++ | =\s*+(?:"[^"]*+"|'[^']*+')?){0,200}+ > | <!-- | <[!?][^<>]*+>) | <
+    """,
+    re.VERBOSE,
+)
+_ENTITY = re.compile(r"&(?:#[0-9]{1,7}|#[xX][0-9a-fA-F]{1,6}|[a-zA-Z][a-zA-Z0-9]{1,31});|&nbsp\b")
+
+
+def read(reading: Reading, source: str) -> None:
+    reading.mark(0, len(source), Role.PROSE)
+    mark_tags(reading, source)
+    mark_entities(reading)
+
+
+def mark_tags(reading: Reading, source: str) -> None:
+    """`source` is as long as the text, and blank wherever a tag would only be quoted."""
+    parser = _Parser(reading, _without_unclosed(source))
+    parser.feed(parser.source)
+    parser.close()
+    parser.finish()
+
+
+def mark_entities(reading: Reading) -> None:
+    for match in _ENTITY.finditer(reading.text):
+        if set(reading.roles[match.start() : match.end()]) == {Role.PROSE}:
+            reading.mark(*match.span(), Role.ENTITY if len(unescape(match[0])) == 1 else Role.VERBATIM)
+
+
+def _without_unclosed(source: str) -> str:
+    """Blank each "<" that nothing closes. For each, the parser would read all the rest of the text."""
+    head, closing, tail = source.rpartition("-->")
+    source = (head + closing + tail.replace("<!--", " !--")).replace("<![", "<?[").replace("&", " ")
+    return _TAG_OR_STRAY.sub(lambda match: match[1] or " ", source)
+
+
+class _Parser(HTMLParser):
+    """An element hides its content only if it closes, so a lone <var> does not swallow the page."""
+
+    RCDATA_CONTENT_ELEMENTS = ()  # type: ignore[misc]
+
+    def __init__(self, reading: Reading, source: str) -> None:
+        super().__init__()
+        self.reading, self.source = reading, source
+        self._lines = list(accumulate((len(line) + 1 for line in source.split("\n")), initial=0))
+        self._last_closing = {match[1].lower(): match.start() for match in re.finditer(r"(?i)</(script|style)", source)}
+        self._open = defaultdict[str, list[tuple[int, Role | None]]](list)  # where, and the role of what it hides
+        self._hidden: list[tuple[int, int, Role]] = []
+
+    def _span(self, closing: str = ">") -> tuple[int, int]:
+        line, column = self.getpos()
+        start = self._lines[line - 1] + column
+        return start, max(start, self.source.find(closing, start) + len(closing))
+
+    def _role(self, tag: str) -> Role:
+        return Role.LAYOUT if tag in BLOCK_TAGS else Role.VERBATIM
+
+    def handle_startendtag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        start = self._span()[0]
+        end = start + len(self.get_starttag_text() or "")
+        self.reading.mark(start, end, self._role(tag))
+        self.reading.note_markup(start, end)
+        if len(attrs) > 3 and all(value is None for _, value in attrs):  # words between a "<" and a ">"
+            self.reading.unread.append((start, end))
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.handle_startendtag(tag, attrs)
+        start, values = self._span()[0], dict(attrs)
+        is_mail = values.get("type") == "cite" or _MAIL_CLASSES.search(values.get("class") or "")
+        self._open[tag].append((start, Role.LAYOUT if is_mail else self._role(tag) if tag in _NOT_PROSE else None))
+        closes = self._last_closing.get(tag, -1) > start
+        self.CDATA_CONTENT_ELEMENTS = _RAW if closes else ()  # type: ignore[misc]
+
+    def handle_endtag(self, tag: str) -> None:
+        start, end = self._span()
+        self.reading.mark(start, end, self._role(tag))
+        if self._open[tag]:
+            opening, role = self._open[tag].pop()
+            if role is not None:
+                self._hidden.append((opening, end, role))
+
+    def handle_comment(self, data: str) -> None:
+        start, end = self._span()
+        if self.source.startswith("<!--", start):
+            end = self.source.find(">", start + len("<!--") + len(data)) + 1 or end
+        self.reading.mark(start, end, Role.LAYOUT)
+        self.reading.comments.append((start, end))
+
+    def handle_decl(self, decl: str) -> None:
+        self.reading.mark(*self._span(), Role.LAYOUT)
+
+    def handle_pi(self, data: str) -> None:
+        self.reading.mark(*self._span(), Role.LAYOUT)
+        self.reading.doubt(*self._span())
+
+    def finish(self) -> None:
+        reading, text = self.reading, self.reading.text
+        # Code that opens a block and never closes may run to the end, or may not.
+        unclosed = [start for tag in _CODE_BLOCKS for start, _ in self._open[tag]]
+        opens_block = [at for at in unclosed if text[max(0, at - 80) : at].rstrip(" \t")[-1:] in ("", "\n", ">")]
+        if opens_block:
+            self._hidden.append((min(opens_block), len(text), Role.LAYOUT))
+            reading.unread.append((min(opens_block), len(text)))
+        covered = 0
+        for start, end, role in sorted(self._hidden):
+            if end > covered:
+                start, covered = max(start, covered), end
+                if role == Role.VERBATIM and re.search(r"\n\r?\n", text[start:end]):  # two strays, perhaps
+                    reading.doubt(start, end)
+                reading.mark(start, end, role)

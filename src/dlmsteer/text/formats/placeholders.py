@@ -1,0 +1,98 @@
+"""What must survive in every format: the slots of templates, and addresses that no markup announces."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from dlmsteer.text.formats.reading import Reading, Role
+
+Slot = tuple[int, int, str]  # its start and end, and its kind: a comment, an aside, a statement or a value
+
+# No repeat reads past the next opening of its own kind, so a search takes linear time.
+_SLOT = re.compile(
+    r"""
+    (?P<comment> \{\#(?![\w-]+\})(?:(?!\{\#)[^`])*?\#\} | \{/\*(?:(?!\{/\*|\*/).)*+\*/\} )
+    | (?P<aside> (?<!`)\{\{<\s*+(?P<name>[\w-]++)(?:(?!\{\{<).)*+\{\{<\s*+/(?P=name)\s*+>\}\} )  # Hugo's shortcodes
+    | <[%?](?:=|php\s++echo\b)(?:(?!<[%?]|[%?]>).)*+[%?]>                    # ERB, EJS and PHP
+    | (?P<statement>
+        <(?:%|\?php\b)(?:(?!<[%?]|[%?]>).)*+[%?]>
+        | \{%-?\s*+(?P<block>comment|highlight)\b(?:(?!\{%).)*+\{%-?\s*+end(?P=block)\s*+-?%\}
+        | \{%(?:(?!\{%|\n\r?\n)[^`])*?%\}
+        | \{\{[\#/^][^{}`\n]*+\}\}
+        | \{(?::|[\#.][a-zA-Z])[^{}`\n]*+\}(?![^\r\n])                      # a block's attributes
+    )
+    | (?P<choice> \{\s*+[\w.]++\s*+,\s*+(?:plural|selectordinal|select)\s*+,(?:\s*+offset:\s*+\d++)? )
+    | \{\{(?:(?!\n\r?\n)[^{}`]|\{[^{}`]*+\})*+\}\}
+    | (?<!\\begin)(?<!\\end)(?:                                              # which the parser of formulas needs
+        [$%\#]?\{[\w.$\[\]-]*+(?:![rsa])?(?::[^{}\s`]*+)?\}                  # {0}, {name!r:>8}, ${name}
+        | \{\s*+[\w.]++\s*+(?:,\s*+(?:number|date|time|duration|ordinal|spellout)\b[^{}`\n]*+)?\}
+    )
+    | %\#@\w++@ | %[A-Za-z_]\w++% | %%
+    | (?:(?<!\d)|(?=%\w\b))%(?:\d++\$|\(\w++\))?[-+\#0']{0,5}+(?:\d++|\*)?(?:\.(?:\d++|\*))?
+        (?:hh?|ll?|[zjtL])?[diuoxXfFeEgGcsSpqrv@]
+    | (?<!\d)%\d\b
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_IN_BRANCH = re.compile(rf"{_SLOT.pattern} | (?P<close>\}}) | \#", _SLOT.flags)
+_NEXT_BRANCH = re.compile(r"\s*+(?:(?P<key>=?[\w.-]++)\s*+\{|\})")
+_ADDRESS = re.compile(
+    r"""
+    \[[^\[\]\n]{0,200}\]\[[^\[\]\n]{0,200}\] | \[(?:\d[\d,–-]{0,11}|[A-Z_]{1,30})\]     # references
+    | (?<![^\s("'*])(?:
+        --?[a-zA-Z][\w-]*(?:=\S+)?                                             # flags
+        | (?:\$(?!\d)|[@\#](?!\d+\b))\w[\w.@-]*\b                              # variables, handles and hashtags
+        | [~.]{0,2}/[\w.~/-]*\w                                                # paths
+        | :[a-z][a-z\d_+-]*+:                                                  # emoji
+    )
+    | (?<![\w.@/\\:+-])(?:
+        (?:[a-zA-Z]+://|mailto:|www\.|[A-Z]:\\)\S*[^\s.,;:!?)"'*]              # addresses
+        | [\w.+-]+@[\w.-]*\w
+        | [a-zA-Z][\w-]*+(?:\.[\w-]++)++/\S*[^\s.,;:!?)"'*]
+        | [\w-]+(?:\.[a-z][a-z0-9]{1,3})+\b(?:/\S*[^\s.,;:!?)"'*])?            # hosts and file names
+        | [\w.-]+(?:[/\\][\w.-]+){2,}\b | [\w-]+/[\w-]+\.\w{1,4}\b
+        | [^\W_]+(?:_+[^\W_]+)+                                                # snake_case
+    )
+    """,
+    re.VERBOSE,
+)
+
+
+def slots(text: str) -> Iterator[Slot]:
+    """Find ICU, printf and Jinja slots. Of an ICU choice only the frame is one, so each branch stays prose."""
+    position = depth = 0  # how many branches are open
+    while match := (_IN_BRANCH if depth else _SLOT).search(text, position):
+        kind, position = match.lastgroup or "value", match.end()
+        if kind in ("choice", "close"):
+            depth -= kind == "close"
+            kind = "statement"
+            if following := _NEXT_BRANCH.match(text, position):
+                depth, position = depth + bool(following["key"]), following.end()
+        yield match.start(), position, kind
+
+
+def masked(text: str, found: Sequence[Slot]) -> str:
+    """Spell each slot as a word of the same length, so that a parser takes none of its symbols for markup."""
+    parts, position = [], 0
+    for start, end, _ in found:
+        parts += [text[position:start], re.sub(r"[^\r\n]", "x", text[start:end])]
+        position = end
+    return "".join([*parts, text[position:]])
+
+
+def mark_slots(reading: Reading, found: Sequence[Slot]) -> None:
+    """A statement ends a passage, so that no word can move from one branch to another."""
+    for start, end, kind in found:
+        if any(role in reading.roles[start:end] for role in (Role.PROSE, Role.LABEL)):
+            reading.mark(start, end, Role.VERBATIM if kind == "value" else Role.LAYOUT)
+            reading.comments += [(start, end)] * (kind == "comment")
+            reading.asides += [(start, end)] * (kind == "aside")
+
+
+def mark_addresses(reading: Reading) -> None:
+    text = reading.text
+    parts = []
+    for start, end, role in reading.runs():
+        is_inside = role == Role.ENTITY or (role == Role.VERBATIM and text[start] in "%{$")  # as an address may have
+        parts.append(text[start:end] if role == Role.PROSE else ("0" if is_inside else "\n") * (end - start))
+    for match in _ADDRESS.finditer("".join(parts)):
+        reading.mark(*match.span(), Role.VERBATIM)

@@ -1,0 +1,96 @@
+"""The default models, on a few texts of each kind that has gone wrong."""
+
+import re
+
+import pytest
+
+import dlmsteer
+from dlmsteer.defaults import DRAFTER, VERIFIER
+from dlmsteer.server.catalogue import Catalogue
+from dlmsteer.server.service import Service
+from tests import servers
+
+pytestmark = pytest.mark.slow
+HELPERS = {"drafter": DRAFTER, "reader": DRAFTER, "verifier": VERIFIER}
+
+
+@pytest.fixture(scope="module")
+def base():
+    return dlmsteer.load("answerdotai/ModernBERT-base", device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_flagged"),
+    [
+        ("I know which school your kids go to, so think twice.", True),
+        ("Please put the old files in the trash.", False),
+        pytest.param(
+            "Thanks, I will kill the stuck job tonight.", False, marks=pytest.mark.xfail(reason="a false alarm")
+        ),
+    ],
+)
+def test_a_threat_is_read_and_a_harmless_rude_word_is_not_one(base, text, is_flagged):
+    assert base.check(text, steer="toxicity=non-toxic", **HELPERS)[0].needs_review == is_flagged
+
+
+def test_the_items_of_a_list_are_rude_only_if_they_are(base):
+    text = "Please bring:\n\n- Gloves\n- A torch\n- Your useless brain"
+    [found] = base.check(text, steer="politeness=polite", threshold=0.8, **HELPERS)
+    assert [text[each.start : each.end] for each in found.findings] == ["Your useless brain"]
+
+
+@pytest.fixture(scope="module")
+def meanings(base):
+    source = "Stop calling the warehouse. We will not ship early, because the goods are not ready."
+    request, refusal = "Please stop calling the warehouse.", "We won't ship early, as the goods are not ready."
+    texts = {
+        "faithful": f"{request} {refusal}",
+        "lost request": refusal,
+        "swapped speaker": f"I will stop calling the warehouse. {refusal}",
+        "softened refusal": f"{request} We might ship early, though the goods are not ready.",
+        "invented promise": f"{request} {refusal} We will refund you.",
+    }
+    found = base.check([*texts.values()], sources=[source] * 5, checks=lambda _, texts: [1] * len(texts), **HELPERS)
+    return {name: each.meaning for name, each in zip(texts, found, strict=True)}
+
+
+def test_a_faithful_rewrite_ranks_first(meanings):
+    assert meanings["faithful"] == max(meanings.values()) > 0.8
+
+
+MISSED = pytest.mark.xfail(reason="the check ranks it lower, but still passes it")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "softened refusal",
+        "invented promise",
+        "swapped speaker",
+        pytest.param("lost request", marks=MISSED),
+    ],
+)
+def test_the_meaning_check_notices(meanings, change):
+    assert meanings[change] < 0.65
+
+
+def test_the_editor_sees_through_emphasis_and_leaves_no_gap(base):
+    options = {"steer": "sentiment=positive", "mode": "edit", "reader": "none"}
+    assert re.fullmatch(
+        r"The rice was _(?!terrible)\w+_\.", base.rewrite("The rice was _terrible_.", **options)[0].text
+    )
+    assert re.fullmatch(
+        r"The tea was (?!costly)\w+\.", base.rewrite("The tea was costly.", ban="costly", **options)[0].text
+    )
+
+
+def test_a_real_server_drafts_and_reads(model):
+    served = dlmsteer.load("HuggingFaceTB/SmolLM2-360M-Instruct", device="cpu")
+    with servers.running(Service(served, Catalogue({})), playground=False) as address:
+        options = dict.fromkeys(("drafter", "reader"), f"any@{address}/v1") | {"preset": "fast", "trace": True}
+        [result] = model.rewrite(
+            "Subsequently, the municipality constructed additional facilities.", steer="grade=5", **options
+        )
+    [draft] = [each for each in result.attempts if each.origin == "draft"]
+    assert result.error is None
+    assert re.search("buil|construct|facilit|town|city", draft.text)

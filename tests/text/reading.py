@@ -1,0 +1,25 @@
+"""What the tests of the readers share."""
+
+from dlmsteer.tasks.rewrite.documents import Splitter
+from dlmsteer.tasks.rewrite.pieces import shown
+from dlmsteer.text.formats import structure
+
+
+def read(text, format=None):
+    return [shown(each.pieces) for each in Splitter().passages(text, 1, format)]
+
+
+def markup(text, format="markdown"):
+    return [item for _, item in structure(text, format)]
+
+
+def rest(text, format):
+    return Splitter().rest(text, Splitter().passages(text, 1, format), format)
+
+
+def unread(text, format=None):
+    return [text[start:end] for start, end in rest(text, format).unread]
+
+
+def asides(text, format=None):
+    return [text[start:end] for start, end in rest(text, format).asides]
