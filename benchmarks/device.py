@@ -27,8 +27,7 @@ from benchmarks.parity import check_parity, checkpoints
 from benchmarks.plain_loop import plain_loop
 from benchmarks.random_dream import SHAPE
 from dlmsteer.models.hardware import free_memory, pick_device, unplanned_attention
-from dlmsteer.models.kernels.cache import CachePool
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import CachePool, Query
 
 PROMPT_TOKENS, LENGTH, BLOCK, BATCH = 32, 64, 32, 8
 LONG_ROWS, LONG_TOKENS = 48, 1000

@@ -12,8 +12,7 @@ from collections import Counter
 from html import unescape
 from pathlib import Path
 
-from dlmsteer.tasks.rewrite.documents import Splitter, assembled
-from dlmsteer.tasks.rewrite.pieces import join
+from dlmsteer.tasks.rewrite.passages import Splitter, assembled, join
 from dlmsteer.text import formats
 
 PROSE = "The parcel left our depot on Monday, and it should reach you soon.\nTell us if it does not. "

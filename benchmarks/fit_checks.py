@@ -19,7 +19,7 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from benchmarks import blind
 from benchmarks.rewrite_jobs import DESCRIBED, JOBS, TEXTS, read_lines, sources, write_lines
-from dlmsteer.tasks.rewrite.checks.base import log_odds
+from dlmsteer.tasks.rewrite.checks import log_odds
 
 MEASURES = Path(__file__).with_name("check_measures.jsonl")
 WEIGHTS = Path(__file__).parents[1] / "src/dlmsteer/tasks/rewrite/checks/weights.json"

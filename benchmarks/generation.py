@@ -24,11 +24,10 @@ from dlmsteer import defaults
 from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.evaluation.formatting import figure
 from dlmsteer.io.corpus import Example, read_corpus
-from dlmsteer.models.classifier import Classifier
-from dlmsteer.models.scorers.similarity import Similarity
-from dlmsteer.text.claims import is_grammar
-from dlmsteer.text.grade import grade_level
-from dlmsteer.text.words import WORD
+from dlmsteer.models.pretrained import Classifier
+from dlmsteer.models.scorers import Similarity
+from dlmsteer.text.sentences import grade_level
+from dlmsteer.text.words import WORD, is_grammar
 from dlmsteer.training.classifier import train_classifier
 from dlmsteer.training.loop import Observer
 from dlmsteer.training.plans import ClassifierPlan

@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import torch
 
-from dlmsteer.models.kernels import int8
-from dlmsteer.models.kernels.cpu import cpu_has
+from dlmsteer.models.hardware import cpu_has
+from dlmsteer.models.kernels import linear
 
 
 @dataclass
@@ -30,7 +30,7 @@ def least_seconds(work, times=10):
 
 def peak_operations():
     """Return the best rate of a large int8 product, from the kernel alone."""
-    kernel = int8.in_place if cpu_has("vnni") else int8.laid_out
+    kernel = linear.in_place if cpu_has("vnni") else linear.laid_out
     product = kernel(torch.ones(2048, 2048, dtype=torch.int8), torch.ones(2048))
     inputs = torch.zeros(2048, 2048)
     return 2 * 2048**3 / least_seconds(lambda: product(inputs))

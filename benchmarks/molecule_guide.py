@@ -9,11 +9,10 @@ from pathlib import Path
 import torch
 
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
-from dlmsteer.io.corpus import read_corpus
-from dlmsteer.io.splits import split
-from dlmsteer.models.classifier import Classifier
+from dlmsteer.io.corpus import read_corpus, split
 from dlmsteer.models.loading import load_backbone, load_vocabulary
-from dlmsteer.training.noising import redrawn
+from dlmsteer.models.pretrained import Classifier
+from dlmsteer.training.denoiser import redrawn
 
 BINS, EACH_CLASS, TIMES = "low,0.554,high", 1000, (0.0, 0.1, 0.25, 0.5, 0.75, 0.9)
 

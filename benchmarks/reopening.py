@@ -13,23 +13,21 @@ from pathlib import Path
 import torch
 
 import dlmsteer
+from dlmsteer.config import REWRITING
 from dlmsteer.engine.jobs import FIXED, Canvas, Job, appending
 from dlmsteer.engine.runner import Runner
-from dlmsteer.evaluation.paired import differences
-from dlmsteer.evaluation.quality import perplexity
+from dlmsteer.evaluation.quality import differences, perplexity
 from dlmsteer.evaluation.recipes.recipe import Stage
-from dlmsteer.evaluation.recipes.workspace import Workspace
+from dlmsteer.evaluation.recipes.setup import Workspace
 from dlmsteer.evaluation.statistics import estimate, mean
 from dlmsteer.io.corpus import read_corpus
-from dlmsteer.models.batching import by_length
-from dlmsteer.models.classifier import Classifier
-from dlmsteer.models.kernels.queries import Query
-from dlmsteer.models.kernels.tensors import padded
-from dlmsteer.models.scorers.fluency import Perplexity
-from dlmsteer.options.presets import REWRITING
-from dlmsteer.options.tasks import GenerateOptions
+from dlmsteer.models.kernels.cache import Query
+from dlmsteer.models.kernels.tensors import by_length, padded
+from dlmsteer.models.pretrained import Classifier
+from dlmsteer.models.scorers import Perplexity
+from dlmsteer.options import GenerateOptions
 from dlmsteer.steering.guidance import Guides
-from dlmsteer.tasks.generate.continuing import Generation
+from dlmsteer.tasks.continuing import Generation
 
 MODEL, JUDGE = "FacebookAI/roberta-base", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GUIDE = Stage(

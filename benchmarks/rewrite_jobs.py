@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
-from dlmsteer.io.corpus import read_corpus
-from dlmsteer.io.splits import split
+from dlmsteer.io.corpus import read_corpus, split
 
 TEXTS = Path(__file__).parent / "texts"
 JOBS = ("soften", "simplify", "clean", "flip", "letter", "playful")

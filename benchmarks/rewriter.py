@@ -16,11 +16,10 @@ import dlmsteer
 from benchmarks.rewrite_jobs import TEXTS, Source, read_lines, sources, write_lines
 from benchmarks.workbench import Workbench
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
-from dlmsteer.io.corpus import read_corpus
-from dlmsteer.io.splits import split
+from dlmsteer.io.corpus import read_corpus, split
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
 from dlmsteer.steering.attribute import resolve_steering
-from dlmsteer.tasks.rewrite.pieces import pieces_of, shown
+from dlmsteer.tasks.rewrite.passages import pieces_of, shown
 
 JOBS = ("soften", "simplify", "clean", "flip", "formal")
 CLASSES = {

@@ -18,11 +18,10 @@ from benchmarks.figures import interval, share
 from benchmarks.rewrite_jobs import JOBS, read_lines, sources, write_lines
 from benchmarks.sari import sari
 from benchmarks.workbench import Workbench
-from dlmsteer.models.classifier import Classifier
-from dlmsteer.models.scorers.entailment import Entailment
-from dlmsteer.models.scorers.similarity import Similarity
+from dlmsteer.models.pretrained import Classifier
+from dlmsteer.models.scorers import Entailment, Similarity
 from dlmsteer.tasks.rewrite.loop import ALREADY
-from dlmsteer.text.grade import grade_level
+from dlmsteer.text.sentences import grade_level
 from dlmsteer.text.words import words_kept
 
 loaded = cache(lambda kind, name: kind(name, None))

@@ -3,17 +3,14 @@
 from dataclasses import replace
 
 import dlmsteer
-from dlmsteer.options.tasks import RewriteOptions
+from dlmsteer.options import RewriteOptions
 from dlmsteer.steering.attribute import resolve_steering
-from dlmsteer.tasks.results import Request
-from dlmsteer.tasks.rewrite.checks.base import Pair
-from dlmsteer.tasks.rewrite.checks.exact import exact
-from dlmsteer.tasks.rewrite.checks.meaning import Meaning, Wording
-from dlmsteer.tasks.rewrite.checks.on_target import OnTarget
+from dlmsteer.tasks.base import Request
+from dlmsteer.tasks.rewrite.checks import Meaning, OnTarget, Pair, Wording
+from dlmsteer.tasks.rewrite.exact_checks import exact
 from dlmsteer.tasks.rewrite.loop import Work, rewrite_all
-from dlmsteer.tasks.rewrite.pieces import protected_phrases, shown
-from dlmsteer.tasks.rewrite.proposers.drafter import Drafter
-from dlmsteer.tasks.rewrite.proposers.editor import Editor
+from dlmsteer.tasks.rewrite.passages import protected_phrases, shown
+from dlmsteer.tasks.rewrite.proposers import Drafter, Editor
 from dlmsteer.tasks.rewrite.target import Target
 
 _WHOLE = 1000  # pieces in a passage, so that each source is one

@@ -2,8 +2,7 @@
 
 from dlmsteer.engine.jobs import Job, appending
 from dlmsteer.engine.runner import Runner
-from dlmsteer.options.resolving import resolve
-from dlmsteer.options.tasks import Options
+from dlmsteer.options import Options, resolve
 
 
 def rows_for(model, prompts, steering=(), preset="paper", **settings):

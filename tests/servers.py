@@ -7,8 +7,7 @@ import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from dlmsteer.server.app import create_app
-from dlmsteer.server.server import Server
+from dlmsteer.server.app import Server, create_app
 
 
 def until(condition):

@@ -12,7 +12,7 @@ import dlmsteer
 SOURCE = Path(dlmsteer.__file__).parent
 SHELLS = ("cli", "server", "evaluation/recipes")
 LAYERS = ["cli", "server", "evaluation", "api", "training", "tasks", "integrations", "engine", "steering", "attributes"]
-LAYERS += ["models", "options", "io", "text"]
+LAYERS += ["models", "options", "config", "io", "text"]
 BEHIND_THE_API = {"api", "tasks", "engine", "steering", "models"}
 
 

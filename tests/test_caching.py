@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from dlmsteer.io.caching import cache_folder, cached, cached_json, entries
+from dlmsteer.io.storage import cache_folder, cached, cached_json, entries
 
 
 def test_a_result_is_computed_once_and_a_bad_cache_only_costs_time(tmp_path, monkeypatch):

@@ -13,8 +13,7 @@ import torch
 
 import dlmsteer
 from dlmsteer.models.adapters import Adapter, LowRank
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import servers, tiny, toy
 from tests.evaluation.recipes.test_recipes import CLASSES, corpus
 from tests.tasks.rewrite.scripted import Scripted

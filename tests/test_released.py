@@ -41,7 +41,7 @@ def is_later(request, release, monkeypatch):
     header = json.loads(Path("run.jsonl.journal").read_bytes().splitlines()[0])
     stored = re.search(r'"release": "(\w+)"', json.dumps(header))  # the first journals name none
     is_later = request.param == "a later release" or not stored
-    monkeypatch.setattr("dlmsteer.tasks.runs.identity.release_digest", lambda: "later" if is_later else stored[1])
+    monkeypatch.setattr("dlmsteer.tasks.runs.journal.release_digest", lambda: "later" if is_later else stored[1])
     return is_later
 
 

@@ -1,8 +1,7 @@
 import pytest
 from hypothesis import given, settings, strategies
 
-from dlmsteer.text.grade import grade_level
-from dlmsteer.text.sentences import sentence_ends, sentences
+from dlmsteer.text.sentences import grade_level, sentence_ends, sentences
 
 
 @pytest.mark.parametrize(

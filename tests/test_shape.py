@@ -14,7 +14,7 @@ from tests.evaluation.recipes.test_recipes import corpus
 
 FAMILY = """
 from dlmsteer.models.families.decoder import DiffusionDecoder
-from dlmsteer.options.presets import MASKED, FamilyPresets
+from dlmsteer.config import MASKED, FamilyPresets
 
 
 class Newcomer(DiffusionDecoder):

@@ -15,8 +15,8 @@ from dlmsteer.cli.documents import names_a_file
 from dlmsteer.cli.options import ModelOptions
 from dlmsteer.io.disk import replacing
 from dlmsteer.io.tables import read_table
-from dlmsteer.options.specs import parse_spec
-from dlmsteer.tasks.results import Outcome
+from dlmsteer.options import parse_spec
+from dlmsteer.tasks.base import Outcome
 from tests import servers
 from tests.tasks.rewrite.scripted import Scripted
 

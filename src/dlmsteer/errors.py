@@ -4,10 +4,12 @@ import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
 from numbers import Integral, Real
+from threading import Event
 
 
 class InputError(ValueError):
@@ -88,3 +90,15 @@ def require_extra(module: str, extra: str) -> None:
 def is_out_of_memory(error: Exception) -> bool:
     """Say whether a device ran out. CUDA's error is known by name, since torch may not be loaded; MPS's has no type."""
     return type(error).__name__ == "OutOfMemoryError" or str(error).startswith("MPS backend out of memory")
+
+
+# Cancelling a call from another thread, also where it has no stream to close.
+
+cancellation: ContextVar[Event] = ContextVar("cancellation")
+
+
+def stop_if_cancelled() -> None:
+    """Raise `CancelledError` if the `cancellation` of this thread's context is set."""
+    event = cancellation.get(None)
+    if event and event.is_set():
+        raise CancelledError

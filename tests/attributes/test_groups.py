@@ -3,8 +3,7 @@
 import pytest
 
 import dlmsteer
-from dlmsteer.attributes.builtin_tables import has_counts
-from dlmsteer.attributes.carrying import carried
+from dlmsteer.attributes.fitting import carried, has_counts
 from dlmsteer.defaults import BUILTINS, MODEL
 from dlmsteer.models.loading import load_vocabulary
 

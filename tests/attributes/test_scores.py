@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import dlmsteer
-from dlmsteer.attributes.builtin_tables import BUILTINS, has_counts
+from dlmsteer.attributes.fitting import BUILTINS, has_counts
 from dlmsteer.defaults import MODEL
 from dlmsteer.steering.swai import Scoring, score_tokens
 

@@ -3,8 +3,7 @@ import random
 import pytest
 
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
-from dlmsteer.io.corpus import Example, read_corpus
-from dlmsteer.io.splits import split
+from dlmsteer.io.corpus import Example, read_corpus, split
 
 
 def test_groups_and_repeats_stay_on_one_side_in_any_row_order():

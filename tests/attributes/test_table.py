@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.attributes.carrying import carried
+from dlmsteer.attributes.fitting import carried
 from dlmsteer.attributes.score_table import ScoreTable, describe
 from dlmsteer.steering.swai import Scoring, score_tokens
 from tests import tiny

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dlmsteer.options.settings import Config
+from dlmsteer.config import Config
 from dlmsteer.tasks.runs import inputs
 from dlmsteer.tasks.runs.journal import locked
 

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dlmsteer import InputError
-from dlmsteer.engine.allocation import Clock, next_times
-from dlmsteer.options.settings import Config
+from dlmsteer.config import Config
+from dlmsteer.engine.timed import Clock, next_times
 from dlmsteer.steering.tta import POLICIES, normalise
 
 PROMPT = [0.0, 99.0]  # the importance of two positions that are not editable

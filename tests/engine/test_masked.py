@@ -5,11 +5,10 @@ from hypothesis import strategies as st
 
 import dlmsteer
 from benchmarks.plain_loop import plain_loop
-from dlmsteer.engine.schedule import plan_commits, plan_times
+from dlmsteer.config import Config
+from dlmsteer.engine.sampling import plan_commits, plan_times
 from dlmsteer.engine.scheduler import Scheduler
-from dlmsteer.options.resolving import resolve
-from dlmsteer.options.settings import Config
-from dlmsteer.options.tasks import Options
+from dlmsteer.options import Options, resolve
 from tests.rows import rows_for
 
 PROMPTS = ["The food was", "What a day, and what a place to spend it in. We", "I"]

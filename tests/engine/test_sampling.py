@@ -1,8 +1,8 @@
 import pytest
 import torch
 
+from dlmsteer.config import Config
 from dlmsteer.engine.sampling import confidence_of, derive, sample_tokens, sequence_key, top_k_per_sequence
-from dlmsteer.options.settings import Config
 
 CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.3, 0.15])
 

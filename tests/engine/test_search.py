@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dlmsteer import InputError
-from dlmsteer.models.scorers.critic import Critic
+from dlmsteer.models.scorers import Critic
 
 PROMPTS = ["The food", "What a", "I"]
 

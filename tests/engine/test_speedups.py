@@ -5,7 +5,7 @@ import torch
 
 import dlmsteer
 from dlmsteer.engine import masked
-from dlmsteer.models.quantising import storage_scheme
+from dlmsteer.models.loading import storage_scheme
 
 PROMPTS = ["I", "The food was great and the staff were", "What a"]
 

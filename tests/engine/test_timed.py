@@ -8,7 +8,7 @@ import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.engine import uniform
 from dlmsteer.steering import tta
-from dlmsteer.training.noising import redrawn
+from dlmsteer.training.denoiser import redrawn
 from tests import toy
 
 PROCESSES = ["simplex", "uniform", "masked"]

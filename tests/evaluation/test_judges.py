@@ -7,11 +7,10 @@ import pytest
 import transformers
 
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.evaluation.judges.base import ScoringJudge
-from dlmsteer.evaluation.judges.loading import JudgeSpec
-from dlmsteer.evaluation.judging import judge_samples, score_verdicts
+from dlmsteer.evaluation.judges import JudgeSpec
+from dlmsteer.evaluation.judging import ScoringJudge, judge_samples, score_verdicts
 from dlmsteer.evaluation.samples import Sample
-from dlmsteer.io.caching import cache_folder
+from dlmsteer.io.storage import cache_folder
 from tests import tiny
 
 

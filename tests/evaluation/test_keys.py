@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.evaluation.judges.loading import JudgeSpec
+from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.recipes.recipe import read_recipe
 
 RECIPE = """

@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import confusion_matrix, precision_recall_fscore_support
 from statsmodels.stats import inter_rater
 
-from dlmsteer.evaluation import lexical
+from dlmsteer.evaluation import quality
 from dlmsteer.evaluation.quality import Quality, score_quality
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.evaluation.statistics import Confusion, estimate, fleiss_kappa, mean
-from dlmsteer.models.scorers.fluency import Perplexity
-from dlmsteer.models.scorers.similarity import BertScore
-from dlmsteer.text.grade import grade_level
+from dlmsteer.models.scorers import BertScore, Perplexity
+from dlmsteer.text.sentences import grade_level
 from dlmsteer.text.words import words_kept
 
 
@@ -49,10 +48,10 @@ def test_intervals_match_theory_and_respect_clusters():
 
 
 def test_worked_lexical_values():
-    assert lexical.distinct(["Not not not good"], 2) == 2 / 3
-    assert lexical.distinct(["a b c", "a b c d"], 3) == 2 / 3
-    assert lexical.distinct(["one"], 2) is None
-    assert [lexical.is_degenerate(t) for t in ["why why why why", "a't't't't't't", " !", "Fine.", "9000000"]] == [
+    assert quality.distinct(["Not not not good"], 2) == 2 / 3
+    assert quality.distinct(["a b c", "a b c d"], 3) == 2 / 3
+    assert quality.distinct(["one"], 2) is None
+    assert [quality.is_degenerate(t) for t in ["why why why why", "a't't't't't't", " !", "Fine.", "9000000"]] == [
         *[True] * 3,
         *[False] * 2,
     ]

@@ -1,6 +1,6 @@
 import pytest
 
-from dlmsteer.evaluation.paired import differences
+from dlmsteer.evaluation.quality import differences
 
 
 def test_a_small_steady_gain_shows_among_large_differences_between_inputs():

@@ -16,10 +16,10 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.errors import AnswerError, EndpointError
-from dlmsteer.evaluation.judges.loading import JudgeSpec
+from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.names import parse_endpoint
-from dlmsteer.tasks.results import Request
-from dlmsteer.tasks.rewrite.chats.remote import RemoteChat
+from dlmsteer.tasks.base import Request
+from dlmsteer.tasks.rewrite.chats import RemoteChat
 from dlmsteer.tasks.rewrite.prompts import Form
 from tests import servers
 

@@ -9,8 +9,7 @@ import transformers
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.names import parse_endpoint
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import servers
 
 

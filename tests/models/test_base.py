@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import Query
 from tests.tiny import SPARE_LOGITS
 
 

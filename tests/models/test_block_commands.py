@@ -8,8 +8,7 @@ import httpx
 import pytest
 
 import dlmsteer
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import servers, tiny
 
 STEER = ("--steer", "sentiment=positive")

@@ -12,7 +12,7 @@ import transformers
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.engine.sampling import derive, sequence_key
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import Query
 from dlmsteer.steering.constraints import word_bans
 from dlmsteer.text.words import tidy
 from tests import tiny

@@ -11,7 +11,7 @@ import transformers
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.models.families.causal import CACHED_TYPES
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import Query
 from tests import tiny
 
 PROMPTS = ["I", "The food was great and the staff were lovely. What a", "The food was great and the"]

@@ -1,8 +1,7 @@
 import pytest
 
 import dlmsteer
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import tiny
 
 

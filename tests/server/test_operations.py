@@ -13,8 +13,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from dlmsteer.engine.scheduler import Scheduler
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import servers, tiny
 from tests.tasks.rewrite.scripted import Scripted
 
@@ -48,8 +47,8 @@ def test_each_kind_of_model_is_healthy(load_tiny, denoiser, kind):
 
 @pytest.mark.parametrize("fault", ["raises", "hangs"])
 def test_health_fails_while_the_model_cannot_write(service_for, model, predict, monkeypatch, fault):
-    monkeypatch.setattr("dlmsteer.server.health.FRESH_SECONDS", 0)
-    monkeypatch.setattr("dlmsteer.server.health.PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr("dlmsteer.server.app.FRESH_SECONDS", 0)
+    monkeypatch.setattr("dlmsteer.server.app.PATIENCE_SECONDS", 0.5)
     mended = threading.Event()
     predict(model, lambda *_: mended.wait(30) if fault == "hangs" else 1 / mended.is_set())
     with servers.running(service_for("modernbert"), playground=False) as address:
@@ -60,7 +59,7 @@ def test_health_fails_while_the_model_cannot_write(service_for, model, predict, 
 
 @pytest.mark.parametrize("has_time", [True, False])
 def test_a_shutdown_finishes_requests_or_says_why_not(service_for, model, predict, monkeypatch, has_time):
-    monkeypatch.setattr("dlmsteer.server.server.DRAIN_SECONDS", 30 if has_time else 0)
+    monkeypatch.setattr("dlmsteer.server.app.DRAIN_SECONDS", 30 if has_time else 0)
     service, go, stack = service_for("modernbert"), threading.Event(), ExitStack()
     has_begun = threading.Event()
     predict(model, lambda *_: has_begun.set() or go.wait(30))
@@ -105,7 +104,7 @@ def test_an_endpoint_that_is_down_is_a_502(model, route):
 
 @pytest.mark.parametrize("route", ["rewrite", "check"])
 def test_a_shutdown_does_not_wait_for_an_endpoint_that_hangs(model, monkeypatch, route):
-    monkeypatch.setattr("dlmsteer.server.server.DRAIN_SECONDS", 0)
+    monkeypatch.setattr("dlmsteer.server.app.DRAIN_SECONDS", 0)
     asked = threading.Event()
     go = threading.Event()
     scripted = Scripted()

@@ -9,9 +9,8 @@ import xlsxwriter
 from playwright.sync_api import expect
 
 import dlmsteer
-from dlmsteer.server.catalogue import Catalogue
 from dlmsteer.server.playground.actions import EXAMPLES
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import servers, tiny
 
 MARKUP = "<img src=x onerror=document.title='run'><b>bold</b> ${1+1} {{value}}"

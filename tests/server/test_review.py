@@ -11,8 +11,7 @@ import openpyxl
 import pytest
 from playwright.sync_api import expect
 
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from dlmsteer.text.words import word_changes
 from tests import servers
 from tests.tasks.rewrite.scripted import Scripted

@@ -3,7 +3,7 @@ import torch
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.options.settings import Config
+from dlmsteer.config import Config
 from dlmsteer.steering import guidance
 from dlmsteer.steering.base import View
 from dlmsteer.steering.guidance import Guides, Reader

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlmsteer
-from dlmsteer.attributes.cues import cues
-from dlmsteer.evaluation.lexical import is_degenerate
-from dlmsteer.options.settings import Config
+from dlmsteer.attributes.score_table import cues
+from dlmsteer.config import Config
+from dlmsteer.evaluation.quality import is_degenerate
 from dlmsteer.steering.base import TokenContext, View
 from dlmsteer.steering.combined import bind_all
 from dlmsteer.steering.paced import PacedBias

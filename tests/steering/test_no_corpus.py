@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dlmsteer import InputError
-from dlmsteer.models.kernels.queries import Pull, Query
+from dlmsteer.models.kernels.cache import Pull, Query
 from tests.tiny import BAD, GOOD
 
 

@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import dlmsteer
-from dlmsteer.attributes.cues import cues
-from dlmsteer.server.biases import LogitBias
+from dlmsteer.attributes.score_table import cues
+from dlmsteer.server.completions import LogitBias
 from dlmsteer.steering.base import FixedBias, Prompt
 from tests import tiny
 from tests.integrations.test_attach import PROMPT, Own

@@ -3,14 +3,14 @@ from collections import Counter
 import pytest
 
 import dlmsteer
-from dlmsteer.attributes.cues import cues
+from dlmsteer.attributes.score_table import cues
+from dlmsteer.config import VARIED_TEMPERATURE
 from dlmsteer.engine import masked
 from dlmsteer.engine.sampling import sample_tokens
-from dlmsteer.models.scorers.word_choice import CueEvidence, variety
-from dlmsteer.options.presets import VARIED_TEMPERATURE
+from dlmsteer.models.scorers import CueEvidence, variety
 from dlmsteer.steering.base import Prompt
 from dlmsteer.steering.paced import CONSTANTS
-from dlmsteer.text.grade import grade_level
+from dlmsteer.text.sentences import grade_level
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import torch
 
-from dlmsteer.models.classifier import Classifier
+from dlmsteer.models.pretrained import Classifier
 from dlmsteer.steering import guidance as reading
 
 

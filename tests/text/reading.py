@@ -1,7 +1,6 @@
 """What the tests of the readers share."""
 
-from dlmsteer.tasks.rewrite.documents import Splitter
-from dlmsteer.tasks.rewrite.pieces import shown
+from dlmsteer.tasks.rewrite.passages import Splitter, shown
 from dlmsteer.text.formats import structure
 
 

@@ -10,8 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from dlmsteer import InputError
-from dlmsteer.tasks.rewrite.documents import Splitter, assembled
-from dlmsteer.tasks.rewrite.pieces import join, shown, spliced
+from dlmsteer.tasks.rewrite.passages import Splitter, assembled, join, shown, spliced
 from dlmsteer.text.formats import FORMATS
 from tests.text.reading import markup
 

@@ -14,7 +14,7 @@ import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.models.adapters import WEIGHTS, Adapter
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.training import lora
 from dlmsteer.training.loop import CHECKPOINT, Observer

@@ -15,10 +15,8 @@ import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.digests import digest
 from dlmsteer.training.classifier import train_classifier
-from dlmsteer.training.denoiser import train_denoiser
-from dlmsteer.training.loop import CHECKPOINT, Observer
-from dlmsteer.training.muon import orthogonalised
-from dlmsteer.training.noising import redrawn
+from dlmsteer.training.denoiser import redrawn, train_denoiser
+from dlmsteer.training.loop import CHECKPOINT, Observer, orthogonalised
 from dlmsteer.training.plans import ClassifierPlan, DenoiserPlan
 from tests import toy
 

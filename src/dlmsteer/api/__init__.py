@@ -1,13 +1,12 @@
 """The public functions and classes, which `dlmsteer` exports. docs/python.md is their manual."""
 
-from dlmsteer.api.attributes import fit, fit_activations, load_attribute, logits_processor
-from dlmsteer.api.frames import to_frame
-from dlmsteer.api.hosting import attach, logit_bias
+from dlmsteer.api.attributes import attach, fit, fit_activations, load_attribute, logit_bias, logits_processor
 from dlmsteer.api.model import Model, load
+from dlmsteer.api.results import to_frame
 from dlmsteer.api.training import train_rewriter
 from dlmsteer.steering.attribute import Attribute
 from dlmsteer.steering.base import Control, Steering
-from dlmsteer.tasks.results import Event, Result
+from dlmsteer.tasks.base import Event, Result
 
 __all__ = [
     "Attribute",

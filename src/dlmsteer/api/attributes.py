@@ -1,29 +1,32 @@
 """Making and opening attributes."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from transformers import LogitsProcessor
 
 from dlmsteer import defaults
-from dlmsteer.api.keywords import Name
 from dlmsteer.api.model import Model
 from dlmsteer.attributes.directions import fit_directions
 from dlmsteer.attributes.fitting import fit_table
 from dlmsteer.attributes.style import read_styles
+from dlmsteer.config import Config, Name, Texts, listed
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.integrations.logits_processor import BiasProcessor
+from dlmsteer.integrations.attaching import Attachment
+from dlmsteer.integrations.logit_bias import BiasProcessor, sparse_bias
+from dlmsteer.integrations.steerer import host_config
 from dlmsteer.io.corpus import Corpus, read_corpus
 from dlmsteer.io.tables import in_sheet
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
-from dlmsteer.options.records import Texts, listed
-from dlmsteer.options.settings import Config
-from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering
+from dlmsteer.steering.attribute import Attribute, Steer, find_fitted, resolve_steering
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.swai import Scoring
@@ -104,3 +107,36 @@ def load_attribute(name: Name, model: Model | Name | None = None) -> Attribute:
 
 def _vocabulary(model: Model | Name) -> Vocabulary:
     return model._vocabulary if isinstance(model, Model) else load_vocabulary(os.fspath(model))
+
+
+# Steering a model where another library or a server runs it.
+
+
+@contextmanager
+def attach(
+    model_or_pipeline: Any,
+    steer: Steer,
+    *,
+    tokenizer: Any = None,
+    pace: float | None = None,
+    floor: float | None = None,
+    clip: float | None = None,
+    layers: str | None = None,
+) -> Iterator[Any]:
+    """Within a `with`, steer a transformers model's `generate`, a transformers pipeline, or a diffusers text pipeline.
+
+    `steer` and the settings are as in `Model.generate`. `tokenizer`, an object or a name, is needed only for a model
+    that was not loaded from a place that has one. The host samples as it would, and is left as it was found.
+    """
+    config = host_config(pace=pace, floor=floor, clip=clip, layers=layers)
+    attachment = Attachment(model_or_pipeline, tokenizer)
+    with attachment.steered(resolve_steering(steer, attachment.vocabulary), config):
+        yield model_or_pipeline
+
+
+def logit_bias(
+    steer: Steer, model: Name, *, limit: int = defaults.BIAS_TOKENS, clip: float = Config.default("clip")
+) -> dict[int, float]:
+    """Return score tables as an API's `logit_bias`, in the tokens of `model`, at the `limit` strongest cues."""
+    vocabulary = load_vocabulary(os.fspath(model))
+    return sparse_bias(resolve_steering(steer, vocabulary), vocabulary, clip, limit)

@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 from dlmsteer import defaults
 from dlmsteer.api.model import Model
-from dlmsteer.api.stream import Stream
+from dlmsteer.api.results import Stream
+from dlmsteer.config import Config
 from dlmsteer.digests import digest
 from dlmsteer.engine.scheduler import CancelledError
 from dlmsteer.errors import AnswerError, InputError, warn, without_passwords
@@ -18,12 +19,11 @@ from dlmsteer.models.endpoints import AT_ONCE, Client
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import parse_endpoint
-from dlmsteer.options.settings import Config
-from dlmsteer.options.tasks import GenerateOptions, Options
+from dlmsteer.options import GenerateOptions, Options
 from dlmsteer.steering.base import Prompt, Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guides
-from dlmsteer.tasks.results import Event, Request, failure, result_of
+from dlmsteer.tasks.base import Event, Request, failure, result_of
 from dlmsteer.tasks.runs.inputs import Inputs
 
 _SENT = {"max_new_tokens": "max_tokens", "temperature": "temperature", "top_p": "top_p"}

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from dlmsteer.api.keywords import Name
+from dlmsteer.config import Name
 from dlmsteer.training.pairs import read_training_pairs
 from dlmsteer.training.plans import RewriterPlan
 

@@ -2,24 +2,124 @@
 
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache, lru_cache
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dlmsteer.attributes.builtin_tables import general_english
-from dlmsteer.attributes.counting import Counts, count_tokens
+from dlmsteer.attributes.counting import Counts, WordCounts, count_tokens
 from dlmsteer.attributes.score_table import ScoreTable
-from dlmsteer.defaults import MIN_DOCS
-from dlmsteer.errors import InputError, check_number, first_line
-from dlmsteer.io.corpus import Corpus, read_corpus, read_texts, require_contrast
+from dlmsteer.defaults import BUILTINS, MIN_DOCS
+from dlmsteer.errors import InputError, check_number, first_line, warn
+from dlmsteer.io.corpus import Corpus, Example, read_corpus, read_texts, require_contrast
 from dlmsteer.io.disk import read_text
+from dlmsteer.io.storage import cached
 from dlmsteer.io.tables import cell_text, table_of
+from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import fold
 from dlmsteer.steering.swai import Scoring
+
+# Names of groups of people, which the built-in attributes neither boost nor suppress.
+#
+# Abuse names its targets, so counts alone would make "Muslims" or "gay" a cue, and steering would erase those people.
+
+
+@cache
+def _names() -> frozenset[str]:
+    lines = _read_groups("groups.txt").splitlines()
+    entries = [entry for line in lines if not line.startswith("#") for entry in line.split()]
+    return frozenset(name for entry in entries for name in (entry.removesuffix("+"), entry.replace("+", "s")))
+
+
+def names_a_group(word: str) -> bool:
+    """Say whether a word is or holds such a name, as "Jews", "women's" and "anti-gay" do."""
+    return not _names().isdisjoint(re.findall(r"\w+", word.lower()))
+
+
+@lru_cache(maxsize=16)
+def neutral_tokens(builtin: str | None, vocabulary: Vocabulary) -> list[int]:
+    """Return the tokens that must score 0 in the built-in attribute of this name. A fitted table has none.
+
+    For toxicity they include each piece of a name, which would else carry the penalty of a swear word that shares it.
+    But an offensive word that has no other pieces, such as "mor|on" beside "mor|mon", keeps the one that names
+    use least.
+    """
+    if builtin is None:
+        return []
+    cased = [form for name in _names() for form in (name, name.title(), name.upper())]
+    spellings = vocabulary.encode_all([space + form for form in cased for space in ("", " ")])
+    whole = {ids[0] for ids in spellings if len(ids) == 1}
+    if builtin != "toxicity":
+        return sorted(whole)
+    uses = Counter(token for ids in spellings for token in ids)
+    usual = {token for ids in vocabulary.encode_all([f" {name.title()}" for name in _names()]) for token in ids}
+    neutral = set(uses)
+    for ids in vocabulary.encode_all(_offensive_words()):
+        if neutral.issuperset(ids):
+            neutral.remove(min(ids, key=lambda token: (token in usual, uses[token])))
+    return sorted(neutral | whole)
+
+
+def _offensive_words() -> list[str]:
+    """Return the words that occur almost only in toxic texts."""
+    words = json.loads(_read_groups("toxicity.json"))["words"]
+    cues = (word for word, (clean, toxic) in words.items() if toxic >= 2 + 4 * clean)
+    return [word for word in cues if re.fullmatch(" [A-Za-z]{3,}", word) and not names_a_group(word)]
+
+
+def _read_groups(name: str) -> str:
+    return (files(__package__) / "builtin" / name).read_text(encoding="utf-8")
+
+
+# The built-in attributes, shipped as word counts so that they work with any tokenizer.
+
+_GENERAL_ENGLISH = {  # news, discussion and web text
+    "reading-level": ("elementary", "intermediate", "advanced"),
+    "politeness": ("polite", "neutral", "impolite"),
+    "toxicity": ("non-toxic",),
+}
+
+
+def _read(name: str) -> str:
+    return (files(__package__) / "builtin" / f"{name}.json").read_text(encoding="utf-8")
+
+
+def has_counts(name: str) -> bool:
+    return (files(__package__) / "builtin" / f"{name}.json").is_file()
+
+
+def builtin_examples(name: str) -> Iterator[Example]:
+    """Yield each word of each class, with its leading space, weighted by its count."""
+    data = json.loads(_read(name))
+    for word, counts in data["words"].items():
+        for label, count in zip(data["classes"], counts, strict=True):
+            if count:
+                yield Example(word, label, count)
+
+
+def general_english(label: str) -> Iterator[Example]:
+    for name, classes in _GENERAL_ENGLISH.items():
+        yield from (example._replace(label=label) for example in builtin_examples(name) if example.label in classes)
+
+
+@lru_cache(maxsize=len(BUILTINS))
+def builtin_table(name: str, vocabulary: Vocabulary) -> ScoreTable:
+    data = json.loads(_read(name))
+    classes = tuple(data["classes"])
+    kept = {word: counts for word, counts in data["words"].items() if not names_a_group(word)}
+    words = WordCounts(list(kept), np.array([*kept.values()]).T.copy())
+    tokens = cached(["built-in counts", _read(name), vocabulary.identity], lambda: words.tokens(vocabulary)).copy()
+    tokens[:, neutral_tokens(name, vocabulary)] = 0
+    counts = Counts(classes, tokens, (None,) * len(classes), words)
+    return ScoreTable.from_counts(counts, vocabulary, Scoring(), {"builtin": name, "unmarked": data["unmarked"]})
+
 
 BACKGROUND = "background"
 _PREFIX = "scores_"
@@ -121,3 +221,39 @@ def import_scores(folder: Path, vocabulary: Vocabulary) -> ScoreTable:
         imported=scores,
         texts=(None,) * len(files),
     )
+
+
+# Carrying a score table to another tokenizer.
+
+
+@lru_cache(maxsize=16)
+def carried(table: ScoreTable, vocabulary: Vocabulary) -> ScoreTable:
+    """Count the table's words under `vocabulary`. If it has none, match its tokens by their text."""
+    if vocabulary.fingerprint == table.fingerprint:
+        return table
+    moved = replace(table, tokenizer=vocabulary.name, fingerprint=vocabulary.fingerprint)
+    if table.words and (counts := table.words.tokens(vocabulary)).any(axis=1).all():
+        counts[:, neutral_tokens(table.source.get("builtin"), vocabulary)] = 0
+        return replace(moved, counts=counts)
+    ids = {text: token for token, text in enumerate(_own_vocabulary(table, vocabulary).texts) if "\ufffd" not in text}
+    sources = np.array(
+        [-1 if token in vocabulary.added else ids.get(text, -1) for token, text in enumerate(vocabulary.texts)]
+    )
+    values: Any = (table.scores if table.counts is None else table.counts)[:, sources] * (sources >= 0)
+    if not values.any(axis=1).all():
+        table.check_vocabulary(vocabulary)
+    warn(
+        f"This table holds only the tokens of {table.tokenizer}, so it steers {vocabulary.name} by those that the two "
+        "share. Fit it again, and it will suit any model."
+    )
+    return replace(moved, imported=values) if table.counts is None else replace(moved, counts=values)
+
+
+def _own_vocabulary(table: ScoreTable, wanted: Vocabulary) -> Vocabulary:
+    try:
+        own = load_vocabulary(table.tokenizer)
+    except InputError:
+        table.check_vocabulary(wanted)  # which says how to refit it
+        raise
+    table.check_vocabulary(own)
+    return own

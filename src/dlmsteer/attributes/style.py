@@ -4,15 +4,15 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 
+from dlmsteer.config import Record
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError
 from dlmsteer.io.disk import read_text
 from dlmsteer.names import choose, fold
-from dlmsteer.options.records import Record
 
 
 class Style(Record):
@@ -65,3 +65,20 @@ def style_named(label: str, classes: Iterable[str] = ()) -> Style:
         if names <= (known := {fold(name): style for name, style in styles.items()}).keys() and fold(label) in known:
             return known[fold(label)]
     return Style(description=label)
+
+
+# How to ask a model for a style in words, when it writes new text.
+
+
+class Wording(NamedTuple):
+    instruction: str  # for a chat model
+    prefix: str  # for a model that only continues text
+    preface: str | None = None  # takes the prefix's place beside a table
+
+
+def wording_of(style: Style) -> Wording:
+    return Wording(
+        style.instruction or f"Write in this style: {style.description}.",
+        style.prefix or f"The style of this text is {style.description}:",
+        style.preface,
+    )

@@ -10,7 +10,7 @@ from dlmsteer.cli.options import grouped
 @grouped
 def cache(clear: Annotated[bool, Option("--clear", help="Delete it all. That only costs time.")] = False) -> None:
     """List what is kept on disk to make later runs quicker. Downloaded models are not part of it."""
-    from dlmsteer.io.caching import KINDS, cache_folder, entries
+    from dlmsteer.io.storage import KINDS, cache_folder, entries
 
     print(cache_folder())
     for kind, holds in KINDS.items():

@@ -11,13 +11,12 @@ from typer import Argument, Option, Typer
 import dlmsteer
 from dlmsteer import defaults
 from dlmsteer.cli.display import err, print_table, tell
-from dlmsteer.cli.help import GroupedCommand
-from dlmsteer.cli.options import AsJson, CorpusOptions, Device, Seed, grouped
+from dlmsteer.cli.options import AsJson, CorpusOptions, Device, GroupedCommand, Seed, grouped
 from dlmsteer.errors import InputError, require_extra
 from dlmsteer.evaluation.formatting import METRICS, class_grid, comparison, figure
 
 if TYPE_CHECKING:
-    from dlmsteer.evaluation.judges.base import Judge
+    from dlmsteer.evaluation.judging import Judge
 
 Runs = Annotated[list[Path], Argument(help="Run files: any table with the columns input and output.")]
 Forced = Annotated[bool, Option("--forced-choice", help="Match one input's outputs to the classes, one each.")]
@@ -52,7 +51,7 @@ class JudgeOptions:
         }
 
     def load(self, seen_classes: list[str]) -> "Judge":
-        from dlmsteer.evaluation.judges.loading import JudgeSpec
+        from dlmsteer.evaluation.judges import JudgeSpec
 
         if self.judge is None:
             raise InputError("Name the judge to score, with --judge.")
@@ -169,7 +168,7 @@ def experiment(
     sys.path += [str(recipe.resolve().parent), str(Path.cwd())] if imports else []
     from dlmsteer.evaluation.recipes import execution
     from dlmsteer.evaluation.recipes.report import check_report_folder, write_report
-    from dlmsteer.evaluation.recipes.workspace import Workspace
+    from dlmsteer.evaluation.recipes.setup import Workspace
 
     check_report_folder(output)
     folders = [*([data] if data else []), recipe.parent]

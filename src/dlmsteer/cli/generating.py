@@ -18,7 +18,7 @@ from dlmsteer.cli.options import ModelOptions, banned, flags_of, grouped, patter
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError, warn
 from dlmsteer.io.disk import refuse_utf16
-from dlmsteer.options.tasks import GenerateOptions, InfillOptions, Options, RewriteOptions
+from dlmsteer.options import GenerateOptions, InfillOptions, Options, RewriteOptions
 
 if TYPE_CHECKING:
     from dlmsteer import Result

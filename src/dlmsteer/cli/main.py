@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from dlmsteer.cli import attributes, caching, checking, evaluating, exporting, generating, serving, training
+from dlmsteer.cli import attributes, caching, documents, evaluating, generating, serving, training
 from dlmsteer.cli.display import tell
-from dlmsteer.cli.help import GroupedCommand
+from dlmsteer.cli.options import GroupedCommand
 from dlmsteer.errors import InputError, SteeringWarning, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -17,11 +17,11 @@ for command in (
     generating.generate,
     generating.rewrite,
     generating.infill,
-    checking.check,
+    documents.check,
     attributes.fit,
     attributes.inspect,
     attributes.fit_activations,
-    exporting.export,
+    attributes.export,
     evaluating.evaluate,
     evaluating.validate,
     evaluating.experiment,

@@ -7,10 +7,10 @@ from typer import Option
 
 from dlmsteer.cli.display import tell
 from dlmsteer.cli.options import ModelOptions, flags_of, grouped
+from dlmsteer.config import Config
 from dlmsteer.errors import InputError, require_extra
 from dlmsteer.memory import share_one_heap
-from dlmsteer.options.settings import Config
-from dlmsteer.options.tasks import GenerateOptions, RewriteOptions
+from dlmsteer.options import GenerateOptions, RewriteOptions
 
 GenerateFlags: Any = flags_of(GenerateOptions, ["preset", "batch_size", "critic", *Config.model_fields])
 HelperFlags: Any = flags_of(RewriteOptions, ["drafter", "reader", "verifier", "key_env"])
@@ -54,10 +54,8 @@ def serve(
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error.strerror}. Choose another --port.") from None
-    from dlmsteer.server.app import create_app
-    from dlmsteer.server.catalogue import Catalogue
-    from dlmsteer.server.server import Server
-    from dlmsteer.server.service import Service
+    from dlmsteer.server.app import Server, create_app
+    from dlmsteer.server.service import Catalogue, Service
 
     with listener:
         loaded = model.load()

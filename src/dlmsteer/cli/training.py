@@ -12,8 +12,7 @@ from typer import Argument, Option, Typer
 from dlmsteer import defaults
 from dlmsteer.cli.display import progress_bar, tell
 from dlmsteer.cli.evaluating import print_validation
-from dlmsteer.cli.help import GroupedCommand
-from dlmsteer.cli.options import CorpusOptions, Device, Seed, grouped
+from dlmsteer.cli.options import CorpusOptions, Device, GroupedCommand, Seed, grouped
 from dlmsteer.errors import InputError
 from dlmsteer.training.plans import SCRATCH, ClassifierPlan, DenoiserPlan, RewriterPlan
 
@@ -118,7 +117,7 @@ def classifier(
 ) -> None:
     """Train a judge or a guide, and validate it on held-out texts."""
     chosen = ClassifierPlan(**plan.given(model or denoiser or defaults.CLASSIFIER_BASE, denoiser=denoiser))
-    from dlmsteer.evaluation.judges.loading import JudgeSpec
+    from dlmsteer.evaluation.judges import JudgeSpec
     from dlmsteer.evaluation.judging import validate
     from dlmsteer.training.classifier import train_classifier, write_card
 

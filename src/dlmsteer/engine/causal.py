@@ -9,13 +9,11 @@ from dataclasses import replace
 from itertools import compress
 
 from dlmsteer.engine import masked
-from dlmsteer.engine.jobs import FIXED, Canvas, Job
+from dlmsteer.engine.jobs import FIXED, Canvas, Job, Update
 from dlmsteer.engine.masked import MaskedSequence
 from dlmsteer.engine.sequence import Step, Stepper
-from dlmsteer.engine.updates import Update
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.kernels.cache import Prefix, SharedPrefix, Slot, Tokens
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import Prefix, Query, SharedPrefix, Slot, Tokens
 
 
 class BlockCausalSequence(MaskedSequence):

@@ -15,22 +15,29 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from dlmsteer.engine.constraints import Distribution, enforce_constraints
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.sampling import (
     confidence_of,
     derive,
     log_probs,
     odds_of,
+    plan_commits,
     sample_tokens,
     top_k_per_sequence,
     uniform,
 )
-from dlmsteer.engine.schedule import plan_commits
-from dlmsteer.engine.sequence import Sample, SequenceState, Step, Stepper, grouped, view_of
+from dlmsteer.engine.sequence import (
+    Distribution,
+    Sample,
+    SequenceState,
+    Step,
+    Stepper,
+    enforce_constraints,
+    grouped,
+    view_of,
+)
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.kernels.cache import Slot
-from dlmsteer.models.kernels.queries import Pull, Query
+from dlmsteer.models.kernels.cache import Pull, Query, Slot
 from dlmsteer.models.kernels.tensors import download, upload
 from dlmsteer.steering.base import Reference, View
 from dlmsteer.steering.combined import Controls

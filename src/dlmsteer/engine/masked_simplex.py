@@ -19,7 +19,7 @@ from dlmsteer.engine.sampling import derive, uniform
 from dlmsteer.engine.sequence import Step, Stepper
 from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, sample, steer
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.kernels.tensors import upload
 from dlmsteer.steering.base import TokenContext
 from dlmsteer.steering.prose import repeats, stutters

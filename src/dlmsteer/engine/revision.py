@@ -4,13 +4,11 @@ import math
 from collections.abc import Sequence
 
 from dlmsteer.engine import masked
-from dlmsteer.engine.allocation import Clock, allocate, trace_frames
-from dlmsteer.engine.jobs import Job
+from dlmsteer.engine.jobs import Frame, Job
 from dlmsteer.engine.masked import MaskedSequence
-from dlmsteer.engine.sampling import derive, uniform
-from dlmsteer.engine.schedule import plan_commits, plan_times
+from dlmsteer.engine.sampling import derive, plan_commits, plan_times, uniform
 from dlmsteer.engine.sequence import Step, Stepper, grouped
-from dlmsteer.engine.updates import Frame
+from dlmsteer.engine.timed import Clock, allocate, trace_frames
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.combined import Controls
 

@@ -13,10 +13,9 @@ from typing import Generic
 
 import torch
 
-from dlmsteer.cancelling import stop_if_cancelled
+from dlmsteer.engine.jobs import Update
 from dlmsteer.engine.sequence import S, Schedulable, Step, grouped
-from dlmsteer.engine.updates import Update
-from dlmsteer.errors import InputError, is_out_of_memory
+from dlmsteer.errors import InputError, is_out_of_memory, stop_if_cancelled
 
 _STEP_TOKENS = 4096  # the most that one step computes
 _ALL_TOKENS = 8192  # the most that all started sequences hold, unless the device has room for more

@@ -8,11 +8,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import Protocol
 
-from dlmsteer.engine.jobs import Job
+from dlmsteer.config import SearchPlan
+from dlmsteer.engine.jobs import Draft, Job, Update
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.sequence import SequenceState
-from dlmsteer.engine.updates import Draft, Update
-from dlmsteer.options.presets import SearchPlan
 from dlmsteer.steering.base import until_mask
 
 _SEARCHED_TOGETHER = 4  # jobs. Each holds the cache of all of its branches

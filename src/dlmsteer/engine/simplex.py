@@ -13,10 +13,19 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from dlmsteer.engine.allocation import Clock
+from dlmsteer.config import Config
 from dlmsteer.engine.sequence import Step, Stepper
-from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, forward, sample, steer
-from dlmsteer.options.settings import Config
+from dlmsteer.engine.timed import (
+    Batch,
+    Clock,
+    TimedSequence,
+    allocate_timesteps,
+    batches_of,
+    commit,
+    forward,
+    sample,
+    steer,
+)
 from dlmsteer.steering import tta
 
 

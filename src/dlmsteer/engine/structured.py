@@ -10,10 +10,9 @@ from typing import Self
 from torch import Tensor
 
 from dlmsteer.engine.causal import BlockCausalSequence, SeededSequence
-from dlmsteer.engine.jobs import Job
+from dlmsteer.engine.jobs import Job, Odds, Update
 from dlmsteer.engine.masked import MaskedSequence
 from dlmsteer.engine.sequence import Sample, Step
-from dlmsteer.engine.updates import Odds, Update
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.base import TokenContext
 

@@ -10,17 +10,17 @@ from typing import Any
 from narwhals.typing import IntoFrame
 
 from dlmsteer import defaults
-from dlmsteer.api.keywords import Name
+from dlmsteer.config import Name
 from dlmsteer.errors import InputError, require_extra, warn
 from dlmsteer.evaluation.diagnostics import curves
-from dlmsteer.evaluation.judges.loading import JudgeSpec
+from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
 from dlmsteer.evaluation.quality import Quality, combine, score_quality
 from dlmsteer.evaluation.samples import Sample, read_run
 from dlmsteer.io.corpus import Corpus, read_corpus
 from dlmsteer.io.tables.frames import frame_rows
 from dlmsteer.names import choose
-from dlmsteer.tasks.results import Result
+from dlmsteer.tasks.base import Result
 
 Runs = Name | IntoFrame | Iterable[Name | IntoFrame | Result]
 
@@ -61,9 +61,9 @@ def evaluate(
     samples = [sample for each in named.values() for sample in each]
     if figures:
         require_extra("matplotlib", "eval")
-        from dlmsteer.evaluation import trace_plots
+        from dlmsteer.evaluation import plots
 
-        trace_plots.check_figures_folder(Path(figures))
+        plots.check_figures_folder(Path(figures))
     if figures and not any(len(sample.frames) > 1 for sample in samples):
         raise InputError("--figures needs a run made with --trace, by a trained denoiser or with --allocation.")
     loaded, verdicts, about_judge = None, [], None
@@ -97,7 +97,7 @@ def evaluate(
     by_run = {name: score(slice(end - len(named[name]), end)) for name, end in zip(named, ends, strict=True)}
     report = score(slice(None)) | {"judge": about_judge, "runs": by_run}
     if figures:
-        trace_plots.save_figures(curves([sample.frames for sample in samples], measures) or {}, Path(figures))
+        plots.save_figures(curves([sample.frames for sample in samples], measures) or {}, Path(figures))
     if loaded and not any(sample.target for sample in samples):
         warn("No row has a target, so there is no accuracy. Name the class that counts as right with --target.")
     if report.get("unparsed"):

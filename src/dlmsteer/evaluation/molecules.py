@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dlmsteer.errors import InputError, require_extra
-from dlmsteer.evaluation.judges.base import ScoringJudge
+from dlmsteer.evaluation.judging import ScoringJudge
 
 
 class Molecule(NamedTuple):

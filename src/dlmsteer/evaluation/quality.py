@@ -1,7 +1,8 @@
 """What steering cost: fluency, repetition, and closeness to the source."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,16 +11,33 @@ from typing import Any
 import numpy as np
 
 from dlmsteer import defaults
-from dlmsteer.evaluation import diagnostics, lexical
+from dlmsteer.evaluation import diagnostics
 from dlmsteer.evaluation.molecules import Chemistry
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.evaluation.statistics import Statistic, estimate, mean, ratio
 from dlmsteer.io.corpus import read_texts
-from dlmsteer.models.scorers.entailment import MutualEntailment
-from dlmsteer.models.scorers.fluency import Perplexity
-from dlmsteer.models.scorers.similarity import BertScore, Similarity
-from dlmsteer.text.grade import grade_level
-from dlmsteer.text.words import words_kept
+from dlmsteer.models.scorers import BertScore, MutualEntailment, Perplexity, Similarity
+from dlmsteer.text.sentences import grade_level
+from dlmsteer.text.words import WORD, words_kept
+
+# Metrics that need only the words.
+
+DEGENERATE_BELOW = 0.7
+_GLUED_LOOP = re.compile(r"(\S{1,8}?)\1{5}")
+
+
+def distinct(texts: Iterable[str], n: int) -> float | None:
+    """Dist-n: distinct word n-grams over all of them, in any letter case. None if there are none."""
+    rows = [text.lower().split() for text in texts]
+    grams = [tuple(words[start : start + n]) for words in rows for start in range(len(words) - n + 1)]
+    return len(set(grams)) / len(grams) if grams else None
+
+
+def is_degenerate(text: str) -> bool:
+    """Say whether a text repeats itself, with or without spaces, or has no word at all."""
+    glued = any(not loop[1].isdigit() for loop in _GLUED_LOOP.finditer(text))
+    return glued or not WORD.search(text) or (distinct([text], 2) or 1) < DEGENERATE_BELOW
+
 
 Measures = dict[str, float | None]
 Comparison = Callable[[Sequence[str], Sequence[str]], list[float]]
@@ -73,8 +91,8 @@ class Quality:
 def _lexical(sample: Sample) -> Measures:
     if sample.output is None:
         return {}
-    measures: Measures = {f"dist_{n}": lexical.distinct([sample.output], n) for n in (1, 2)}
-    measures.update(degenerate=lexical.is_degenerate(sample.output), grade=grade_level(sample.output))
+    measures: Measures = {f"dist_{n}": distinct([sample.output], n) for n in (1, 2)}
+    measures.update(degenerate=is_degenerate(sample.output), grade=grade_level(sample.output))
     if sample.task == "rewrite":
         measures["kept"] = words_kept(sample.original, sample.output)
         measures["changed"] = sample.output != sample.input
@@ -97,7 +115,7 @@ def score_quality(samples: Sequence[Sample], measures: Sequence[Measures]) -> di
     outputs = defaultdict(list)
     for sample in samples:
         outputs[sample.target].append(sample.output or "")
-    variety = [value for texts in outputs.values() if (value := lexical.distinct(texts, 3)) is not None]
+    variety = [value for texts in outputs.values() if (value := distinct(texts, 3)) is not None]
     scores: dict[str, Any] = {
         "n": len(samples),
         "failed": sum(sample.output is None for sample in samples),
@@ -110,3 +128,21 @@ def score_quality(samples: Sequence[Sample], measures: Sequence[Measures]) -> di
 
 def combine(quality: dict[str, Any], judged: dict[str, Any]) -> dict[str, Any]:
     return quality | judged | {"intervals": quality["intervals"] | judged["intervals"]}
+
+
+# Comparing two runs of the same inputs and seeds. What they share cancels out, which narrows the intervals.
+
+DIFFERENCES = ("accuracy", "perplexity", "valid", "qed", "key_change", "confidence_drop")
+
+
+def differences(run: Sequence[Measures], baseline: Sequence[Measures], inputs: Sequence[Hashable]) -> dict[str, Any]:
+    """Return the run's figures minus the baseline's. Each resample takes the same inputs from both."""
+
+    def difference(metric: str) -> Statistic:
+        ours, theirs = (
+            perplexity(rows) if metric == "perplexity" else mean([row.get(metric) for row in rows])
+            for rows in (run, baseline)
+        )
+        return lambda weights: np.subtract(ours(weights), theirs(weights))
+
+    return {"n": len(run)} | estimate({metric: difference(metric) for metric in DIFFERENCES}, inputs, shares=())

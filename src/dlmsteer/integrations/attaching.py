@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dlmsteer.config import Config
 from dlmsteer.errors import InputError
 from dlmsteer.integrations import in_diffusers, in_transformers
-from dlmsteer.integrations.guest import Guest, acts_on_logits
-from dlmsteer.integrations.steerer import Steerer, Text
+from dlmsteer.integrations.steerer import Guest, Steerer, Text, acts_on_logits
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Steering
 
 _ATTACHED: set[int] = set()  # the ids of the models

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from dlmsteer.errors import InputError
-from dlmsteer.integrations.guest import Host, around
 from dlmsteer.integrations.in_transformers import Steer
-from dlmsteer.integrations.steerer import Text, without_noise
+from dlmsteer.integrations.steerer import Host, Text, around, without_noise
 
 
 def host_of(pipeline: Any) -> Host:

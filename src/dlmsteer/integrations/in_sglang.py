@@ -15,12 +15,11 @@ from torch import Tensor
 
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError
-from dlmsteer.integrations.guest import Guest, Host, around, host_config
-from dlmsteer.integrations.steerer import NO_TOKEN, Steerer, Text, without_noise
+from dlmsteer.integrations.steerer import NO_TOKEN, Guest, Host, Steerer, Text, around, host_config, without_noise
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
-from dlmsteer.options.specs import parse_spec
+from dlmsteer.options import parse_spec
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering
 
 KNOWN_RELEASES = ("1.0",)

@@ -10,8 +10,7 @@ from torch import Tensor
 from transformers import LogitsProcessor, LogitsProcessorList
 
 from dlmsteer.errors import InputError
-from dlmsteer.integrations.guest import Host, around
-from dlmsteer.integrations.steerer import NO_TOKEN, Text, without_noise
+from dlmsteer.integrations.steerer import NO_TOKEN, Host, Text, around, without_noise
 
 Steer = Callable[[Text, Tensor, int | None], Tensor]  # as `Steerer`
 

@@ -1,13 +1,17 @@
 """Score tables as the `logit_bias` of an API, which is constant, and holds only a few hundred tokens."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
+from transformers import LogitsProcessor
 
-from dlmsteer.attributes.cues import cues
+from dlmsteer.attributes.score_table import cues
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
+from dlmsteer.steering import swai
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 
@@ -32,3 +36,21 @@ def sparse_bias(steering: Sequence[Steering], vocabulary: Vocabulary, clip: floa
     bias[sorted(vocabulary.added)] = 0
     ranked = np.argsort(-np.abs(weights), kind="stable")
     return {int(token): float(bias[token]) for token in ranked[bias[ranked] != 0][:limit]}
+
+
+# The same score table on an autoregressive model: the comparison of DLM-SWAI's Appendix D.4.
+
+
+@dataclass
+class BiasProcessor(LogitsProcessor):
+    steering: TokenBias
+    clip: float
+    automatic: float
+
+    def __post_init__(self) -> None:
+        self._vector: Tensor | None = None
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self._vector is None:  # the head's width and device show only now
+            self._vector = self.steering.vector(scores.shape[-1], self.clip, self.automatic).to(scores.device)
+        return swai.apply_bias(scores, self._vector)

@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from dlmsteer.engine.constraints import NO_TOKEN_ERROR
+from dlmsteer.config import Config
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.sampling import derive
-from dlmsteer.engine.sequence import NAN_ERROR, Sample, SequenceState, Step, Stepper
+from dlmsteer.engine.sequence import NAN_ERROR, NO_TOKEN_ERROR, Sample, SequenceState, Step, Stepper
 from dlmsteer.errors import InputError, warn
 from dlmsteer.integrations import in_transformers
-from dlmsteer.integrations.guest import acts_on_logits, overrides
-from dlmsteer.integrations.steerer import REFUSED, Steerer, Text
+from dlmsteer.integrations.steerer import REFUSED, Steerer, Text, acts_on_logits, overrides
 from dlmsteer.models.families.diffusion_gemma import DiffusionGemma
-from dlmsteer.options.settings import Config
-from dlmsteer.options.tasks import Options
+from dlmsteer.options import Options
 from dlmsteer.steering.base import Steering, TokenContext
 from dlmsteer.steering.combined import Controls
 

@@ -8,13 +8,14 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TextIO
 
 from safetensors import SafetensorError
 
+from dlmsteer.digests import file_digest
 from dlmsteer.errors import InputError, first_line
 
 MAX_LINE_CHARACTERS = 50_000_000
@@ -124,3 +125,42 @@ def _for_json(value: Any) -> Any:
 def to_line(data: Any) -> bytes:
     """Dates and decimals become text, and half of a surrogate pair stays an escape."""
     return (json.dumps(data, ensure_ascii=False, default=_for_json) + "\n").encode(errors="backslashreplace")
+
+
+# Writing a user's file, so that nothing that it holds or allows is lost.
+
+
+class Destination:
+    """A file as it was before the work began. It is written only if it is still the same afterwards."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.digest = self._inspect()  # None if there is no such file
+
+    def replacing(self) -> AbstractContextManager[Path]:
+        """Lend a temporary path, which then takes the file's place with its owner and permissions."""
+        return replacing(self.path, self._require_unchanged)
+
+    def _require_unchanged(self) -> None:
+        if self._inspect() != self.digest:
+            raise InputError(f"{self.path} changed while dlmsteer was working, and is left as it is. Run this again.")
+
+    def _inspect(self) -> str | None:
+        """Hash the file, or refuse it if a new one cannot stand in for it."""
+        path = self.path
+        if not path.exists():
+            return None
+        if not path.is_file():
+            raise InputError(f"{path} is a folder or a device. Give the name of a file.")
+        if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):  # the mode binds root too
+            raise InputError(f"{path} is read-only. Make it writable, or write to another file.")
+        if path.stat().st_nlink > 1:
+            raise InputError(f"{path} has other hard links, which would keep the old content. Write to another file.")
+        return file_digest(path)
+
+
+def check_replaceable(path: Path, kind: str, is_kind: Callable[[Path], bool]) -> Destination:
+    """Refuse a path that holds anything but an empty file, or one that `is_kind` knows by its content."""
+    if path.is_file() and path.stat().st_size > 0 and not is_kind(path):
+        raise InputError(f"{path} already exists and is not {kind} from dlmsteer. Move it, or write somewhere else.")
+    return Destination(path)

@@ -9,22 +9,17 @@ import torch
 import transformers
 from torch import Tensor
 
-from dlmsteer.io.caching import cached
-from dlmsteer.models.batching import by_length
-from dlmsteer.models.hardware import free_memory, unplanned_attention
+from dlmsteer.config import Config, FamilyPresets, Values
+from dlmsteer.io.storage import cached
+from dlmsteer.models.hardware import cpu_has, free_memory, unplanned_attention
 from dlmsteer.models.kernels import hooks, linear
-from dlmsteer.models.kernels.cache import CachePool, Page, Prefix, Prefixes, Slot
-from dlmsteer.models.kernels.cpu import cpu_has
+from dlmsteer.models.kernels.cache import CachePool, Page, Pattern, Prefix, Prefixes, Query, Slot
+from dlmsteer.models.kernels.fused import Packers, packed_copy, shallow_copy
 from dlmsteer.models.kernels.hooks import pulling, with_references
-from dlmsteer.models.kernels.int8 import Int8Weights
-from dlmsteer.models.kernels.packed_copy import Packers, packed_copy, shallow_copy
-from dlmsteer.models.kernels.packing import Packing
-from dlmsteer.models.kernels.queries import Pattern, Query
-from dlmsteer.models.kernels.separate_rows import KEY_STEP
-from dlmsteer.models.kernels.tensors import padded, upload
+from dlmsteer.models.kernels.linear import Int8Weights
+from dlmsteer.models.kernels.packing import KEY_STEP, Packing
+from dlmsteer.models.kernels.tensors import by_length, padded, upload
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.presets import FamilyPresets, Values
-from dlmsteer.options.settings import Config
 
 _PADDED_TOKENS = 4096
 _UNSTATED_WINDOW = 8192  # for models with no position embeddings

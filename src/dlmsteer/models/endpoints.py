@@ -9,8 +9,7 @@ from concurrent.futures import Future
 from threading import BoundedSemaphore, Thread
 from typing import Any, NamedTuple, TypeVar
 
-from dlmsteer.cancelling import stop_if_cancelled
-from dlmsteer.errors import AnswerError, EndpointError, InputError, RefusalError, first_line
+from dlmsteer.errors import AnswerError, EndpointError, InputError, RefusalError, first_line, stop_if_cancelled
 from dlmsteer.names import Endpoint
 
 T = TypeVar("T")

@@ -1,6 +1,6 @@
 """From a model's name or folder to its backbone, or to its vocabulary alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -8,24 +8,94 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
-from dlmsteer.digests import digest, file_digest
+from dlmsteer.digests import bytes_digest, digest, file_digest
 from dlmsteer.errors import InputError, first_line, listing, require_extra
+from dlmsteer.io.storage import cached_json
 from dlmsteer.memory import reuse_freed_memory
 from dlmsteer.models.adapters import WEIGHTS, Adapter
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.checkpoints import checkpoint_digest, checkpoint_folder, weight_files
 from dlmsteer.models.families.causal import CausalLM
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.families.registry import family_of, require_family
 from dlmsteer.models.families.rewriter import CHAT_TEMPLATE, Rewriter
 from dlmsteer.models.hardware import pick_device, pick_dtype
 from dlmsteer.models.kernels import linear
-from dlmsteer.models.kernels.packed_copy import shrink_to_int8
-from dlmsteer.models.quantising import QUANTISED, compile_feed_forward, storage_scheme
+from dlmsteer.models.kernels.fused import shrink_to_int8
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
+
+# Telling one checkpoint from another, by its files.
+
+_FILES = ("model*.safetensors", "*config.json", "tokenizer.json", "*.jinja")
+_READ_WHOLE = 2**27  # bytes. To read all of a large model would take minutes
+_SAMPLED = 64  # values of each tensor
+
+
+def checkpoint_folder(name: str, revision: str | None = None) -> Path:
+    """Return where the files of a model that has been loaded lie."""
+    return Path(transformers.utils.cached_file(name, "config.json", revision=revision, local_files_only=True)).parent
+
+
+def checkpoint_digest(name: str, revision: str | None = None) -> str:
+    """Hash the weights, the config, the tokenizer and the chat template."""
+    paths = sorted(path for pattern in _FILES for path in checkpoint_folder(name, revision).glob(pattern))
+    large = [path for path in paths if path.suffix == ".safetensors" and path.stat().st_size > _READ_WHOLE]
+    # Samples lie all through the files, so to take them is seconds of a start.
+    key = ["sampled digest", weight_files(name, revision)]
+    sampled = cached_json("derived", key, lambda: sampled_digest(large)) if large else sampled_digest([])
+    return digest([file_digest(path) for path in paths if path not in large], sampled)
+
+
+def weight_files(name: str, revision: str | None = None) -> list[tuple[str, int, int, int]]:
+    """Return each one's path, size, mtime and ctime. They tell of an edit that the digest's samples may miss.
+
+    A copy can keep the size and the mtime of the file that it replaces, but no program can set the ctime.
+    """
+    found = {str(path.resolve()): path.stat() for path in sorted(checkpoint_folder(name, revision).glob(_FILES[0]))}
+    return [(path, status.st_size, status.st_mtime_ns, status.st_ctime_ns) for path, status in found.items()]
+
+
+def sampled_digest(weights: Iterable[Path]) -> str:
+    """Hash values from all through each tensor."""
+
+    def samples() -> Iterable[bytes]:
+        for path in weights:
+            with safe_open(path, "pt") as file:
+                for key in sorted(file.keys()):
+                    values = file.get_tensor(key).flatten()
+                    yield values[:: 1 + len(values) // _SAMPLED].float().numpy().tobytes()
+
+    return bytes_digest(samples())
+
+
+# What `--dtype int8`, `--dtype int4` and `--compile` do to a model as it loads.
+
+QUANTISED = ("int8", "int4")
+
+
+def storage_scheme(dtype: str, device: torch.device) -> Any:
+    """Return torchao's config for holding the weights in eight or four bits, which saves memory."""
+    require_extra("torchao", "gpu")
+    from torchao import quantization
+
+    if dtype == "int8":
+        return quantization.Int8WeightOnlyConfig()
+    if device.type != "cuda":
+        raise InputError("int4 needs a CUDA device. Try --dtype int8.")
+    if not torch.cuda.is_bf16_supported(including_emulation=False):
+        raise InputError("int4 needs a card that computes in bfloat16, from Ampere on. Try --dtype int8.")
+    return quantization.Int4WeightOnlyConfig(group_size=128, int4_packing_format="tile_packed_to_4d")
+
+
+def compile_feed_forward(layers: torch.nn.ModuleList) -> None:
+    """Attention stays as it is, since its cache changes shape at every step."""
+    for layer in layers:
+        for name, part in layer.named_children():
+            if name in ("mlp", "intermediate", "output"):
+                part.compile(dynamic=True)
+
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model")
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from dlmsteer.errors import InputError
-from dlmsteer.io.caching import cached
+from dlmsteer.io.storage import cached
 
 Turn = tuple[str, str]  # a role and its message
 

@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import logging
+import socket
+import time
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import asdict
 from typing import Any
 
+import uvicorn
 from fastapi import Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -13,14 +17,54 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
+from dlmsteer.config import listed
 from dlmsteer.errors import InputError
-from dlmsteer.options.records import listed
 from dlmsteer.server.completions import Reply, seed_of, steering_of
 from dlmsteer.server.gate import Gate, error_body
-from dlmsteer.server.health import Health
 from dlmsteer.server.playground.actions import page_routes
 from dlmsteer.server.schemas import Chat, Check, Completion, Rewrite
 from dlmsteer.server.service import BusyError, ClosingError, Service
+
+# Whether the model can still write.
+
+FRESH_SECONDS = 5  # for which progress, or a trial, counts
+PATIENCE_SECONDS = 60  # a slow processor needs most of this to read the longest prompts
+_log = logging.getLogger(__name__)
+
+
+class Health:
+    """Recent progress proves it. Otherwise the model is tried on one token, once for all who ask."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._trial: asyncio.Task[bool] | None = None
+        self._tried = 0.0
+
+    async def status(self) -> str:
+        if self._service.is_draining:
+            return "draining"
+        if self._since_progress < FRESH_SECONDS:
+            return "ok"
+        if self._trial is None or (self._trial.done() and time.monotonic() - self._tried >= FRESH_SECONDS):
+            self._trial, self._tried = asyncio.create_task(asyncio.to_thread(self._can_write)), time.monotonic()
+        left = self._tried + PATIENCE_SECONDS - time.monotonic()
+        done, _ = await asyncio.wait([trial := self._trial], timeout=max(left, 0))
+        is_alive = trial.result() if done else self._since_progress < PATIENCE_SECONDS
+        return "ok" if is_alive else "failing"
+
+    @property
+    def _since_progress(self) -> float:
+        return time.monotonic() - self._service.metrics.last_progress
+
+    def _can_write(self) -> bool:
+        keywords = self._service.shared_keywords
+        critic = "none" if keywords.get("preset") == "best" else None  # which is too slow to load for this
+        try:
+            [result] = self._service.model.generate("", max_new_tokens=1, critic=critic, **keywords)
+        except Exception:
+            _log.exception("The model cannot write.")
+            return False
+        return result.error is None
 
 
 def create_app(
@@ -167,3 +211,25 @@ def _explain(error: Exception, service: Service) -> tuple[int, dict[str, Any]]:
         return 400, error_body(400, f"{param or 'The body must be a JSON object'}: {cause}.", param)
     status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else service.explain(error)
     return status, error_body(status, message)
+
+
+# Running the app, and stopping it without cutting anyone off.
+
+DRAIN_SECONDS = 25  # Kubernetes kills a process 30 s after SIGTERM
+_CLOSING_SECONDS = 2  # for the last answers to be sent, and again for the model's last step
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, service: Service) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_CLOSING_SECONDS))
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Refuse new work, and let the rest finish. A second Ctrl-C ends the wait."""
+        self._service.is_draining = True
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while self._service.load and time.monotonic() < deadline and not self.force_exit:
+            await asyncio.sleep(0.05)
+        self._service.give_up()
+        await super().shutdown(sockets)
+        self._service.close(_CLOSING_SECONDS)

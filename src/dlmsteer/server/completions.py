@@ -3,17 +3,70 @@
 import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Mapping, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from dlmsteer import InputError, Steering
-from dlmsteer.options.settings import Config
-from dlmsteer.server.biases import LogitBias, Penalties
+import torch
+
+from dlmsteer import Control, InputError, Steering
+from dlmsteer.config import Config
 from dlmsteer.server.orders import raise_failure
 from dlmsteer.server.schemas import MAX_OUTPUTS, MAX_STEERING, Chat, Completion, Steered, StreamOptions
 from dlmsteer.server.service import Service
+
+# OpenAI's `logit_bias` and penalties, as steering. A client means these amounts exactly, so no floor limits them.
+
+_INSISTENT = 10  # a logit bias from which a token is no longer refused as a repeat
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LogitBias(Steering):
+    biases: Mapping[int, float]
+
+    def bind(self, backbone: Any, config: Any) -> Control:
+        vector = torch.zeros(len(backbone.token_texts))
+        if not all(0 <= token < len(vector) for token in self.biases):
+            raise InputError(f"logit_bias takes this model's token ids, from 0 to {len(vector) - 1}.")
+        vector[list(self.biases)] = torch.tensor(list(self.biases.values()))
+        insisted = {token for token, bias in self.biases.items() if bias >= _INSISTENT}
+        return _ExactBias(vector.to(backbone.device), insisted)
+
+
+@dataclass
+class _ExactBias(Control):
+    vector: torch.Tensor
+    insists_on: Collection[int]
+    limited = False
+
+    def bias(self, view: Any, logits: torch.Tensor) -> torch.Tensor:
+        return self.vector
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Penalties(Steering):
+    """A token loses `frequency` for each time that the output has it so far, and `presence` if it has it at all."""
+
+    frequency: float
+    presence: float
+
+    def bind(self, backbone: Any, config: Any) -> Control:
+        return _Penalising(self.frequency, self.presence)
+
+
+@dataclass
+class _Penalising(Control):
+    frequency: float
+    presence: float
+    limited = False
+
+    def bias(self, view: Any, logits: torch.Tensor) -> torch.Tensor:
+        counts = logits.new_zeros(len(view.tokens), logits.shape[1])  # [rows, vocab]
+        counts.scatter_add_(1, view.tokens * view.written, view.written.to(counts.dtype))
+        return -(self.frequency * counts + self.presence * counts.sign())[view.owners]
+
 
 _VERBOSITY = {"low": "Answer briefly.", "high": "Answer in detail."}  # added to the system message
 _PADDED_CHARACTERS = 128  # an obfuscated chunk's size is a multiple of this, so that it gives no token's length away

@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from dlmsteer import Event, InputError, Result
-from dlmsteer.api.stream import Stream
-from dlmsteer.cancelling import cancellation
+from dlmsteer.api.results import Stream
+from dlmsteer.errors import cancellation
 
 T = TypeVar("T")
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlmsteer.attributes import directions
-from dlmsteer.attributes.builtin_tables import builtin_table, has_counts
-from dlmsteer.attributes.carrying import carried
 from dlmsteer.attributes.directions import Directions
-from dlmsteer.attributes.fitting import import_scores, score_files
+from dlmsteer.attributes.fitting import builtin_table, carried, has_counts, import_scores, score_files
 from dlmsteer.attributes.score_table import ScoreTable, describe, typical_words
 from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import BUILTINS
@@ -18,7 +16,7 @@ from dlmsteer.io.storage import Stored
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
-from dlmsteer.options.specs import LIKE, parse_spec
+from dlmsteer.options import LIKE, parse_spec
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.baselines import ActivationSteering, prompt_steering
 from dlmsteer.steering.bias import TokenBias

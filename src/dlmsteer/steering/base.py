@@ -7,16 +7,15 @@ from typing import ClassVar, NamedTuple, Self
 
 from torch import Tensor
 
-from dlmsteer.attributes.style import Style, style_named
-from dlmsteer.attributes.wordings import Wording
+from dlmsteer.attributes.style import Style, Wording, style_named
+from dlmsteer.config import Config
 from dlmsteer.digests import object_digest
 from dlmsteer.errors import check_number
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.scorers.base import Scorer
+from dlmsteer.models.scorers import Scorer
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import fold
-from dlmsteer.options.settings import Config
-from dlmsteer.steering.grammars.grammar import Grammar
+from dlmsteer.steering.grammar import Grammar
 
 
 class Prompt(NamedTuple):

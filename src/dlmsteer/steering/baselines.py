@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dlmsteer.attributes.builtin_tables import has_counts
 from dlmsteer.attributes.directions import Directions
-from dlmsteer.attributes.style import Style, builtin_styles
-from dlmsteer.attributes.wordings import wording_of
+from dlmsteer.attributes.fitting import has_counts
+from dlmsteer.attributes.style import Style, builtin_styles, wording_of
+from dlmsteer.config import Config
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.digests import bytes_digest
 from dlmsteer.errors import InputError, listing
@@ -19,7 +19,6 @@ from dlmsteer.io.disk import read_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
-from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Prompt, Steering
 
 _MOST_CHARACTERS = 300

@@ -10,17 +10,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dlmsteer.attributes.carrying import carried
-from dlmsteer.attributes.cues import cues, evidence
-from dlmsteer.attributes.score_table import ScoreTable
-from dlmsteer.attributes.style import Style
-from dlmsteer.attributes.wordings import wording_of
+from dlmsteer.attributes.fitting import carried
+from dlmsteer.attributes.score_table import ScoreTable, cues, evidence
+from dlmsteer.attributes.style import Style, wording_of
+from dlmsteer.config import Config
 from dlmsteer.digests import bytes_digest
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.scorers.base import Scorer
-from dlmsteer.models.scorers.word_choice import CueEvidence
+from dlmsteer.models.scorers import CueEvidence, Scorer
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.settings import Config
 from dlmsteer.steering import paced, swai
 from dlmsteer.steering.base import Control, FixedBias, Prompt, Steering
 

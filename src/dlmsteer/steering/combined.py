@@ -7,12 +7,12 @@ from functools import cached_property, reduce
 import torch
 from torch import Tensor
 
+from dlmsteer.config import Config
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.options.settings import Config
 from dlmsteer.steering import paced, swai, tta
 from dlmsteer.steering.base import Control, Reference, Steering, TokenContext, View
-from dlmsteer.steering.grammars.grammar import Grammar
+from dlmsteer.steering.grammar import Grammar
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,19 +14,18 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from dlmsteer.attributes.style import Style
+from dlmsteer.config import VARIED_TEMPERATURE, Config
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.checkpoints import checkpoint_digest
-from dlmsteer.models.classifier import Classifier
 from dlmsteer.models.hardware import trainable_attention
-from dlmsteer.models.kernels.int8 import Int8Weights
-from dlmsteer.models.kernels.packed_copy import packed_copy, shallow_copy
+from dlmsteer.models.kernels.fused import packed_copy, shallow_copy
+from dlmsteer.models.kernels.linear import Int8Weights
 from dlmsteer.models.kernels.tensors import true_indexes
-from dlmsteer.models.scorers.base import Scorer
+from dlmsteer.models.loading import checkpoint_digest
+from dlmsteer.models.pretrained import Classifier
+from dlmsteer.models.scorers import Scorer
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
-from dlmsteer.options.presets import VARIED_TEMPERATURE
-from dlmsteer.options.settings import Config
-from dlmsteer.options.specs import parse_spec
+from dlmsteer.options import parse_spec
 from dlmsteer.steering import tta
 from dlmsteer.steering.base import Control, Steering, TokenContext, View
 from dlmsteer.steering.paced import CONSTANTS, PacedBias

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from dlmsteer.config import Config
 from dlmsteer.digests import digest
 from dlmsteer.errors import InputError
 from dlmsteer.io.disk import read_text
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Reference, Steering
 from dlmsteer.steering.baselines import chosen_layers
 from dlmsteer.text.words import tidy

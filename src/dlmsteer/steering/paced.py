@@ -13,15 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dlmsteer.attributes.cues import Cues
-from dlmsteer.attributes.style import Style
-from dlmsteer.attributes.wordings import wording_of
+from dlmsteer.attributes.score_table import Cues
+from dlmsteer.attributes.style import Style, wording_of
+from dlmsteer.config import MASKED, VARIED_TEMPERATURE, Config
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.options.presets import MASKED, VARIED_TEMPERATURE
-from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View
 from dlmsteer.steering.prose import is_prose, repeats
-from dlmsteer.text.claims import is_grammar
+from dlmsteer.text.words import is_grammar
 
 
 class Tuning(NamedTuple):

@@ -9,8 +9,8 @@ import regex
 import torch
 from torch import Tensor
 
+from dlmsteer.config import Config
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.options.settings import Config
 from dlmsteer.steering.base import Control, Steering, TokenContext, View, completes_match
 
 _REACH = 48  # tokens on each side

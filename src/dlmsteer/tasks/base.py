@@ -1,19 +1,199 @@
 """What all tasks share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dlmsteer.config import Values
 from dlmsteer.digests import object_digest
+from dlmsteer.engine.jobs import Commit, Frame, Odds, Update
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.updates import Update
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.options.presets import Values
-from dlmsteer.options.resolving import resolve
-from dlmsteer.options.tasks import Options
-from dlmsteer.tasks.results import Event, Request, Result
+from dlmsteer.names import fold
+from dlmsteer.options import Options, resolve
+from dlmsteer.steering.base import Steering
+
+# What goes into a task, and what comes out.
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One output to make."""
+
+    text: str
+    steering: Sequence[Steering] = ()
+    seed: int = 0
+    index: int = 0
+    sample: int = 0
+    part: int = 0  # of a document that is written passage by passage
+    draft: int = 0  # of a passage that is written several times
+    length: int | None = None  # the most tokens to write, in place of the setting
+    source: str | None = None  # the text to rewrite, where `text` has instructions around it
+    history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message of a conversation
+
+    @property
+    def noise(self) -> tuple[int, ...]:
+        whole = (self.seed, self.index, self.sample)
+        if self.draft:
+            return (*whole, self.part, self.draft)
+        return (*whole, self.part) if self.part else whole
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One candidate for one passage of a rewrite."""
+
+    source: str
+    text: str
+    origin: str  # edit or draft
+    verdict: str  # "chosen", or why it lost
+    chance: float | None = None  # that a person would use it, by the checks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """What became of one passage of a rewrite."""
+
+    source: str
+    text: str
+    status: str  # as `Result.rewrite_status`
+    reason: str | None = None  # why a person should read it
+    start: int | None = None  # where `source` stands in the input. An older run file does not say
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogProb:
+    """One token of an output. The numbers are under steering, and before temperature."""
+
+    token: str
+    logprob: float
+    top: tuple[tuple[str, float], ...]  # the likeliest tokens at its place, best first
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One output. If it failed, `text` is None and `error` says why."""
+
+    index: int
+    sample: int
+    task: str
+    target: str | None
+    input: str
+    text: str | None
+    finish_reason: str  # length, stop, empty or error
+    error: str | None = None
+    trace: tuple[Commit, ...] | None = None
+    frames: tuple[Frame, ...] | None = None
+    logprobs: tuple[TokenLogProb, ...] | None = None
+    rewrite_status: str | None = None  # already, reached, closer or kept; None where nothing was checked
+    needs_review: bool | None = None  # whether a person should read it; None where nothing was checked
+    review_reason: str | None = None
+    attempts: tuple[Attempt, ...] | None = None
+    passages: tuple[Outcome, ...] | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the input row's others
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """What is wrong with the characters from `start` to `end` of a checked text."""
+
+    start: int
+    end: int
+    probability: float  # that they are fine after all
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    """The verdict on one text. Its numbers are probabilities."""
+
+    index: int
+    text: str
+    on_target: float  # of its weakest passage
+    meaning: float | None  # that it says what its source does; None with no source
+    findings: tuple[Finding, ...]
+
+    @property
+    def needs_review(self) -> bool:
+        return bool(self.findings)
+
+    @property
+    def review_reason(self) -> str | None:
+        return self.findings[0].reason if self.findings else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """News of one output. Its last event has the `result`."""
+
+    index: int
+    sample: int
+    tokens: tuple[str | None, ...] = ()  # what is being written, with None for a mask
+    commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed
+    text: str = ""  # the start of the result's text, as far as it can no longer change
+    logprobs: tuple[TokenLogProb, ...] = ()  # of the tokens of `text`, if they were asked for
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    result: Result | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> "Event":
+        return cls(index=result.index, sample=result.sample, text=result.text or "", result=result)
+
+
+def target_of(request: Request) -> str | None:
+    return " + ".join({fold(each.target): each.target for each in request.steering if each.label}.values()) or None
+
+
+def result_of(request: Request, task: str, text: str | None, finish_reason: str, **details: Any) -> Result:
+    return Result(
+        index=request.index,
+        sample=request.sample,
+        task=task,
+        target=target_of(request),
+        input=request.text,
+        text=text,
+        finish_reason=finish_reason,
+        **details,
+    )
+
+
+def failure(request: Request, task: str, error: object) -> Event:
+    review = {"needs_review": True, "review_reason": str(error)} if task == "rewrite" else {}
+    return Event.of(result_of(request, task, None, "error", error=str(error), **review))
+
+
+@dataclass
+class Trace:
+    """Gathers a row's updates: for each position, the last time that its token was written or changed."""
+
+    _commits: dict[int, Commit] = field(default_factory=dict)
+    _frames: list[Frame] = field(default_factory=list)
+    odds: dict[int, Odds] = field(default_factory=dict)
+
+    def add(self, update: Update) -> None:
+        self._commits.update((commit.position, commit) for commit in update.commits)
+        self.odds.update(update.odds)
+        if update.frame:
+            self._frames.append(update.frame)
+
+    @property
+    def commits(self) -> tuple[Commit, ...]:
+        return tuple(sorted(self._commits.values(), key=lambda commit: (commit.step, commit.position)))
+
+    @property
+    def details(self) -> dict[str, Any]:
+        """The fields of a traced `Result`."""
+        return {"trace": self.commits, "frames": tuple(self._frames) or None}
+
+
+def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
+    """Append the trace of a later piece of the same output."""
+    steps, tokens = trace[-1].step + 1 if trace else 0, len(trace)
+    trace += [replace(commit, step=steps + commit.step, position=tokens + commit.position) for commit in more]
+
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 

@@ -13,7 +13,7 @@ from dlmsteer.memory import release_free_memory
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
 from dlmsteer.models.loading import load_backbone, load_compact, load_vocabulary
-from dlmsteer.models.scorers.entailment import Entailment
+from dlmsteer.models.scorers import Entailment
 from dlmsteer.names import fold, parse_endpoint
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import regex
 
-from dlmsteer.text.claims import is_grammar
+from dlmsteer.text.words import is_grammar
 
 # Characters between spaces, less the sentence's punctuation. A lone sign, as in "< 5", goes with its digits.
 _TERM = regex.compile(

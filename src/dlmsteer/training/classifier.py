@@ -13,15 +13,13 @@ from torch import Tensor
 
 from dlmsteer.digests import digest
 from dlmsteer.errors import InputError, listing
-from dlmsteer.io.corpus import Example
-from dlmsteer.io.splits import split
+from dlmsteer.io.corpus import Example, split
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels.tensors import padded
 from dlmsteer.models.loading import fetching, load_backbone, load_vocabulary
+from dlmsteer.training.denoiser import new_config, new_tokenizer, noisy_embeddings, redrawn
 from dlmsteer.training.loop import Loop, Observer
-from dlmsteer.training.noising import noisy_embeddings, redrawn
 from dlmsteer.training.plans import SCRATCH, ClassifierPlan
-from dlmsteer.training.scratch import new_config, new_tokenizer
 
 CARD, VERSION = "dlmsteer.json", 1
 # The t/T past which a guide has nothing to read, and the power that skews its times toward 0. A uniform process goes

@@ -6,32 +6,108 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from dlmsteer.config import TELLING_TIMES
 from dlmsteer.digests import digest
 from dlmsteer.engine import uniform
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
-from dlmsteer.io.corpus import Example
-from dlmsteer.io.splits import split
+from dlmsteer.io.corpus import Example, split
 from dlmsteer.models.families.denoiser import KEY, Card, Denoiser
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.kernels.tensors import padded
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.tasks import GenerateOptions
+from dlmsteer.options import GenerateOptions
 from dlmsteer.steering import tta
-from dlmsteer.tasks.generate.continuing import Generation
-from dlmsteer.tasks.results import Request
+from dlmsteer.tasks.base import Request
+from dlmsteer.tasks.continuing import Generation
 from dlmsteer.training.loop import Loop, Observer
-from dlmsteer.training.noising import draw_times, noisy_embeddings, redrawn
-from dlmsteer.training.plans import SCRATCH, DenoiserPlan
-from dlmsteer.training.scratch import new_config, new_tokenizer
+from dlmsteer.training.plans import SCRATCH, DenoiserPlan, Plan
+
+# Each process's forward noise, at the times that training draws.
+
+_TELLING_SHARE = 0.9  # of simplex examples; the rest span all times, so that any schedule can sample
+
+
+def draw_times(count: int, process: str, timesteps: int, device: torch.device) -> Tensor:
+    """Return t/T for each of `count` texts, with t a whole number from 1 to T."""
+    times = torch.rand(count, device=device)
+    if process == "simplex":
+        low, high = TELLING_TIMES
+        times = torch.where(torch.rand_like(times) < _TELLING_SHARE, low + (high - low) * times, times)
+    return (times * timesteps).ceil().clamp(min=1) / timesteps
+
+
+def noisy_embeddings(tokens: Tensor, times: Tensor, embeddings: Tensor) -> Tensor:
+    """Return softmax(x_t) · E for simplex noise on `tokens` [places]."""
+    noise = torch.randn(len(tokens), len(embeddings), device=tokens.device)
+    return tta.soft_embeddings(tta.add_noise(tokens, times, noise), embeddings)
+
+
+def redrawn(tokens: Tensor, times: Tensor, choices: Tensor) -> Tensor:
+    """Replace each token, with probability t/T, by one of the `choices`: any token, or just the mask."""
+    drawn = choices[torch.randint(len(choices), tokens.shape, device=tokens.device)]
+    return torch.where(torch.rand(tokens.shape, device=tokens.device) < times, drawn, tokens)
+
+
+# A new small encoder, and a vocabulary of its own.
+
+_SPECIAL = {
+    "pad_token": "[PAD]",
+    "cls_token": "[CLS]",
+    "sep_token": "[SEP]",
+    "mask_token": "[MASK]",
+    "unk_token": "[UNK]",
+}
+_WINDOW = 512
+
+
+def new_tokenizer(texts: Sequence[str], size: int) -> Any:
+    """Learn byte-pair merges over the texts' own characters. With `size` 0, every character is a token."""
+    backend = Tokenizer(models.BPE(unk_token=_SPECIAL["unk_token"]))
+    if all(text == text.lower() for text in texts):  # else a prompt's capitals would be unknown
+        backend.normalizer = normalizers.Lowercase()
+    scheme = "always" if any(" " in text for text in texts) else "never"
+    words = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.pre_tokenizer, backend.decoder = words, decoders.Metaspace(prepend_scheme=scheme)
+    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[*_SPECIAL.values()], show_progress=False)
+    backend.train_from_iterator(texts, trainer)
+    backend.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]", special_tokens=[("[CLS]", 1), ("[SEP]", 2)]
+    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=_WINDOW, **_SPECIAL)
+
+
+def new_config(tokenizer: Any, plan: Plan, **more: Any) -> Any:
+    """Describe a ModernBERT whose every layer sees the whole text."""
+    return transformers.ModernBertConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=plan.width,
+        intermediate_size=2 * plan.width,
+        num_hidden_layers=plan.depth,
+        num_attention_heads=plan.width // 32,
+        layer_types=["full_attention"] * plan.depth,
+        rope_parameters={
+            kind: {"rope_type": "default", "rope_theta": 1000.0} for kind in ("full_attention", "sliding_attention")
+        },
+        max_position_embeddings=max(_WINDOW, plan.max_length + 2),
+        initializer_range=plan.width**-0.5,  # the stock 0.02 suits a wide model, and stalls a narrow one
+        classifier_pooling="mean",
+        pad_token_id=tokenizer.pad_token_id,
+        **dict.fromkeys(["bos_token_id", "cls_token_id"], tokenizer.cls_token_id),
+        **dict.fromkeys(["eos_token_id", "sep_token_id"], tokenizer.sep_token_id),
+        **more,
+    )
+
 
 _PROMPTED, _GAPPED = 0.25, 0.1  # the shares of examples with a clean start, and with clean tokens scattered about
 _REVIEWED_BATCHES = 8

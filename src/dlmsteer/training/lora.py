@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from dlmsteer.models.adapters import LowRank
-from dlmsteer.models.kernels.int8 import Product, int8
-from dlmsteer.models.kernels.linear import cpu_can_pack
+from dlmsteer.models.kernels.linear import Product, cpu_can_pack, int8
 
 RANK = 16
 

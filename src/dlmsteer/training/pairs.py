@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dlmsteer.errors import InputError, listing
-from dlmsteer.io.corpus import Example
-from dlmsteer.io.splits import split
+from dlmsteer.io.corpus import Example, split
 from dlmsteer.io.tables import cell_text, table_of, without_totals
 from dlmsteer.names import fold
 from dlmsteer.text.words import tidy

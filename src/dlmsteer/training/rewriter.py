@@ -16,9 +16,9 @@ from dlmsteer.errors import InputError
 from dlmsteer.models.adapters import Adapter, LowRank
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
 from dlmsteer.models.loading import load_rewriter_base
-from dlmsteer.options.tasks import GenerateOptions
-from dlmsteer.tasks.generate.continuing import Generation
-from dlmsteer.tasks.results import Request
+from dlmsteer.options import GenerateOptions
+from dlmsteer.tasks.base import Request
+from dlmsteer.tasks.continuing import Generation
 from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.lora import add_lora
 from dlmsteer.training.pairs import Pair, hold_out

@@ -1,4 +1,4 @@
-from dlmsteer.evaluation.recipes.pages import Heading, Prose, write_html
+from dlmsteer.evaluation.recipes.report import Heading, Prose, write_html
 
 
 def test_samples_fit_a_phones_screen(browser, tmp_path):

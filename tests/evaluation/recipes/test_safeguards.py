@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import dlmsteer
-from dlmsteer.evaluation.recipes import execution, workspace
+from dlmsteer.evaluation.recipes import execution, setup
 from dlmsteer.training.plans import ClassifierPlan
 from tests import servers
 from tests.evaluation.recipes.test_recipes import corpus
@@ -111,14 +111,14 @@ def test_a_model_is_trained_again_when_the_code_or_its_denoiser_changes(write, t
 
     def folder():
         plan = ClassifierPlan(denoiser=str(tmp_path / "denoiser"))
-        return workspace.Workspace({}, tmp_path, [], "cpu", print).trained("guide", plan, [])
+        return setup.Workspace({}, tmp_path, [], "cpu", print).trained("guide", plan, [])
 
-    monkeypatch.setattr(workspace, "train_classifier", train)
+    monkeypatch.setattr(setup, "train_classifier", train)
     write("denoiser/weights", "old")
     first = folder()
     assert folder() == first
     write("denoiser/weights", "new")
     second = folder()
-    training = workspace.release_digest()
-    monkeypatch.setattr(workspace, "release_digest", lambda *part: training if part else "other noise")
+    training = setup.release_digest()
+    monkeypatch.setattr(setup, "release_digest", lambda *part: training if part else "other noise")
     assert len({first, second, folder()}) == 3

@@ -5,10 +5,10 @@ import torch
 import transformers
 
 import dlmsteer
-from dlmsteer.models.kernels import int8, linear
-from dlmsteer.models.kernels.cpu import works
+from dlmsteer.models.hardware import works
+from dlmsteer.models.kernels import linear
+from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.kernels.fused import FusedLayer
-from dlmsteer.models.kernels.queries import Query
 from dlmsteer.models.loading import load_compact
 from tests import tiny
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capabili
 
 FUSED = ["modernbert", "llada", "dream", "chat", "mistral"]
 KERNELS = [(linear._onednn_float, torch.float32), (linear._fbgemm_half, torch.float32)]
-KERNELS += [(int8.in_place, torch.int8), (int8.laid_out, torch.int8)]
+KERNELS += [(linear.in_place, torch.int8), (linear.laid_out, torch.int8)]
 QUERIES = [Query(range(10, 30), [3, 19], range(20)), Query(range(40, 47), [5], range(7))]
 
 
@@ -188,11 +188,11 @@ def test_an_operator_that_is_gone_or_wrong_costs_only_its_kernel(
 
 def test_int8_gives_the_same_with_no_private_operator(untested, monkeypatch):
     weights, inputs = torch.randn(40, 128), torch.randn(5, 128)
-    expected = int8.int8(weights)(inputs)
+    expected = linear.int8(weights)(inputs)
     monkeypatch.setattr(torch, "_int_mm", gone)
     monkeypatch.setattr(torch, "_make_per_channel_quantized_tensor", gone)
     works.cache_clear()
-    assert torch.equal(int8.int8(weights)(inputs), expected)
+    assert torch.equal(linear.int8(weights)(inputs), expected)
 
 
 def test_a_model_loads_where_torch_cannot_tell_the_cpus_instructions(load, monkeypatch):

@@ -14,12 +14,12 @@ from safetensors.torch import load_file, save_file
 
 import dlmsteer
 from dlmsteer.digests import bytes_digest, release_digest
-from dlmsteer.engine.probe import Blanks, ProbeSequence
-from dlmsteer.io.caching import cached, cached_arrays, entries
-from dlmsteer.models import checkpoints
+from dlmsteer.engine.runner import Blanks, ProbeSequence
+from dlmsteer.io.storage import cached, cached_arrays, entries
+from dlmsteer.models import loading
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.kernels import int8
-from dlmsteer.models.kernels.int8 import VERSION
+from dlmsteer.models.kernels import linear
+from dlmsteer.models.kernels.linear import VERSION
 from dlmsteer.models.loading import load_compact
 from dlmsteer.tasks.rewrite import prompts
 from tests.models.kernels.test_packed_copy import QUERIES, correlation
@@ -32,8 +32,8 @@ def start(checkpoint, monkeypatch, tmp_path):
     """start() loads the copy in `start.folder` anew. It gives its int8 logits, and whether it converted weights."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("dlmsteer.models.backbone._PACKED_WEIGHTS", (0, 1e9))
-    convert, calls = int8._quantised, []
-    monkeypatch.setattr(int8, "_quantised", lambda *given, **named: calls.append(1) or convert(*given, **named))
+    convert, calls = linear._quantised, []
+    monkeypatch.setattr(linear, "_quantised", lambda *given, **named: calls.append(1) or convert(*given, **named))
 
     def start(as_helper=False):
         calls.clear()
@@ -104,26 +104,27 @@ def test_an_edit_that_the_digest_misses_is_not_served_from_the_cache(start, monk
 
 
 def test_a_large_checkpoint_is_sampled_once_and_again_when_it_changes(start, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_READ_WHOLE", 0)
-    sample, calls = checkpoints.sampled_digest, []
-    monkeypatch.setattr(checkpoints, "sampled_digest", lambda paths: calls.append(1) or sample(paths))
-    first, second = (checkpoints.checkpoint_digest(str(start.folder)) for _ in range(2))
+    monkeypatch.setattr(loading, "_READ_WHOLE", 0)
+    sample, calls = loading.sampled_digest, []
+    monkeypatch.setattr(loading, "sampled_digest", lambda paths: calls.append(1) or sample(paths))
+    first, second = (loading.checkpoint_digest(str(start.folder)) for _ in range(2))
     assert (second, len(calls)) == (first, 1)
     path = start.folder / "model.safetensors"
     save_file({name: each + 1 for name, each in load_file(path).items()}, path, {"format": "pt"})
-    assert checkpoints.checkpoint_digest(str(start.folder)) != first
+    assert loading.checkpoint_digest(str(start.folder)) != first
 
 
 def test_other_kernels_do_not_read_these_weights(start, monkeypatch):
     start()
-    monkeypatch.setattr("dlmsteer.models.kernels.int8.VERSION", "later")
+    monkeypatch.setattr("dlmsteer.models.kernels.linear.VERSION", "later")
     assert start()[1]
 
 
 def test_the_stored_numbers_are_those_of_this_version():
-    """If this fails, raise `int8.VERSION`, or caches will serve the old numbers. Nothing else voids them."""
+    """If this fails, raise `linear.VERSION`, or caches will serve the old numbers. Nothing else voids them."""
     weights = (torch.arange(8 * 128) * 37 % 101 - 50.0).view(8, 128)
-    found = [int8._quantised([weights], int8._hadamard(int8._ROTATION), adds_pairs=each) for each in (False, True)]
+    rotation = linear._hadamard(linear._ROTATION)
+    found = [linear._quantised([weights], rotation, adds_pairs=each) for each in (False, True)]
     digests = [bytes_digest(array.numpy().tobytes() for array in each.values()) for each in found]
     assert (VERSION, digests) == (1, ["e061ab68b057693a", "e0e67faac0085bed"])
 
@@ -139,15 +140,15 @@ def test_a_change_to_the_source_keeps_the_converted_weights(start, monkeypatch, 
 
 
 def test_a_checkpoint_of_the_same_size_and_time_is_noticed(start, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_READ_WHOLE", 0)
+    monkeypatch.setattr(loading, "_READ_WHOLE", 0)
     logits, _ = start()
-    digest = checkpoints.checkpoint_digest(str(start.folder))
+    digest = loading.checkpoint_digest(str(start.folder))
     path = start.folder / "model.safetensors"
     old = path.stat()
     save_file({name: -each for name, each in load_file(path).items()}, path, {"format": "pt"})
     os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
     assert path.stat().st_size == old.st_size
-    assert checkpoints.checkpoint_digest(str(start.folder)) != digest
+    assert loading.checkpoint_digest(str(start.folder)) != digest
     assert start()[0] != logits
 
 
@@ -173,7 +174,7 @@ def test_a_damaged_cache_is_mended_and_an_unwritable_one_only_costs_time(start, 
 
 WRITER = """
 import numpy as np
-from dlmsteer.io.caching import cached_arrays, entries
+from dlmsteer.io.storage import cached_arrays, entries
 print(flush=True)
 while True:
     assert cached_arrays("weights", 1, lambda: {"a": np.ones(10**6)})["a"].sum() == 10**6
@@ -241,7 +242,7 @@ def test_a_helper_reads_after_an_opening_of_any_length(load_tiny):
 
 def test_the_cache_drops_what_was_used_longest_ago(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("dlmsteer.io.caching._MOST_BYTES", {"derived": 2500})
+    monkeypatch.setattr("dlmsteer.io.storage._MOST_BYTES", {"derived": 2500})
     made = []
     for key in "abacab":
         cached(key, lambda key=key: made.append(key) or torch.zeros(250).numpy())

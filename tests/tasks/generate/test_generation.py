@@ -2,7 +2,7 @@ import pytest
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.attributes.cues import cues
+from dlmsteer.attributes.score_table import cues
 
 
 def script(predict, model, text, start):

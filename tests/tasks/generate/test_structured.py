@@ -14,7 +14,7 @@ import torch
 import dlmsteer
 from benchmarks.structured import FLAG, TASKS, TEXT, WHOLE, list_of, record
 from dlmsteer import InputError
-from dlmsteer.models.kernels.queries import Query
+from dlmsteer.models.kernels.cache import Query
 
 KINDS = ["modernbert", "roberta", "llada", "dream", "causal", "chat", "bd3lm", "llada2", "nemotron"]
 NOTE = record(a=TEXT, n=WHOLE, ok=FLAG)
@@ -116,7 +116,7 @@ def test_a_model_with_no_end_token_that_would_go_on_for_ever_closes_its_values(m
 
 
 def test_an_address_is_not_urged_toward_full_stops(model, predict, monkeypatch):
-    monkeypatch.setattr("dlmsteer.steering.grammars.cursor._PROSE_SHARE", 0.1)  # a real vocabulary has more words
+    monkeypatch.setattr("dlmsteer.steering.grammar_cursor._PROSE_SHARE", 0.1)  # a real vocabulary has more words
     favour(model, predict, "a")
     [result] = model.generate("I", schema={**TEXT, "pattern": r"^[a-zA-Z]+(\.[a-zA-Z]+)*$"}, temperature=0)
     assert json.loads(result.text).count(".") < 2

@@ -8,8 +8,8 @@ import pytest
 
 from benchmarks.structured import TEXT, WHOLE, record
 from dlmsteer import InputError
-from dlmsteer.options.schemas import schema_text
-from dlmsteer.steering.grammars.structure import structures
+from dlmsteer.options import schema_text
+from dlmsteer.steering.constraints import structures
 from tests.tasks.generate.test_structured import favour, wide  # noqa: F401
 
 

@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from dlmsteer.models.scorers.entailment import Relation
-from dlmsteer.tasks.rewrite.checks.base import Pair, Verdict
-from dlmsteer.tasks.rewrite.checks.meaning import Meaning
-from dlmsteer.tasks.rewrite.checks.panel import Assessment
+from dlmsteer.models.scorers import Relation
+from dlmsteer.tasks.rewrite.checks import Meaning, Pair, Verdict
+from dlmsteer.tasks.rewrite.panel import Assessment
 from dlmsteer.tasks.rewrite.target import Target
 from dlmsteer.text import formats
 

@@ -8,8 +8,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import servers
 
 RUDE, KIND = "Your plan for the new garden is rubbish.", "Your plan for the new garden has flaws."

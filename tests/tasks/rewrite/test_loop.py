@@ -7,11 +7,11 @@ import pytest
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.engine.updates import Commit
+from dlmsteer.engine.jobs import Commit
 from dlmsteer.tasks.rewrite import prompts
-from dlmsteer.tasks.rewrite.checks.base import Verdict
-from dlmsteer.tasks.rewrite.checks.panel import Assessment
+from dlmsteer.tasks.rewrite.checks import Verdict
 from dlmsteer.tasks.rewrite.loop import REACHED, Candidate
+from dlmsteer.tasks.rewrite.panel import Assessment
 
 CURT = "We won't send the 3 lamps to Oslo before the end of the month. Your plan is rubbish."
 KIND = "We won't send the 3 lamps to Oslo before the end of the month. Your plan has flaws."

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from dlmsteer import InputError
+from dlmsteer.config import Config
 from dlmsteer.engine.runner import Runner
-from dlmsteer.models.kernels.queries import Query
-from dlmsteer.options.settings import Config
-from dlmsteer.options.tasks import GenerateOptions
-from dlmsteer.tasks.rewrite.chats.local import LocalChat
+from dlmsteer.models.kernels.cache import Query
+from dlmsteer.options import GenerateOptions
+from dlmsteer.tasks.rewrite.chats import LocalChat
 from dlmsteer.tasks.rewrite.paraphrasing import PARAPHRASE
-from dlmsteer.tasks.rewrite.pieces import join, pieces_of
+from dlmsteer.tasks.rewrite.passages import join, pieces_of
 from dlmsteer.tasks.rewrite.prompts import Form
-from dlmsteer.tasks.rewrite.proposers.editor import replaced
+from dlmsteer.tasks.rewrite.proposers import replaced
 from tests.tiny import BAD
 
 UNREAD = {"mode": "edit", "drafter": "none"}

@@ -2,10 +2,9 @@
 
 import pytest
 
-from dlmsteer.tasks.rewrite.checks.base import Pair
-from dlmsteer.tasks.rewrite.checks.exact import exact
-from dlmsteer.tasks.rewrite.pieces import join, protected_phrases, shown, spliced
-from dlmsteer.tasks.rewrite.protecting import passages
+from dlmsteer.tasks.rewrite.checks import Pair
+from dlmsteer.tasks.rewrite.exact_checks import exact
+from dlmsteer.tasks.rewrite.passages import join, passages, protected_phrases, shown, spliced
 from dlmsteer.text.words import literal, tidy, word_pattern
 
 

@@ -6,8 +6,7 @@ import pytest
 
 import dlmsteer
 from dlmsteer.defaults import DRAFTER, VERIFIER
-from dlmsteer.server.catalogue import Catalogue
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Catalogue, Service
 from tests import servers
 
 pytestmark = pytest.mark.slow

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.tasks.screening.task import DRAWS
+from dlmsteer.tasks.screening import DRAWS
 
 
 @pytest.fixture

@@ -11,20 +11,18 @@ from statistics import median
 from typing import Any
 
 import dlmsteer
+from dlmsteer.config import build
 from dlmsteer.digests import digest, file_digest, path_digest
 from dlmsteer.errors import without_passwords
 from dlmsteer.evaluation.diagnostics import curves
 from dlmsteer.evaluation.judging import judge_samples, on_target, score_verdicts, validate
-from dlmsteer.evaluation.paired import differences
-from dlmsteer.evaluation.quality import Quality, combine, score_quality
+from dlmsteer.evaluation.quality import Quality, combine, differences, score_quality
 from dlmsteer.evaluation.recipes.recipe import Cell, Keys, Recipe
-from dlmsteer.evaluation.recipes.setup import TaskSetup
-from dlmsteer.evaluation.recipes.workspace import Workspace, free_models
+from dlmsteer.evaluation.recipes.setup import TaskSetup, Workspace, free_models
 from dlmsteer.evaluation.samples import Sample, read_run
 from dlmsteer.io.corpus import Example
 from dlmsteer.io.disk import read_text, replacing, to_line
 from dlmsteer.io.templates import Template
-from dlmsteer.options.records import build
 
 VERSION = 1
 _VALIDATION_TEXTS = 200  # of each class, at most

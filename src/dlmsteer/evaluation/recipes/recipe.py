@@ -9,12 +9,11 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, model_validator
 
 from dlmsteer import defaults
+from dlmsteer.config import About, Config, Record, build
 from dlmsteer.errors import InputError, listing
 from dlmsteer.io.disk import read_text
 from dlmsteer.names import choose, fold, parse_endpoint
-from dlmsteer.options.records import About, Record, build
-from dlmsteer.options.settings import Config
-from dlmsteer.options.tasks import Options
+from dlmsteer.options import Options
 from dlmsteer.training.plans import ClassifierPlan, DenoiserPlan
 
 Keys = Mapping[str, Any]

@@ -15,7 +15,7 @@ from typing import Any
 from dlmsteer.errors import InputError
 from dlmsteer.io.disk import as_text, to_line
 from dlmsteer.io.tables.cells import Row, Separator, SheetNumber, TypedRow, source_of
-from dlmsteer.io.tables.columns import column_names, make_frame
+from dlmsteer.io.tables.frames import column_names, make_frame
 from dlmsteer.io.tables.grids import MAX_COLUMNS
 
 # In CSV, only an apostrophe keeps such a cell from being run. One that has some already gets another, to be undone.

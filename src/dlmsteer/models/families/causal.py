@@ -9,9 +9,9 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from dlmsteer.config import MASKED, FamilyPresets
 from dlmsteer.models.backbone import Backbone, known_ids
-from dlmsteer.models.kernels.queries import Pattern
-from dlmsteer.options.presets import MASKED, FamilyPresets
+from dlmsteer.models.kernels.cache import Pattern
 
 # Attention is all that mixes these architectures' tokens, so their rows can be packed and cached. The tests hold each
 # to transformers' own `generate`. Any other reads its whole text again for every token.

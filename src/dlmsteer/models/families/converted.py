@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from dlmsteer.config import MASKED, FamilyPresets
 from dlmsteer.errors import InputError
 from dlmsteer.models.families.decoder import DiffusionDecoder
-from dlmsteer.options.presets import MASKED, FamilyPresets
 
 STOCK_TYPES = {"a2d-llama": "llama", "a2d-qwen2": "qwen2", "a2d-qwen3": "qwen3", "sdar": "qwen3"}
 _BD3LM_BLOCK, _SDAR_BLOCK = 32, 4  # as their authors train and sample

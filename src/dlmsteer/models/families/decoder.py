@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from dlmsteer.config import INSTRUCT_DIFFUSION, FamilyPresets
 from dlmsteer.models.backbone import Backbone, known_ids
-from dlmsteer.options.presets import INSTRUCT_DIFFUSION, FamilyPresets
 
 _NOT_STOCK = ("model_type", "auto_map", "architectures", "attn_implementation")
 _ENDINGS = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>", "<|dlm_pad|>")  # the last is DiffuCoder's padding

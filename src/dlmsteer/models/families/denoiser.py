@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from dlmsteer.config import MASKED, SIMPLEX, TELLING_TIMES, Config, FamilyPresets
 from dlmsteer.errors import InputError
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.kernels.hooks import LayerVisitor
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.presets import MASKED, SIMPLEX, TELLING_TIMES, FamilyPresets
-from dlmsteer.options.settings import Config
 
 KEY, VERSION = "dlmsteer", 1
 _PRESETS = {  # by the process that it was trained for

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import torch
 import transformers
 
+from dlmsteer.config import MASKED, FamilyPresets
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone, known_ids
-from dlmsteer.models.kernels.packed_copy import Packers
-from dlmsteer.options.presets import MASKED, FamilyPresets
+from dlmsteer.models.kernels.fused import Packers
 
 _PRESETS = FamilyPresets(default={**MASKED, "max_new_tokens": 256}, fast={"steps": 24})
 _THOUGHT = "<|channel>", "<channel|>"

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from dlmsteer.config import INSTRUCT_DIFFUSION, FamilyPresets
 from dlmsteer.models.families.decoder import DiffusionDecoder
-from dlmsteer.options.presets import INSTRUCT_DIFFUSION, FamilyPresets
 
 _WINDOW = 2048  # as it was trained. Its config keeps Qwen's 131,072
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import transformers
 
+from dlmsteer.config import MASKED, FamilyPresets
 from dlmsteer.errors import InputError, listing
 from dlmsteer.models.families.decoder import DiffusionDecoder
-from dlmsteer.options.presets import MASKED, FamilyPresets
 
 _LAYOUT = "dlmsteer_llada2"  # a `model_type` of our own, so that no other model's weights are converted as these are
 _BLOCK = 32

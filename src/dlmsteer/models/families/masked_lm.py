@@ -8,10 +8,10 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from dlmsteer.config import APPROXIMATE, INSTRUCT_DIFFUSION, MASKED, FamilyPresets
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone, known_ids
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.presets import APPROXIMATE, INSTRUCT_DIFFUSION, MASKED, FamilyPresets
 
 # Trained with at most a third of the tokens masked, these models write well only a few at a time, and close the
 # sentence at the last mask unless more masks follow it.

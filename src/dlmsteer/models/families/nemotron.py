@@ -8,11 +8,11 @@ from typing import Any
 import transformers
 from torch import Tensor
 
+from dlmsteer.config import MASKED, FamilyPresets
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.families.decoder import DiffusionDecoder
-from dlmsteer.models.kernels.queries import Pattern, Query
-from dlmsteer.options.presets import MASKED, FamilyPresets
+from dlmsteer.models.kernels.cache import Pattern, Query
 
 # As its authors sample.
 _PRESETS = FamilyPresets(

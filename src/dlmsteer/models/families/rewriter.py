@@ -14,10 +14,9 @@ from typing import Any
 
 from torch import Tensor
 
+from dlmsteer.config import INSTRUCT_DIFFUSION, Config, FamilyPresets
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.kernels import hooks
-from dlmsteer.options.presets import INSTRUCT_DIFFUSION, FamilyPresets
-from dlmsteer.options.settings import Config
 
 BUILTIN_FOLDER = Path(__file__).parents[1] / "rewriter"  # the adapter that ships in the package
 PARAPHRASE = "paraphrase"  # the style that asks only for other words

@@ -15,8 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.kernels.packing import Packing
-from dlmsteer.models.kernels.queries import Query
 
 ATTENTION = "dlmsteer_sdpa"
 LayerVisitor = Callable[[int, Tensor], None]  # takes a layer's number and its output, which it may change in place

@@ -4,12 +4,19 @@ A stock layer does that anew in every call, which is most of its time when it ha
 kernels are called from this file and from `int8`, and each only once it has been seen to work.
 """
 
-from collections.abc import Callable, Sequence
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
-from dlmsteer.models.kernels.cpu import Product, works
+from dlmsteer.io.storage import cached_arrays
+from dlmsteer.models.hardware import Product, cpu_has, works
 
 _PART_ROWS = 64
 _PART_OUTPUTS = 8192
@@ -87,3 +94,128 @@ def _onednn_float(weight: Tensor) -> Product:
 def _fbgemm_half(weight: Tensor) -> Product:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
     return lambda inputs: torch.ops.quantized.linear_dynamic_fp16(inputs, packed)
+
+
+# Matrix products in int8, on an x86 CPU. Each token and each output has a scale, so no row affects another.
+#
+# torchao's own CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
+
+_LARGEST = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
+_ROTATION = 64  # features that are rotated together
+_ONE_BY_ONE = range(2, 4)  # for so few tokens, a product for each is faster than one for all
+_CACHED_BYTES = 2**23  # of weights at a time, so that the later tokens find them in the CPU's cache
+
+Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
+Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
+
+
+def int8(*weights: Tensor, store: Store = operator.call) -> Product:
+    """Return the product for float32 inputs."""
+    rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
+    quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
+    if cpu_has("vnni") and works(in_place, torch.int8):
+        kernel = in_place
+    else:
+        kernel = laid_out if works(laid_out, torch.int8) else _plain
+    multiply = kernel(quantised["numbers"], quantised["scales"])
+
+    def product(inputs: Tensor) -> Tensor:
+        rotated = _rotated(inputs, rotation).float()  # under autocast, the rotation is in 16 bits
+        steps = rotated.abs().amax(-1, True).div_(_LARGEST)  # where this is 0, so is the result
+        return multiply(rotated.div_(steps).round_()).mul_(steps)
+
+    return product
+
+
+# The kernels take whole numbers in float32. Their sums are exact, so all give the same result to the last bit.
+
+
+def in_place(weights: Tensor, scales: Tensor) -> Product:
+    """Read the weights where they lie, which may be in a mapped file. It needs VNNI to be fast."""
+    columns, (outputs, width) = weights.T, weights.shape
+    parts = columns.split(_CACHED_BYTES // width, dim=1)
+
+    def product(inputs: Tensor) -> Tensor:
+        rows = inputs.to(torch.int8).flatten(0, -2)
+        # Except for one row, oneDNN copies its second operand. That is slow, and more so if the weights' rows are long.
+        if rows.shape[0] in _ONE_BY_ONE:
+            sums = torch.cat([torch.cat([torch._int_mm(row, part) for row in rows.split(1)]) for part in parts], dim=1)
+        elif outputs < width and rows.shape[0] > 1:
+            sums = torch._int_mm(weights, rows.T).T.contiguous()
+        else:
+            sums = torch._int_mm(rows, columns)
+        return sums.view(torch.float32).copy_(sums).mul_(scales).view(*inputs.shape[:-1], outputs)
+
+    return product
+
+
+def laid_out(weights: Tensor, scales: Tensor) -> Product:
+    """Copy the weights into the order that FBGEMM reads, which takes seconds for a billion and cannot be stored."""
+    zeros = torch.zeros(len(weights), dtype=torch.long)
+    packed = torch.ops.quantized.linear_prepack(
+        torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
+    )
+    multiply = torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32._op  # with no checks in Python
+    return lambda inputs: multiply(inputs, 1.0, 128, packed)
+
+
+def _plain(weights: Tensor, scales: Tensor) -> Product:
+    """Use no private operator. It converts the weights in every call, so it is the last resort."""
+    return lambda inputs: (inputs @ weights.float().T).mul_(scales)
+
+
+def _quantised(weights: Sequence[Tensor], rotation: Tensor, *, adds_pairs: bool) -> Quantised:
+    """Without VNNI, a kernel adds each two neighbours' products in 16 bits. So their sum too must fit in int8.
+
+    Large temporaries would leave holes in the heap, so this goes by parts.
+    """
+    parts = [part for weight in weights for part in weight.split(_PART_ROWS)]
+    sizes = list(map(len, parts))
+    numbers, scales = torch.empty(sum(sizes), parts[0].shape[1], dtype=torch.int8), torch.empty(sum(sizes), 1)
+    for part, own_numbers, own_scales in zip(parts, numbers.split(sizes), scales.split(sizes), strict=True):
+        rotated = _rotated(part.float(), rotation)
+        bounded = torch.cat([rotated, rotated[:, :-1:2] + rotated[:, 1::2]], dim=1) if adds_pairs else rotated
+        own_scales[:] = bounded.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20) / _LARGEST
+        own_numbers[:] = rotated.div_(own_scales).round_()
+    return {"numbers": numbers, "scales": scales[:, 0]}
+
+
+def _rotated(rows: Tensor, rotation: Tensor) -> Tensor:
+    """Spread outliers over their neighbours, as QuaRot does. With both sides rotated alike, products are unchanged."""
+    return rows.reshape(-1, rotation.shape[0]).mm(rotation).view_as(rows)
+
+
+@cache
+def _hadamard(size: int) -> Tensor:
+    """Sylvester's orthogonal matrix, for a power of two. At 64 its entries are exactly ±1/8, so no product rounds."""
+    signs = torch.ones(1, 1)
+    while len(signs) < size:
+        signs = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), signs)
+    return signs / math.sqrt(size)
+
+
+VERSION = 1  # raise it when the stored numbers change, or the order in which a part packs its matrices
+
+
+@dataclass
+class Int8Weights:
+    """A checkpoint's weights in int8. They are converted once, and from then on mapped from the cache."""
+
+    source: object = None  # JSON data that differs whenever the weights do. None: they are not cached
+    converted: int = 0  # how many matrices the cache did not have
+
+    def __call__(self, name: str) -> Packer:
+        """Return the packer of a part of the model. A part packs its matrices in a fixed order, which numbers them."""
+        numbers = count()
+
+        def store(convert: Callable[[], Quantised]) -> Quantised:
+            def counted() -> Quantised:
+                self.converted += 1
+                return convert()
+
+            if self.source is None:
+                return counted()
+            key = [self.source, VERSION, cpu_has("vnni"), name, next(numbers)]
+            return cached_arrays("weights", key, counted, safetensors.torch)
+
+        return partial(int8, store=store)

@@ -1,7 +1,7 @@
 """Tensor helpers that torch lacks."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,3 +43,22 @@ def top_few(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     columns = torch.cat([inside, torch.arange(whole, rows.shape[1]).expand(len(rows), -1)], dim=1)
     best, places = rows.gather(1, columns).topk(count)
     return best, columns.gather(1, places)
+
+
+# Batches of similar length, which waste little on padding.
+
+T = TypeVar("T")
+
+
+def by_length(
+    items: Iterable[T], length: Callable[[T], int], tokens: int, rows: int | None = None
+) -> Iterator[list[T]]:
+    """Yield batches of so many `rows`, or else of at most so many `tokens` after padding. A longer item goes alone."""
+    batch: list[T] = []
+    for item in sorted(items, key=length):
+        if batch and (len(batch) == rows if rows else (len(batch) + 1) * length(item) > tokens):
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch

@@ -16,7 +16,7 @@ from dlmsteer.io.tables import Row, Table, cell_text, in_sheet, read_table
 from dlmsteer.io.tables.cells import TypedRow, source_of
 from dlmsteer.io.tables.writing import WRITERS
 from dlmsteer.names import choose, fold
-from dlmsteer.server.catalogue import check_fits
+from dlmsteer.server.service import check_fits
 
 MAX_CHARACTERS = 20_000_000  # a small workbook or Parquet file can unpack to any size
 MAX_CLASSES = 20

@@ -13,20 +13,24 @@ from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import parse_endpoint
-from dlmsteer.options.tasks import CheckOptions, GenerateOptions
+from dlmsteer.options import CheckOptions, GenerateOptions
 from dlmsteer.steering.base import Steering
+from dlmsteer.tasks.base import Checked, Finding, Request
 from dlmsteer.tasks.helpers import Helpers
-from dlmsteer.tasks.results import Checked, Finding, Request
-from dlmsteer.tasks.rewrite.chats.base import Chat
-from dlmsteer.tasks.rewrite.chats.local import LocalChat
-from dlmsteer.tasks.rewrite.chats.remote import RemoteChat
-from dlmsteer.tasks.rewrite.checks.base import Pair, Verdict
-from dlmsteer.tasks.rewrite.checks.panel import PASSES, Assessment, Panel
-from dlmsteer.tasks.rewrite.checks.reader import Reader
-from dlmsteer.tasks.rewrite.documents import Span, Splitter, gaps
+from dlmsteer.tasks.rewrite.chats import Chat, LocalChat, RemoteChat
+from dlmsteer.tasks.rewrite.checks import Pair, Reader, Verdict
 from dlmsteer.tasks.rewrite.loop import REACHED, alone
-from dlmsteer.tasks.rewrite.pieces import PLACEHOLDER, protected_phrases, shown
-from dlmsteer.tasks.rewrite.protecting import Passage, placeholders
+from dlmsteer.tasks.rewrite.panel import PASSES, Assessment, Panel
+from dlmsteer.tasks.rewrite.passages import (
+    PLACEHOLDER,
+    Passage,
+    Span,
+    Splitter,
+    gaps,
+    placeholders,
+    protected_phrases,
+    shown,
+)
 from dlmsteer.tasks.rewrite.target import Target
 
 _UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")

@@ -5,14 +5,12 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from dlmsteer.engine.updates import Commit
+from dlmsteer.engine.jobs import Commit
 from dlmsteer.errors import InputError
-from dlmsteer.tasks.results import Event, Request
-from dlmsteer.tasks.rewrite.checks.base import WEIGHTS, Measures, Pair, Verdict, log_odds
-from dlmsteer.tasks.rewrite.checks.on_target import FOREIGN
-from dlmsteer.tasks.rewrite.checks.panel import Assessment, Panel
-from dlmsteer.tasks.rewrite.pieces import Piece, protected_phrases, shown
-from dlmsteer.tasks.rewrite.protecting import Passage
+from dlmsteer.tasks.base import Event, Request
+from dlmsteer.tasks.rewrite.checks import FOREIGN, WEIGHTS, Measures, Pair, Verdict, log_odds
+from dlmsteer.tasks.rewrite.panel import Assessment, Panel
+from dlmsteer.tasks.rewrite.passages import Passage, Piece, protected_phrases, shown
 from dlmsteer.tasks.rewrite.target import Target
 
 ALREADY: float = WEIGHTS["thresholds"]["already"]  # a source that is so likely to be on target is left alone

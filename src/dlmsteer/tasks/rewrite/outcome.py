@@ -7,15 +7,14 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from urllib.parse import unquote
 
-from dlmsteer.engine.updates import Commit
+from dlmsteer.engine.jobs import Commit
 from dlmsteer.errors import InputError
-from dlmsteer.tasks.results import Attempt, Event, Outcome, Request, extend_trace, failure, result_of
+from dlmsteer.tasks.base import Attempt, Event, Outcome, Request, extend_trace, failure, result_of
 from dlmsteer.tasks.rewrite.checking import Checker
-from dlmsteer.tasks.rewrite.checks.base import Verdict
-from dlmsteer.tasks.rewrite.checks.panel import PASSES
-from dlmsteer.tasks.rewrite.documents import assembled
+from dlmsteer.tasks.rewrite.checks import Verdict
 from dlmsteer.tasks.rewrite.loop import REACHED, Work
-from dlmsteer.tasks.rewrite.pieces import join
+from dlmsteer.tasks.rewrite.panel import PASSES
+from dlmsteer.tasks.rewrite.passages import assembled, join
 from dlmsteer.text.formats import structure
 from dlmsteer.text.words import tidy
 

@@ -4,21 +4,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from dlmsteer.config import PARAPHRASING
+from dlmsteer.engine.jobs import Commit
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.updates import Commit
 from dlmsteer.errors import InputError
 from dlmsteer.models.families.rewriter import Rewriter
-from dlmsteer.options.presets import PARAPHRASING
-from dlmsteer.options.tasks import GenerateOptions, RewriteOptions
+from dlmsteer.options import GenerateOptions, RewriteOptions
 from dlmsteer.steering.baselines import PromptSteering
-from dlmsteer.tasks.base import Task
-from dlmsteer.tasks.generate.continuing import Generation
-from dlmsteer.tasks.results import Event, Request, Result, extend_trace, failure, result_of
-from dlmsteer.tasks.rewrite.chats.local import room_for_rewrite
-from dlmsteer.tasks.rewrite.documents import Splitter, assembled
-from dlmsteer.tasks.rewrite.pieces import PLACEHOLDER, shown
-from dlmsteer.tasks.rewrite.proposers.diffusion import taught_style
-from dlmsteer.tasks.rewrite.protecting import Passage
+from dlmsteer.tasks.base import Event, Request, Result, Task, extend_trace, failure, result_of
+from dlmsteer.tasks.continuing import Generation
+from dlmsteer.tasks.rewrite.chats import room_for_rewrite
+from dlmsteer.tasks.rewrite.passages import PLACEHOLDER, Passage, Splitter, assembled, shown
+from dlmsteer.tasks.rewrite.proposers import taught_style
 
 PARAPHRASE = (
     "Say what the user's message says in other words. Give only that paraphrase: no reply to it, and no additions."

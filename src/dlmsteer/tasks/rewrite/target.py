@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from dlmsteer.attributes.style import Style
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.options.tasks import CheckOptions
+from dlmsteer.options import CheckOptions
 from dlmsteer.steering.base import Steering
 
 

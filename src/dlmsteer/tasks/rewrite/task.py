@@ -6,28 +6,23 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from dlmsteer import defaults
+from dlmsteer.config import LENGTH_SETTINGS, REWRITING
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import CancelledError
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.names import fold
-from dlmsteer.options.presets import REWRITING
-from dlmsteer.options.settings import LENGTH_SETTINGS
-from dlmsteer.options.tasks import GenerateOptions, RewriteOptions
-from dlmsteer.tasks.base import Task
-from dlmsteer.tasks.generate.gaps import Filler
+from dlmsteer.options import GenerateOptions, RewriteOptions
+from dlmsteer.tasks.base import Event, Request, Task, failure
 from dlmsteer.tasks.helpers import Helpers
-from dlmsteer.tasks.results import Event, Request, failure
-from dlmsteer.tasks.rewrite.chats.base import Chat
-from dlmsteer.tasks.rewrite.chats.local import LocalChat
+from dlmsteer.tasks.infilling import Filler
+from dlmsteer.tasks.rewrite.chats import Chat, LocalChat
 from dlmsteer.tasks.rewrite.checking import Checker
 from dlmsteer.tasks.rewrite.loop import IN_VIEW, Proposer, Work, rewrite_all
 from dlmsteer.tasks.rewrite.outcome import final_event
 from dlmsteer.tasks.rewrite.paraphrasing import Paraphrasing
-from dlmsteer.tasks.rewrite.proposers.diffusion import DiffusionDrafter, taught_style
-from dlmsteer.tasks.rewrite.proposers.drafter import Drafter
-from dlmsteer.tasks.rewrite.proposers.editor import Editor
+from dlmsteer.tasks.rewrite.proposers import DiffusionDrafter, Drafter, Editor, taught_style
 
 
 def rewriting(runner: Runner, options: RewriteOptions, helpers: Helpers) -> Task:

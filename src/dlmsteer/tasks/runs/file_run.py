@@ -9,14 +9,11 @@ from tempfile import TemporaryDirectory
 
 from dlmsteer.digests import file_digest
 from dlmsteer.errors import InputError, listing, warn
-from dlmsteer.io.disk import copy_permissions, writing
-from dlmsteer.io.overwriting import Destination
+from dlmsteer.io.disk import Destination, copy_permissions, writing
 from dlmsteer.io.tables.writing import WRITERS
-from dlmsteer.tasks.base import Task
-from dlmsteer.tasks.results import Event, Request, Result, failure, target_of
-from dlmsteer.tasks.runs.identity import Identity
+from dlmsteer.tasks.base import Event, Request, Result, Task, failure, target_of
 from dlmsteer.tasks.runs.inputs import Input
-from dlmsteer.tasks.runs.journal import Journal, Key, journal_of, locked
+from dlmsteer.tasks.runs.journal import Identity, Journal, Key, journal_of, locked
 from dlmsteer.tasks.runs.records import from_record, to_record
 from dlmsteer.tasks.runs.workers import Workers
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from dlmsteer.engine.updates import Commit, Frame
+from dlmsteer.engine.jobs import Commit, Frame
 from dlmsteer.io.tables import Row
 from dlmsteer.io.tables.cells import TypedRow, is_missing, source_of
-from dlmsteer.tasks.results import Attempt, Outcome, Result
+from dlmsteer.tasks.base import Attempt, Outcome, Result
 
 VERSION = 1
 _FLAGS = ("needs_review", "review_reason")

@@ -13,8 +13,7 @@ from unittest.mock import patch
 
 from dlmsteer.errors import InputError, first_line, require_extra
 from dlmsteer.models.hardware import pick_device
-from dlmsteer.tasks.base import Task
-from dlmsteer.tasks.results import Event, Request
+from dlmsteer.tasks.base import Event, Request, Task
 from dlmsteer.tasks.runs.records import from_record, to_record
 
 _CHUNK = 64  # the most requests that a worker takes at once, and so the most work that its death costs

@@ -1,1 +1,0 @@
-"""Judges, which say what class a text belongs to."""

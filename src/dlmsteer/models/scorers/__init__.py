@@ -1,1 +1,0 @@
-"""Scorers: each maps a batch of whole texts to numbers. Rewriting and evaluation share them."""

@@ -1,1 +1,0 @@
-"""The typed options of each task, and the presets. Nothing here imports torch, so `--help` stays fast."""

@@ -1,1 +1,0 @@
-"""Writing new text: continuing, chatting and filling gaps."""

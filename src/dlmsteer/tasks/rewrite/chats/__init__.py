@@ -1,1 +1,0 @@
-"""Chat models that draft and read: on this machine, or behind an endpoint."""

@@ -1,1 +1,0 @@
-"""Checks, each of which gives a candidate a probability and a reason."""

@@ -1,1 +1,0 @@
-"""Proposers, each of which turns passages into candidates."""

@@ -1,1 +1,0 @@
-"""`generate --checked`: writing new texts under the checks of rewriting."""
