@@ -62,6 +62,11 @@ def write_card(folder: Path, entries: dict[str, Any]) -> None:
     (folder / CARD).write_text(json.dumps(read_card(folder) | entries, indent=2), encoding="utf-8")
 
 
+def load_tokenizer(name: str) -> Any:
+    with fetching(name):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
 def _start(plan: ClassifierPlan, labels: list[str], texts: Sequence[str], denoiser: Backbone | None) -> tuple[Any, Any]:
     head = {
         "id2label": dict(enumerate(labels)),
@@ -71,13 +76,13 @@ def _start(plan: ClassifierPlan, labels: list[str], texts: Sequence[str], denois
     if plan.base == SCRATCH:
         tokenizer = denoiser.vocabulary.tokenizer if denoiser else new_tokenizer(texts, 8192)
         return tokenizer, transformers.ModernBertForSequenceClassification(new_config(tokenizer, plan, **head))
+    tokenizer = load_tokenizer(plan.base)
+    if denoiser and tokenizer.get_vocab() != denoiser.vocabulary.ids:
+        raise InputError(
+            f"{plan.base} and {plan.denoiser} have different vocabularies. "
+            f"Start from the denoiser itself, from an encoder with its tokenizer, or from {SCRATCH}."
+        )
     with fetching(plan.base):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(plan.base, trust_remote_code=False)
-        if denoiser and tokenizer.get_vocab() != denoiser.vocabulary.ids:
-            raise InputError(
-                f"{plan.base} and {plan.denoiser} have different vocabularies. "
-                f"Start from the denoiser itself, from an encoder with its tokenizer, or from {SCRATCH}."
-            )
         options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
         kind = transformers.AutoModelForSequenceClassification
         return tokenizer, kind.from_pretrained(plan.base, ignore_mismatched_sizes=True, **head, **options)

@@ -12,7 +12,6 @@ from pkgutil import resolve_name
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 import dlmsteer
 from dlmsteer import Attribute, Model, Steering
@@ -28,9 +27,8 @@ from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED, Method, Recipe
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.io.corpus import Example, read_corpus, read_texts, split
 from dlmsteer.io.disk import replacing
-from dlmsteer.models.loading import fetching
 from dlmsteer.names import choose
-from dlmsteer.training.classifier import train_classifier
+from dlmsteer.training.classifier import load_tokenizer, train_classifier
 from dlmsteer.training.denoiser import train_denoiser
 from dlmsteer.training.loop import CHECKPOINT, Observer
 from dlmsteer.training.plans import SCRATCH, ClassifierPlan, DenoiserPlan
@@ -224,8 +222,7 @@ class TaskSetup:
             return
         base = build(ClassifierPlan, self.task.judge).base
         if base != SCRATCH:
-            with fetching(base):
-                AutoTokenizer.from_pretrained(base, trust_remote_code=False)
+            load_tokenizer(base)
 
     @property
     def judge_name(self) -> str:
