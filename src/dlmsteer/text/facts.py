@@ -71,7 +71,7 @@ def possible_names(text: str) -> list[str]:
 def _spellings() -> Counter[str]:
     """Count how often each word is spelt so in the corpora of the built-in styles."""
     counts = Counter[str]()
-    for path in (files("dlmsteer") / "styles" / "builtin").iterdir():
+    for path in (files("dlmsteer") / "attributes" / "builtin").iterdir():
         if path.name.endswith(".json"):
             words = json.loads(path.read_bytes())["words"]
             counts.update({word.strip(): sum(row) for word, row in words.items() if word[0] == " "})
