@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import dlmsteer
-from dlmsteer.rewriting.prompts import POINTLESS
+from dlmsteer.tasks.rewrite.prompts import POINTLESS
 from dlmsteer.training.pairs import Pair
 
 BASE = "answerdotai/ModernBERT-large"
@@ -32,6 +32,8 @@ ROUNDS = {
     2: Round(examples=1800, learning_rate=5e-4, preference=20),
     3: Round(examples=1500, learning_rate=4e-4, preference=40),
     4: Round(examples=720, learning_rate=2e-4, preference=80),
+    5: Round(examples=4500, learning_rate=5e-4, preference=1),
+    6: Round(examples=3000, learning_rate=4e-4, preference=100),
 }
 # Each style's share of a round's examples.
 SHARES = {
