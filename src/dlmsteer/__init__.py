@@ -11,26 +11,10 @@ from dlmsteer.errors import InputError, SteeringWarning
 from dlmsteer.memory import limit_kernel_caches
 
 if TYPE_CHECKING:
-    from dlmsteer.api import (
-        Attribute,
-        Control,
-        Event,
-        Model,
-        Result,
-        Steering,
-        attach,
-        fit,
-        fit_activations,
-        load,
-        load_attribute,
-        logit_bias,
-        logits_processor,
-        to_frame,
-        train_rewriter,
-    )
+    from dlmsteer.api import *  # noqa: F403
     from dlmsteer.evaluation.evaluate import evaluate
 
-__all__ = [
+__all__ = [  # noqa: F405
     "Attribute",
     "Control",
     "Event",
@@ -39,6 +23,7 @@ __all__ = [
     "Result",
     "Steering",
     "SteeringWarning",
+    "Stream",
     "attach",
     "evaluate",
     "fit",

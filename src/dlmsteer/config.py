@@ -1,10 +1,14 @@
-"""Typed records of what users ask for. A field's keyword, flag, recipe key and checks all come from its declaration."""
+"""The sampler's settings as a typed record, and the presets that change them.
+
+A field is declared once, with an `About`. Its keyword, flag, recipe key and checks all follow from that.
+"""
 
 import inspect
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from inspect import Parameter
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 from pydantic import (
@@ -22,29 +26,32 @@ from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.names import choose
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+Name = str | os.PathLike[str]
 
 
 def listed(items: str | Iterable[str] | None) -> tuple[str, ...]:
+    """Return a tuple of strings, also where the user gave one string or None."""
     return (items,) if isinstance(items, str) else tuple(items or ())
 
 
-Texts = Annotated[Sequence[str], BeforeValidator(listed)]  # one string will do too
+Texts = Annotated[Sequence[str], BeforeValidator(listed)]
 
 
 @dataclass(frozen=True)
 class About:
     """What a field means, and which values it takes."""
 
-    help: str = ""  # with none, it has no flag
+    help: str = ""  # a field with no help has no flag
     section: str | None = None  # its heading in --help-all. With none, it is in --help too
     between: tuple[float, float] | None = None
     choices: Sequence[str] = ()
-    processes: Sequence[str] = ("masked", "simplex", "uniform")  # those that have a use for it
+    processes: Sequence[str] = ("masked", "simplex", "uniform")  # the diffusion processes that use it
     metavar: str | None = None
 
 
 class Record(BaseModel):
-    """It is checked as it is made, and never changes. A mistake is one `InputError` that says where it is."""
+    """An immutable set of fields that is validated when it is made. A mistake raises one `InputError`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", coerce_numbers_to_str=True, defer_build=True)
     noun: ClassVar[str] = "key"  # what messages call a field
@@ -53,15 +60,15 @@ class Record(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            raise InputError(_explained(error.errors()[0], self.noun, type(self).model_fields)) from None
+            raise InputError(_error_message(error.errors()[0], self.noun, type(self).model_fields)) from None
 
     def replace(self, **changes: Any) -> Self:
-        """Return a copy with values that need no check."""
+        """Return a copy with these changes, which are not validated."""
         return self.model_copy(update=changes)
 
     @classmethod
     def about(cls, name: str) -> About:
-        return next((each for each in cls.model_fields[name].metadata if isinstance(each, About)), About())
+        return next((item for item in cls.model_fields[name].metadata if isinstance(item, About)), About())
 
     @classmethod
     def default(cls, name: str) -> Any:
@@ -69,11 +76,11 @@ class Record(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _is_allowed(cls, value: Any, info: ValidationInfo) -> Any:
+    def _check_range_and_choices(cls, value: Any, info: ValidationInfo) -> Any:
         name = info.field_name or ""
-        about, kind = cls.about(name), cls.model_fields[name].annotation
+        about = cls.about(name)
         if about.between and value is not None:
-            check_number(name, value, *about.between, whole=kind in (int, int | None))
+            check_number(name, value, *about.between, whole=cls.model_fields[name].annotation in (int, int | None))
         if about.choices and not callable(value):
             return choose(str(value), about.choices, name.replace("_", " "))
         return value
@@ -84,66 +91,64 @@ def build(kind: type[T], keys: Mapping[str, Any]) -> T:
     try:
         return TypeAdapter(kind).validate_python(keys, extra="forbid")
     except ValidationError as error:
-        raise InputError(_explained(error.errors()[0], "key", vars(kind)["__dataclass_fields__"])) from None
+        raise InputError(_error_message(error.errors()[0], "key", vars(kind)["__dataclass_fields__"])) from None
 
 
-def _explained(error: Mapping[str, Any], noun: str, names: Iterable[str]) -> str:
-    place = ".".join(map(str, error["loc"]))
-    if cause := error.get("ctx", {}).get("error"):
-        return f"In {place}: {cause}" if place and isinstance(error["input"], Mapping) else str(cause)
+def _error_message(error: Mapping[str, Any], noun: str, names: Iterable[str]) -> str:
+    """Reword one of pydantic's errors for a user. `names` are the valid fields."""
+    path = ".".join(map(str, error["loc"]))
+    cause = error.get("ctx", {}).get("error")  # what one of our validators raised
+    if cause:
+        return f"In {path}: {cause}" if path and isinstance(error["input"], Mapping) else str(cause)
     if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f"Unknown {noun} {place!r}. Choose from: {listing(names, 100)}."
+        return f"Unknown {noun} {path!r}. Choose from: {listing(names, 100)}."
     if error["type"] == "missing":
-        return f"The {noun} {place!r} is missing."
+        return f"The {noun} {path!r} is missing."
     return f"The {noun} {error['loc'][0]!r} cannot take the value {error['input']!r:.80}. {error['msg']}."
 
 
-# Showing a record's fields as a method's keywords.
-
-F = TypeVar("F", bound=Callable[..., Any])
-Name = str | os.PathLike[str]
-
-
 def takes(record: type[Record]) -> Callable[[F], F]:
-    """List each field, with its type, in the signature that `help` and editors show. A setting's default is None."""
+    """Show a record's fields as the `**keywords` of a method, in the signature that `help` and editors read."""
 
     def decorate(method: F) -> F:
-        *own, rest = inspect.signature(method).parameters.values()
-        fields = sorted(record.model_fields.items(), key=lambda item: item[0] in Config.model_fields)
-        keywords = [
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None if name in Config.model_fields else field.default,
-                annotation=field.annotation,
-            )
-            for name, field in fields
-            if name not in inspect.signature(method).parameters
-        ]
-        method.__signature__ = inspect.signature(method).replace(parameters=[*own, *keywords, rest])  # type: ignore[attr-defined]
+        signature = inspect.signature(method)
+        *parameters, var_keywords = signature.parameters.values()
+        for name in sorted(record.model_fields, key=is_setting):
+            default = None if is_setting(name) else record.default(name)  # a setting's default is the preset's
+            annotation = record.model_fields[name].annotation
+            parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation))
+        method.__signature__ = signature.replace(parameters=[*parameters, var_keywords])  # type: ignore[attr-defined]
         return method
 
     return decorate
 
 
-# The settings of the loop. Each default is the published algorithm's, and presets change it.
+def is_setting(name: str) -> bool:
+    """Say whether an option is one of the sampler's settings, which presets change."""
+    return name in Config.model_fields
+
 
 MAX_NEW_TOKENS = 8192
 SENTENCE_TOKENS = 48  # the room that a sentence gets where no length is given
 # These have no meaning where each gap has its own length.
 LENGTH_SETTINGS = ("max_new_tokens", "min_new_tokens", "sentences", "lookahead", "whole_canvas")
-# These have none under a schema or regex.
+# These have no meaning under a schema or regex.
 FREE_TEXT_SETTINGS = (
     *("sentences", "min_new_tokens", "steps", "order", "eos_last", "threshold"),
     *("revisions", "allocation", "time_start"),
 )
 
-TIMING = "Timesteps"
-_LENGTH, _SAMPLING, _SCORES = "Length", "Sampling", "Steering by token scores"
-_GUIDE, _ACTIVATION = "Classifier guidance", "Activation steering"
-_SHARE, _MASKED, _NOT_UNIFORM = (0, 1), ("masked",), ("masked", "simplex")
-_ALLOCATIONS = ("constant", "linear", "linear-reverse", "random", "adaptive", "shuffled")
-_ORDERED = (("min_new_tokens", "max_new_tokens"), ("guide_start", "guide_end"), ("time_end", "time_start"))
+TIMING = "Timesteps"  # this and the next four are headings in --help-all
+_LENGTH = "Length"
+_SAMPLING = "Sampling"
+_SCORES = "Steering by token scores"
+_GUIDE = "Classifier guidance"
+_SHARE = (0, 1)
+_MASKED = ("masked",)
+_NOT_UNIFORM = ("masked", "simplex")
+_ORDERS = ("confidence", "margin", "entropy", "random")
+_POLICIES = ("constant", "linear", "linear-reverse", "random", "adaptive", "shuffled")
+_MIN_MAX_PAIRS = (("min_new_tokens", "max_new_tokens"), ("guide_start", "guide_end"), ("time_end", "time_start"))
 
 
 def _masking(help: str, between: tuple[float, float] | None = None, choices: tuple[str, ...] = ()) -> About:
@@ -151,7 +156,7 @@ def _masking(help: str, between: tuple[float, float] | None = None, choices: tup
 
 
 class Config(Record):
-    """Every choice that shapes an output, besides the prompt, the steering and the seed."""
+    """The sampler's settings. Each default is the published algorithm's, and presets change it."""
 
     noun = "setting"
 
@@ -159,11 +164,9 @@ class Config(Record):
     min_new_tokens: Annotated[int, About("The fewest, for models that choose where to end.", _LENGTH, (0, 8192))] = 0
     sentences: Annotated[int, About("Write so many whole sentences. 0 is off.", _LENGTH, (0, 170))] = 0
 
-    temperature: Annotated[float, About("Higher is more varied. 0 takes the likeliest token.", _SAMPLING, (0, 100))] = (
-        1.0
-    )
-    top_k: Annotated[int, About("Draw from the K likeliest tokens.", _SAMPLING, (0, 10**7), (), _NOT_UNIFORM)] = 0
-    top_p: Annotated[float, About("Draw from the likeliest with this mass.", _SAMPLING, _SHARE, (), _NOT_UNIFORM)] = 1.0
+    temperature: Annotated[float, About("Higher is more varied. 0 is greedy.", _SAMPLING, (0, 100))] = 1.0
+    top_k: Annotated[int, About("Sample from the K likeliest tokens.", _SAMPLING, (0, 10**7), (), _NOT_UNIFORM)] = 0
+    top_p: Annotated[float, About("Sample from the nucleus of this mass.", _SAMPLING, _SHARE, (), _NOT_UNIFORM)] = 1.0
     # None: one a token, or a trained denoiser's own timesteps.
     steps: Annotated[int | None, About("Denoising steps. Fewer is faster and rougher.", _SAMPLING, (1, 10**5))] = None
     int8: Annotated[bool, About("On a CPU, compute in int8. Faster, and less exact.", _SAMPLING)] = False
@@ -177,9 +180,7 @@ class Config(Record):
     block_size: Annotated[int | None, _masking("Tokens denoised together.", (1, 10**6))] = None  # None: all
     lookahead: Annotated[int, _masking("Extra masks shown after the block.", (0, MAX_NEW_TOKENS))] = 0
     whole_canvas: Annotated[bool, _masking("Show all of the masks from the first step.")] = False
-    order: Annotated[str, _masking("What to unmask first.", None, ("confidence", "margin", "entropy", "random"))] = (
-        "confidence"
-    )
+    order: Annotated[str, _masking("What to unmask first.", choices=_ORDERS)] = "confidence"
     eos_last: Annotated[bool, _masking("Unmask last where the model wants to stop.")] = False
     cache: Annotated[bool, _masking("Within a block, recompute only that block.")] = False
     refresh: Annotated[int, _masking("Between blocks, recompute only so many tokens; 0 for all.", (0, 10**6))] = 0
@@ -192,7 +193,7 @@ class Config(Record):
     guide_method: Annotated[str, About("How it acts.", _GUIDE, None, ("gradient", "first-order", "exact"))] = "gradient"
     guide_strength: Annotated[float, About("λ or γ, for a guide that gives none.", _GUIDE, (0, 10**6))] = 2000.0
     guide_iterations: Annotated[int, About("Gradient steps in each denoising step.", _GUIDE, (1, 100))] = 3
-    guide_candidates: Annotated[int, About("Tokens weighed at each place; 0 for all.", _GUIDE, (0, 10**7))] = 0
+    guide_candidates: Annotated[int, About("Tokens weighed per position; 0 for all.", _GUIDE, (0, 10**7))] = 0
     guide_contrast: Annotated[float, About("How hard to push the other classes down.", _GUIDE, (0, 100))] = 0.0
     guide_schedule: Annotated[str, About("Its strength.", _GUIDE, None, ("constant", "rising", "falling"))] = "constant"
     guide_start: Annotated[float, About("Guide from this share of the run on.", _GUIDE, _SHARE)] = 0.0
@@ -201,9 +202,7 @@ class Config(Record):
     one_guide: Annotated[bool, About("Draw one of the guides at each step, instead of adding all.", _GUIDE)] = False
 
     simplex: Annotated[bool, About("Run a masked LM as a simplex denoiser.", TIMING, processes=_NOT_UNIFORM)] = False
-    allocation: Annotated[str | Callable[..., Any], About("Each token's timestep.", TIMING, None, _ALLOCATIONS)] = (
-        "constant"
-    )
+    allocation: Annotated[str | Callable[..., Any], About("Per-token timesteps.", TIMING, None, _POLICIES)] = "constant"
     allocation_alpha: Annotated[float, About("α of adaptive allocation. 1 is constant.", TIMING, _SHARE)] = 0.6
     allocation_warmup: Annotated[int, About("First steps that use constant allocation.", TIMING, (0, 10**5))] = 0
     monotone: Annotated[bool, About("Never raise a token's timestep.", TIMING)] = False
@@ -217,11 +216,11 @@ class Config(Record):
         bool, About("Count time, start and end as TTA-Diffusion's code does.", TIMING, processes=("simplex",))
     ] = False
 
-    layers: Annotated[str | None, About("Where it acts, as 14-21. Default: the third quarter.", _ACTIVATION)] = None
+    layers: Annotated[str | None, About("Such as 14-21. Default: the third quarter.", "Activation steering")] = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        for small, large in _ORDERED:
+        for small, large in _MIN_MAX_PAIRS:
             if {small, large} <= self.model_fields_set and getattr(self, small) > getattr(self, large):
                 raise InputError(f"{small} is {getattr(self, small)}, so {large} cannot be {getattr(self, large)}.")
         self.layer_numbers()
@@ -231,13 +230,14 @@ class Config(Record):
         """Read numbers such as "8,12-15". The list is empty if none were given."""
         if self.layers is None:
             return []
-        spans = [re.fullmatch(r"\s*(\d{1,3})(?:-(\d{1,3}))?\s*", part) for part in self.layers.split(",")]
-        ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
-        if not all(ranges):
-            raise InputError(
-                f"Cannot read the layers {self.layers!r}. Give numbers and rising ranges, such as 8,12-15."
-            )
-        return sorted({layer for each in ranges for layer in each})
+        layers: set[int] = set()
+        for part in self.layers.split(","):
+            match = re.fullmatch(r"\s*(\d{1,3})(?:-(\d{1,3}))?\s*", part)
+            span = match and range(int(match[1]), int(match[2] or match[1]) + 1)
+            if not span:
+                raise InputError(f"Cannot read the layers {self.layers!r}. Give numbers and rising ranges: 8,12-15.")
+            layers.update(span)
+        return sorted(layers)
 
 
 # The presets, as data. What they mean for one family of models is in that family's file.

@@ -1,4 +1,7 @@
-"""The NAME=CLASS[@STRENGTH] strings of --steer and --guide."""
+"""One typed record of options for each task, and `resolve`, which lays them over a model's preset.
+
+Python's keywords, the flags, the server and recipes all make these records, so each option is checked in one place.
+"""
 
 import json
 import math
@@ -6,10 +9,10 @@ import os
 import re
 import tomllib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, Self
 
 from pydantic import BaseModel, BeforeValidator, model_validator
 
@@ -28,26 +31,21 @@ from dlmsteer.config import (
     Config,
     FamilyPresets,
     Preset,
+    Record,
     Texts,
     Values,
 )
-from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError, listing
 from dlmsteer.io.disk import read_text
 from dlmsteer.names import fold
 
-
-class _Adjustable(Protocol):
-    def at(self, strength: float) -> Self: ...
-
-    def __neg__(self) -> Self: ...
-
-
-T = TypeVar("T", bound=_Adjustable)
 LIKE = "like:"  # the name in like:FILE[@STRENGTH], whose file stands in the place of a class
+MAX_SCHEMA_CHARACTERS = 100_000
 
 
 class Spec(NamedTuple):
+    """A parsed NAME=CLASS[@STRENGTH] string, as --steer and --guide take."""
+
     name: str
     label: str
     strength: float | None  # None: automatic
@@ -58,43 +56,44 @@ class Spec(NamedTuple):
         """The attribute, file or folder that it names, with no method before it."""
         return re.sub(r"(?i)^(guide|prompt):", "", self.name)
 
-    def applied(self, steering: T) -> T:
+    def applied(self, steering: Any) -> Any:
+        """Return a `Steering` with this spec's strength and direction."""
         if self.strength is None:
             return -steering if self.away else steering
         return steering.at(self.strength)
 
 
 def parse_spec(text: str, *, paths: bool = True) -> Spec:
-    """Both a path and a class may hold "=", so the name is the longest start that exists, if it may be a path."""
-    cuts = [i for i, character in enumerate(text) if character == "="] or [0]
-    cut = max((i for i in cuts if paths and os.path.exists(text[:i])), default=cuts[0])  # noqa: PTH110 (never raises)
-    name, (label, at, strength) = text[:cut].strip(), text[cut + 1 :].partition("@")
+    """Parse NAME=CLASS[@STRENGTH] or like:FILE[@STRENGTH]. Without `paths`, this never looks at the disk."""
     if paths and text.lower().startswith(LIKE):
-        name, file = LIKE, text[len(LIKE) :]
-        label, at, strength = (file, "", "") if "@" not in file or os.path.isfile(file) else file.rpartition("@")  # noqa: PTH113
+        name = LIKE
+        file = text[len(LIKE) :]
+        has_strength = "@" in file and not os.path.isfile(file)  # noqa: PTH113 (never raises)
+        label, at_sign, strength = file.rpartition("@") if has_strength else (file, "", "")
+    else:
+        # Both a path and a class may hold "=", so the name is the longest prefix that exists on disk.
+        cuts = [index for index, character in enumerate(text) if character == "="] or [0]
+        cut = max((index for index in cuts if paths and os.path.exists(text[:index])), default=cuts[0])  # noqa: PTH110
+        name = text[:cut].strip()
+        label, at_sign, strength = text[cut + 1 :].partition("@")
     if not (name and label):
-        raise InputError(f"Cannot read {text!r}. Write ATTRIBUTE=CLASS[@STRENGTH], such as {_examples(text)}.")
-    if not at or fold(strength) in ("auto", "-auto"):
-        return Spec(name, label, None, strength.startswith("-"))
+        raise InputError(f"Cannot read {text!r}. Write ATTRIBUTE=CLASS[@STRENGTH], such as {_suggest_specs(text)}.")
+    if not at_sign or fold(strength) in ("auto", "-auto"):
+        return Spec(name, label, strength=None, away=strength.startswith("-"))
     try:
-        return Spec(name, label, float(strength), False)
+        return Spec(name, label, float(strength), away=False)
     except ValueError:
         raise InputError(f"The strength in {text!r} must be a number such as 0.5, or auto or -auto.") from None
 
 
-def _examples(text: str) -> str:
-    """List the built-in targets whose attribute or class is the half that `text` gives."""
-    half = fold(text.partition("@")[0].strip("="))
-    found = []
-    for name in BUILTINS:
-        labels = tomllib.loads((files("dlmsteer") / f"styles/builtin/{name}.toml").read_text(encoding="utf-8"))
-        found += [f"{name}={label}" for label in labels if half in (name, fold(label))]
-    return listing(found) or "sentiment=positive@0.5"
-
-
-# Reading what a user gives as `schema`.
-
-MAX_SCHEMA_CHARACTERS = 100_000
+def _suggest_specs(text: str) -> str:
+    """List the built-in targets that match an incomplete spec, such as politeness=polite for "polite"."""
+    word = fold(text.partition("@")[0].strip("="))
+    specs = []
+    for name in defaults.BUILTINS:
+        labels = tomllib.loads((files("dlmsteer") / f"attributes/builtin/{name}.toml").read_text(encoding="utf-8"))
+        specs += [f"{name}={label}" for label in labels if word in (name, fold(label))]
+    return listing(specs) or "sentiment=positive@0.5"
 
 
 class Schema(str):
@@ -111,12 +110,12 @@ def schema_text(given: Any) -> Schema:
     if model:
         given = model.model_json_schema()
     elif isinstance(given, str | os.PathLike):
-        given = _read(given)
+        given = _read_schema(given)
     if not isinstance(given, Mapping):
         raise InputError(f"A schema is a JSON object, a file that holds one, or a pydantic class, not {given!r:.60}.")
     try:
         text = Schema(json.dumps(dict(given), ensure_ascii=False, allow_nan=False))
-        text.encode()
+        text.encode()  # fails on a lone surrogate
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The schema is not JSON: {error}.") from None
     if len(text) > MAX_SCHEMA_CHARACTERS:
@@ -125,7 +124,8 @@ def schema_text(given: Any) -> Schema:
     return text
 
 
-def _read(given: str | os.PathLike[str]) -> Any:
+def _read_schema(given: str | os.PathLike[str]) -> Any:
+    """Parse JSON that is given inline, or as the name of a file."""
     is_inline = isinstance(given, str) and given.lstrip().startswith("{")
     if not (is_inline or os.path.isfile(given)):  # noqa: PTH113 (never raises)
         raise InputError(f"There is no schema file {os.fspath(given)!r:.200}.")
@@ -135,12 +135,13 @@ def _read(given: str | os.PathLike[str]) -> Any:
         raise InputError(f"The schema{'' if is_inline else f' in {given}'} is not JSON: {error}.") from None
 
 
-# One record of options for each task. Python's keywords, the flags, the server and recipes all make these.
-
-FILES, HARDWARE, MORE = "Files", "Hardware", "More options"  # headings in --help-all
+FILES = "Files"  # this and the next two are headings in --help-all
+HARDWARE = "Hardware"
+MORE = "More options"
 TEXT_COLUMN = "The column of texts, if its name is not obvious."
 SHEET = "The sheet of an .xlsx file. Default: the active one, unless another has the texts."
 
+_MODES = ("auto", "edit", "paraphrase")
 _FORMATS = ("markdown", "mdx", "html", "mail", "text")
 _STEER = About(
     f"Repeatable. ATTRIBUTE is {', '.join(defaults.BUILTINS)} or a file from fit. "
@@ -152,9 +153,10 @@ _GUIDE = About("Repeatable. Any sequence classifier: a Hub name or a folder.", m
 _PRESET = About("fast is approximate, best tries more texts, paper is as published.", choices=[*PRESETS])
 
 
-class Options(Config):
-    """What every task takes. A setting that is left out, or is None, comes from the preset."""
+class BaseOptions(Record):
+    """The options of every call, whether it writes or only checks. One that is None counts as not given."""
 
+    noun = "setting"
     task: ClassVar[str]
     everyday: ClassVar[tuple[str, ...]] = ()  # the settings that --help shows
 
@@ -164,44 +166,49 @@ class Options(Config):
     guide: Annotated[Texts, _GUIDE] = ()
     ban: Annotated[Texts, About("Repeatable. A word or phrase never to write, or a .txt of them.")] = ()
     preset: Annotated[str, _PRESET] = "default"
-    samples: Annotated[int, About("Outputs for each input.", between=(1, 10_000))] = 1
     seed: Annotated[int, About("The same seed gives the same result.", between=(0, math.inf))] = 0
-    output: Annotated[Path | None, About("jsonl, csv, tsv, parquet or xlsx. A killed run resumes.")] = None
-    overwrite: Annotated[bool, About("Replace the output instead of resuming it.")] = False
-    text_column: Annotated[str | None, About(TEXT_COLUMN)] = None
-    sheet: Annotated[str | None, About(SHEET, FILES)] = None
-    template: Annotated[str | None, About("Builds each input from a row, as in 'Continue: {text:50w}'.", FILES)] = None
-    trace: Annotated[bool, About("Give JSON that lists each step's tokens.", FILES)] = False
     batch_size: Annotated[int | None, About("Texts computed at once. Default: by length.", HARDWARE, (1, 4096))] = None
-    workers: Annotated[int | None, About("Share --input among so many Ray workers.", HARDWARE, (1, 10_000))] = None
-    ray_address: Annotated[str | None, About("The cluster for --workers. Default: this machine.", HARDWARE)] = None
-    progress: Callable[[int, int], object] | None = None  # takes the outputs done, and their total
 
     @model_validator(mode="before")
     @classmethod
     def _without_nones(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in values.items() if value is not None or name not in cls.model_fields}
 
-    @model_validator(mode="after")
-    def _has_workers_for_its_cluster(self) -> Self:
-        if self.ray_address and self.workers is None:
-            raise InputError("Say how many models the cluster should run, with --workers.")
-        return self
-
     @property
     def given(self) -> dict[str, Any]:
-        """The settings that the user chose."""
+        """The sampler's settings that the user chose."""
         return {name: getattr(self, name) for name in Config.model_fields if name in self.model_fields_set}
 
     @property
     def chosen_preset(self) -> Preset:
         return PRESETS[self.preset]
 
-    def refuse(self, names: tuple[str, ...], reason: str) -> None:
-        """Refuse by name the first of these options that was given, since it would be ignored."""
+    def refuse(self, names: Iterable[str], reason: str) -> None:
+        """Raise an error for the first of these options that was given, since it would be ignored."""
         for name in names:
             if name in self.model_fields_set and getattr(self, name) != ():
                 raise InputError(f"{reason}, so it has no use for {name}. Drop it.")
+
+
+class Options(BaseOptions, Config):
+    """The options of every task that writes. A setting that is not given comes from the preset."""
+
+    samples: Annotated[int, About("Outputs for each input.", between=(1, 10_000))] = 1
+    output: Annotated[Path | None, About("jsonl, csv, tsv, parquet or xlsx. A killed run resumes.")] = None
+    overwrite: Annotated[bool, About("Replace the output instead of resuming it.")] = False
+    text_column: Annotated[str | None, About(TEXT_COLUMN)] = None
+    sheet: Annotated[str | None, About(SHEET, FILES)] = None
+    template: Annotated[str | None, About("Builds each input from a row, as in 'Continue: {text:50w}'.", FILES)] = None
+    trace: Annotated[bool, About("Give JSON that lists each step's tokens.", FILES)] = False
+    workers: Annotated[int | None, About("Share --input among so many Ray workers.", HARDWARE, (1, 10_000))] = None
+    ray_address: Annotated[str | None, About("The cluster for --workers. Default: this machine.", HARDWARE)] = None
+    progress: Callable[[int, int], object] | None = None  # takes the outputs done, and their total
+
+    @model_validator(mode="after")
+    def _has_workers_for_its_cluster(self) -> Self:
+        if self.ray_address and self.workers is None:
+            raise InputError("Say how many models the cluster should run, with --workers.")
+        return self
 
 
 class SearchOptions(Options):
@@ -251,7 +258,7 @@ class InfillOptions(SearchOptions):
     task = "infill"
 
 
-class CheckOptions(Options):
+class CheckOptions(BaseOptions):
     task = "check"
 
     keep: Annotated[Texts, About("Repeatable. Protect a word, a regular expression, or each line of a .txt.")] = ()
@@ -271,63 +278,50 @@ class CheckOptions(Options):
     ] = None
     key_env: Annotated[str | None, About("The variable that holds the API key for NAME@URL.", MORE)] = None
     # Each takes the sources and the texts, and gives each text its probability of passing, alone or with a reason.
-    checks: Annotated[
-        Sequence[Callable[..., Any]], BeforeValidator(lambda each: [each] if callable(each) else each)
-    ] = ()
+    checks: Annotated[Sequence[Callable[..., Any]], BeforeValidator(lambda fn: [fn] if callable(fn) else fn)] = ()
 
 
-class RewriteOptions(CheckOptions):
+class RewriteOptions(CheckOptions, Options):
     task = "rewrite"
 
-    mode: Annotated[
-        str,
-        About(
-            "edit only changes words in place, and paraphrase checks nothing.", choices=("auto", "edit", "paraphrase")
-        ),
-    ] = "auto"
+    mode: Annotated[str, About("edit only swaps words, and paraphrase checks nothing.", choices=_MODES)] = "auto"
 
 
-TASK_OPTIONS = {each.task: each for each in (GenerateOptions, RewriteOptions, InfillOptions)}
-
-
-# From a task's options and a model's presets to the `Config` that runs.
+TASK_OPTIONS = {record.task: record for record in (GenerateOptions, RewriteOptions, InfillOptions)}
 
 
 class Traits(Protocol):
-    """What presets need to know of a model."""
+    """What `resolve` needs to know of a model."""
 
     process: str
     can_cache: bool
-    block: int | None
+    block: int | None  # the block size of a block-causal model, and 1 for a causal one
 
     @property
     def presets(self) -> FamilyPresets: ...
 
 
 def resolve(options: Options, model: Traits, task_defaults: Values | None = None) -> Config:
-    """Lay the settings that were given over the model's preset, and refuse those that it would ignore."""
-    given, process = options.given, model.process
-    if process == "masked" and options.simplex:
-        process, values = "simplex", _simplex_preset(options.chosen_preset, model.presets)
-        options.refuse(("self_condition", "tta_details"), "This model was not trained as a simplex denoiser")
+    """Return the settings that run: the model's preset, then the task's defaults, then what the user gave."""
+    given = options.given
+    process = "simplex" if model.process == "masked" and options.simplex else model.process
+    if process == model.process:
+        values = _preset_values(options.chosen_preset, model, task_defaults or {})
     else:
-        values = _preset(options.chosen_preset, model, task_defaults or {})
-    if options.samples > 1 and "temperature" in values:
-        values["temperature"] = max(values["temperature"], VARIED_TEMPERATURE)
-    asked = [name for name in given if name != "simplex" or options.simplex]  # switched off, it asks nothing
-    unusable = tuple(name for name in asked if process not in Config.about(name).processes)
-    options.refuse(unusable, f"This model uses the {process} process")
+        values = _simplex_values(options.chosen_preset, model.presets)
+    _refuse_ignored_settings(options, model, process)
     if model.block:
-        _refuse_two_way_settings(options, model.block)
-        values["cache"] = model.can_cache  # it is exact
-    if "lookahead" in given:  # which asks for blocks that grow
+        values["cache"] = model.can_cache  # the KV cache is exact under block-causal attention
+    if "lookahead" in given:  # which asks for a canvas that grows
         values.pop("whole_canvas", None)
-    if process == "masked":
-        if given.keys() & REVISION:
-            values |= REVISION
-        elif idle := [name for name in asked if Config.about(name).section == TIMING]:
-            raise InputError(f"{min(idle)} acts on revision, which a masked model does only with --allocation.")
-    config = Config(**{**values, "max_new_tokens": _length(options, values), **given})
+    if process == "masked" and given.keys() & REVISION:
+        values |= REVISION
+    values["temperature"] = choose_temperature(options, values.get("temperature", Config.default("temperature")))
+    usual_length = values.get("max_new_tokens", Config.default("max_new_tokens"))
+    values["max_new_tokens"] = max(usual_length, options.min_new_tokens)
+    if options.sentences:
+        values["max_new_tokens"] = min(MAX_NEW_TOKENS, options.min_new_tokens + SENTENCE_TOKENS * options.sentences)
+    config = Config(**values | given)
     if options.refresh and not config.cache:
         raise InputError("refresh says how much of the cache to recompute, so it needs --cache.")
     if options.refresh_ahead is not None and not (config.cache and config.refresh):
@@ -337,15 +331,33 @@ def resolve(options: Options, model: Traits, task_defaults: Values | None = None
     return config
 
 
-def _refuse_two_way_settings(options: Options, block: int) -> None:
-    unusable = ("block_size", "lookahead", "whole_canvas", "refresh", "refresh_ahead", *REVISION)
-    if block == 1:
-        unusable += ("steps", "order", "threshold", "eos_last")
-    unit = "one token" if block == 1 else f"a block of {block} tokens"
-    options.refuse(unusable, f"This model writes {unit} at a time and never looks ahead")
+def choose_temperature(options: Options, usual: float, steering_limit: float | None = None) -> float:
+    """Return the user's temperature, or else the `usual` one, raised for several samples and capped by the steering."""
+    if "temperature" in options.given:
+        return options.temperature
+    temperature = max(usual, VARIED_TEMPERATURE) if options.samples > 1 else usual
+    return min(temperature, steering_limit or math.inf)
 
 
-def _preset(preset: Preset, model: Traits, task_defaults: Values) -> dict[str, Any]:
+def _refuse_ignored_settings(options: Options, model: Traits, process: str) -> None:
+    """Refuse each setting that has no effect on this model under this diffusion process."""
+    asked = [name for name in options.given if name != "simplex" or options.simplex]  # --no-simplex asks for nothing
+    if process != model.process:
+        options.refuse(("self_condition", "tta_details"), "This model was not trained as a simplex denoiser")
+    for_other_processes = [name for name in asked if process not in Config.about(name).processes]
+    options.refuse(for_other_processes, f"This model uses the {process} process")
+    if model.block:
+        two_way = ["block_size", "lookahead", "whole_canvas", "refresh", "refresh_ahead", *REVISION]
+        parallel = ["steps", "order", "threshold", "eos_last"] if model.block == 1 else []
+        unit = "one token" if model.block == 1 else f"a block of {model.block} tokens"
+        options.refuse(two_way + parallel, f"This model writes {unit} at a time and never looks ahead")
+    timing = [name for name in asked if Config.about(name).section == TIMING]
+    if process == "masked" and timing and not options.given.keys() & REVISION:
+        raise InputError(f"{min(timing)} acts on revision, which a masked model does only with --allocation.")
+
+
+def _preset_values(preset: Preset, model: Traits, task_defaults: Values) -> dict[str, Any]:
+    """Return what a preset changes for this model. A task changes nothing in the papers' settings."""
     if preset.published:
         return dict(PAPER[model.process])
     values = {**model.presets.default, **(model.presets.fast if preset.approximate else {})}
@@ -354,19 +366,10 @@ def _preset(preset: Preset, model: Traits, task_defaults: Values) -> dict[str, A
     return {**values, **task_defaults}
 
 
-def _simplex_preset(preset: Preset, family: FamilyPresets) -> dict[str, Any]:
+def _simplex_values(preset: Preset, family: FamilyPresets) -> dict[str, Any]:
+    """Return what a preset changes for a masked LM that runs as a simplex denoiser."""
     if family.simplex is None:
-        raise InputError(
-            "simplex needs a masked language model with no chat template, such as FacebookAI/roberta-base."
-        )
+        raise InputError("simplex needs a masked language model with no chat template, as FacebookAI/roberta-base is.")
     if preset.published:
         return {**TTA, **family.simplex}
-    own = {"max_new_tokens": family.default["max_new_tokens"], "int8": preset.approximate}
-    return {**SIMPLEX, **family.simplex, **own}
-
-
-def _length(options: Options, preset: Values) -> int:
-    """The preset's length gives way to a number of sentences, and to a least length that is over it."""
-    if options.sentences:
-        return min(MAX_NEW_TOKENS, options.min_new_tokens + SENTENCE_TOKENS * options.sentences)
-    return max(preset.get("max_new_tokens", Config.default("max_new_tokens")), options.min_new_tokens)
+    return {**SIMPLEX, **family.simplex, "max_new_tokens": family.default["max_new_tokens"], "int8": preset.approximate}

@@ -1,20 +1,20 @@
-"""A model, and the ways of writing with it."""
+"""`Model`, which turns a call's inputs and keywords into requests, runs them through a task, and streams events."""
 
 import os
 import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, product
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from dlmsteer import defaults
-from dlmsteer.api.results import Stream
-from dlmsteer.config import Config, Name, Texts, listed, takes
+from dlmsteer.config import Config, Texts, listed, takes
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import Scheduler
 from dlmsteer.errors import InputError, check_number, warn
@@ -24,9 +24,10 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.names import choose, parse_endpoint
+from dlmsteer.names import choose
 from dlmsteer.options import (
     TASK_OPTIONS,
+    BaseOptions,
     CheckOptions,
     GenerateOptions,
     InfillOptions,
@@ -34,6 +35,7 @@ from dlmsteer.options import (
     RewriteOptions,
     Spec,
     parse_spec,
+    resolve,
 )
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering, steer_items
 from dlmsteer.steering.base import Steering
@@ -53,78 +55,56 @@ from dlmsteer.tasks.runs.journal import Identity
 from dlmsteer.tasks.runs.workers import Workers, connected
 from dlmsteer.tasks.screening import generating
 
-# From a call's rows and keywords to its requests, each with its own steering.
-
-_COLUMN = re.compile(r"\{([^{}]+)\}")
-
-
-def make_requests(rows: Sequence[Input], options: Options, vocabulary: Vocabulary, guides: Guides) -> list[Request]:
-    """Equal strings become one steering, so that their rows are steered as a batch."""
-    resolve = partial(resolve_steering, vocabulary=vocabulary, known={}, exact=options.chosen_preset.published)
-    steer, include = options.steer, options.include if isinstance(options, GenerateOptions) else ()
-    items = [] if callable(steer) else steer_items(steer)
-    open_specs = [each for each in items if isinstance(each, str) and _COLUMN.fullmatch(parse_spec(each).label)]
-    by_column = [_ColumnTarget(parse_spec(each), vocabulary) for each in open_specs]
-    same = resolve([each for each in items if each not in open_specs])
-    _warn_if_opposed(same)
-    same += () if options.style is None else (described(options.style),)
-    same += guides.resolve(options.guide) + word_bans(options.ban)
-    for ban, word in product((each for each in same if isinstance(each, WordBan)), include):
-        if ban.pattern.search(word):
-            raise InputError(f"{word!r} cannot be both included and banned. Drop one of the two.")
-    same += word_inclusions(include)
-    same += structures(options.schema, options.regex) if isinstance(options, GenerateOptions) else ()
-    requests = []
-    for (index, row), sample in product(enumerate(rows), range(options.samples)):
-        own = resolve(steer(index, sample) if callable(steer) else [each.of(row, index) for each in by_column])
-        requests.append(Request(row.text, own + same, options.seed, index, sample, history=row.history))
-    if isinstance(options, CheckOptions) and any(isinstance(s, LikeText) for each in requests for s in each.steering):
-        raise InputError(
-            f"like:FILE is for generate and infill. Give {options.task} a --style in words, or --examples."
-        )
-    return requests
-
-
-class _ColumnTarget:
-    """The steering of "sentiment={label}". A cell only ever names a class: it is never read as a file or a strength."""
-
-    def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
-        self._column, attribute = spec.label[1:-1], Attribute(find_fitted(spec.name, lambda: vocabulary))
-        self._steering = {label: spec.applied(attribute[label]) for label in attribute.classes}
-
-    def of(self, row: Input, index: int) -> Steering:
-        if not row.columns:
-            raise InputError(
-                f"{{{self._column}}} takes each target from a column, so the input must be a table with it."
-            )
-        cell = cell_text(row.columns[choose(self._column, row.columns, "column")])
-        try:
-            return self._steering[choose(cell, self._steering, "class")]
-        except InputError as error:
-            raise InputError(f"Row {index + 1:,}, column {self._column}: {error}") from None
-
-
-def _warn_if_opposed(steering: Sequence[Steering]) -> None:
-    for first, second in combinations([each for each in steering if isinstance(each, TokenBias)], 2):
-        if first.table.classes != second.table.classes or not np.array_equal(first.table.scores, second.table.scores):
-            continue
-        if first.signed(1) * second.signed(1) * float(first.scores @ second.scores) < 0:
-            warn(f"Steering toward {first.target} and toward {second.target} cancels out. Choose one.")
-
-
 C = TypeVar("C", bound=CheckOptions)
 
 _TASKS: Mapping[str, Callable[..., Task]] = {"generate": generating, "rewrite": rewriting, "infill": Infilling}
-_ONLY_FOR_WRITING = (*Config.model_fields, "samples", "output", "template", "text_column", "sheet", "trace", "workers")
+_COLUMN = re.compile(r"\{[^{}]+\}")  # in the place of a class, as in "sentiment={label}"
 _MAX_EXAMPLES = 8
 
 
+@dataclass(eq=False)
+class Stream:
+    """An iterator of events. The work goes on while you read it, and ends when you `close` it."""
+
+    _events: Generator[Event, None, None]
+    _cancel: Callable[[], None]
+    _identify: Callable[[], Identity]
+
+    @property
+    def fingerprint(self) -> str:
+        """A short hash of all that the results depend on, by which to name a run file."""
+        return self._identify().fingerprint
+
+    def close(self) -> None:
+        """Cancel what is left. Any thread may call this."""
+        self._cancel()
+        with suppress(ValueError):  # another thread is reading, and will find the work cancelled
+            self._events.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        try:
+            return next(self._events)
+        except CancelledError:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
 class Model:
-    """A model, from `load`. Any number of threads may call it at once, and their work then shares its steps."""
+    """A model, from `load`. Any number of threads may call it at once, and their sequences then share batches."""
 
     def __init__(self, name: str, hardware: Mapping[str, Any]) -> None:
-        self._vocabulary, self._hardware = load_vocabulary(name, to_write=True), hardware
-        self._scheduler, self._guides = Scheduler(), Guides()
+        self._vocabulary = load_vocabulary(name, to_write=True)
+        self._hardware = hardware
+        self._scheduler = Scheduler()
+        self._guides = Guides()
         self._helpers = Helpers(hardware["device"], hardware["dtype"])
         self._loaded: Backbone | None = None
         self._loading = threading.Lock()
@@ -133,7 +113,7 @@ class Model:
         return f"Model({self.name!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process, such as a Ray worker, loads the weights for itself."""
+        """Pickle only the name, so that another process, such as a Ray worker, loads the weights for itself."""
         return Model, (self.name, self._hardware)
 
     @property
@@ -187,15 +167,16 @@ class Model:
         """
         if threshold is not None:
             check_number("threshold", threshold, 0, 1)
-        options, texts = _with_examples(CheckOptions(**keywords)), listed(texts)
-        options.refuse(_ONLY_FOR_WRITING, "check writes nothing")
-        if sources is not None and len(sources := listed(sources)) != len(texts):
+        options = _read_examples(CheckOptions(**keywords))
+        texts = listed(texts)
+        sources = None if sources is None else listed(sources)
+        if sources is not None and len(sources) != len(texts):
             raise InputError(f"Give one source for each text. There are {len(sources):,} and {len(texts):,}.")
         requests = make_requests([Input(text, {}) for text in texts], options, self._vocabulary, self._guides)
         runner_of = partial(Runner, scheduler=self._scheduler, batch_size=options.batch_size)
         reads_itself = self.can_chat and not (options.drafter or options.reader or isinstance(self._backbone, Rewriter))
-        own = runner_of(self._backbone.packed) if reads_itself else None
-        return Checker(own, runner_of, self._vocabulary, options, self._helpers).check(requests, sources, threshold)
+        runner = runner_of(self._backbone.packed) if reads_itself else None
+        return Checker(runner, runner_of, self._vocabulary, options, self._helpers).check(requests, sources, threshold)
 
     @takes(InfillOptions)
     def infill(self, templates: Inputs, **keywords: Any) -> list[Result]:
@@ -211,9 +192,10 @@ class Model:
         return self.run(inputs, TASK_OPTIONS[choose(task, TASK_OPTIONS, "task")](**keywords))
 
     def run(self, inputs: Inputs, options: Options) -> Stream:
-        """As `stream`, for a caller that has checked its options already."""
-        options = _with_examples(options) if isinstance(options, CheckOptions) else options
-        if output := options.output:
+        """Do the work of `stream`, for a caller that has made the record of options already."""
+        options = _read_examples(options) if isinstance(options, CheckOptions) else options
+        output = options.output
+        if output:
             check_output(output)
             if isinstance(inputs, os.PathLike) and output.resolve() == Path(inputs).resolve():
                 raise InputError("The output would replace the input. Choose another --output.")
@@ -221,32 +203,35 @@ class Model:
         if not isinstance(options, GenerateOptions) and any(row.history for row in rows):
             raise InputError(f"Only generate takes a conversation. Give {options.task} its texts as strings.")
         requests = make_requests(rows, options, self._vocabulary, self._guides)
-        make = partial(self._task, options.replace(steer=None, progress=None))  # workers get this
-        local = make() if options.workers is None else None
+        make_task = partial(self._task, options.replace(steer=None, progress=None))  # workers get this, pickled
+        local_task = make_task() if options.workers is None else None
+        use_gpus = self._hardware["device"] != "cpu"
 
         def identify(task: Task | Workers) -> Identity:
-            left_alone = _left_to_defaults(options, self._hardware["dtype"])
-            return Identity.of(task.identity(), left_alone, requests, [row.columns for row in rows])
+            left_to_defaults = _left_to_defaults(options, self._hardware["dtype"])
+            return Identity.of(task.identity(), left_to_defaults, requests, [row.columns for row in rows])
 
-        def events() -> Generator[Event, None, None]:
+        def run_all() -> Generator[Event, None, None]:
             with ExitStack() as stack:
-                if local is None:
+                if local_task is None:
                     stack.enter_context(connected(options.ray_address, options.workers or 0))
-                worker = local or Workers(make, options.workers or 0, use_gpus=self._hardware["device"] != "cpu")
+                task = local_task or Workers(make_task, options.workers or 0, use_gpus=use_gpus)
                 if output is None:
-                    found = run_rows(worker, requests, rows)
+                    events = run_rows(task, requests, rows)
                 else:
-                    found = FileRun(worker, requests, rows, identify(worker), output, options.overwrite).events()
-                yield from _counted(found, len(requests), options.progress) if options.progress else found
+                    events = FileRun(task, requests, rows, identify(task), output, options.overwrite).events()
+                yield from _with_progress(events, len(requests), options.progress) if options.progress else events
 
-        return Stream(
-            events(),
-            cancel=local.runner.cancel if local else lambda: None,
-            fingerprint=lambda: identify(local or make()).fingerprint,
-        )
+        cancel = local_task.runner.cancel if local_task else lambda: None
+        return Stream(run_all(), cancel, lambda: identify(local_task or make_task()))
+
+    def settings(self, options: Options) -> Config:
+        """Return the sampler's settings under these options, with the rest from this model's preset."""
+        return resolve(options, self._backbone)
 
     @property
     def _backbone(self) -> Backbone:
+        """The network, which loads on first use."""
         with self._loading:
             self._loaded = self._loaded or load_backbone(self._vocabulary, **self._hardware)
             return self._loaded
@@ -258,33 +243,69 @@ class Model:
         return _TASKS[options.task](runner, options, self._helpers)
 
 
-def load(
-    model: Name = defaults.MODEL,
-    *,
-    device: str | None = None,
-    dtype: str | None = None,
-    device_map: str | Mapping[str, Any] | None = None,
-    compile: bool = False,
-    lazy: bool = False,
-) -> Model:
-    """Load a diffusion model, a masked or causal LM, or a trained denoiser from the Hub or a folder.
+def make_requests(rows: Sequence[Input], options: BaseOptions, vocabulary: Vocabulary, guides: Guides) -> list[Request]:
+    """Return a request for each sample of each row, with its steering and constraints.
 
-    With `lazy`, the weights load when they are first needed, so that a call's mistakes show before that wait.
-    NAME@URL is a model behind an OpenAI-compatible endpoint, which can only generate.
+    Equal strings become one `Steering` object, so that the engine can steer their sequences as a batch.
     """
-    hardware = {"device": device, "dtype": dtype, "device_map": device_map, "compile": compile}
-    if parse_endpoint(os.fspath(model)):
-        from dlmsteer.api.remote import RemoteModel  # which is a Model
+    to_steering = partial(resolve_steering, vocabulary=vocabulary, known={}, exact=options.chosen_preset.published)
+    items = [] if callable(options.steer) else steer_items(options.steer)
+    column_items = [item for item in items if isinstance(item, str) and _COLUMN.fullmatch(parse_spec(item).label)]
+    column_targets = [_ColumnTarget(parse_spec(item), vocabulary) for item in column_items]
+    shared = to_steering([item for item in items if item not in column_items])
+    _warn_if_opposed(shared)
+    if options.style is not None:
+        shared += (described(options.style),)
+    shared += guides.resolve(options.guide) + word_bans(options.ban)
+    if isinstance(options, GenerateOptions):
+        for ban, word in product(shared, options.include):
+            if isinstance(ban, WordBan) and ban.pattern.search(word):
+                raise InputError(f"{word!r} cannot be both included and banned. Drop one of the two.")
+        shared += word_inclusions(options.include) + structures(options.schema, options.regex)
 
-        return RemoteModel(os.fspath(model), hardware)
-    loaded = Model(os.fspath(model), hardware)
-    if not lazy:
-        _ = loaded._backbone.module
-    return loaded
+    requests = []
+    for index, row in enumerate(rows):
+        by_column = [target.for_row(row, index) for target in column_targets]
+        for sample in range(options.samples if isinstance(options, Options) else 1):
+            steering = to_steering(options.steer(index, sample) if callable(options.steer) else by_column) + shared
+            if isinstance(options, CheckOptions) and any(isinstance(item, LikeText) for item in steering):
+                remedy = f"Give {options.task} a --style in words, or --examples."
+                raise InputError(f"like:FILE is for generate and infill. {remedy}")
+            requests.append(Request(row.text, steering, options.seed, index, sample, history=row.history))
+    return requests
 
 
-def _with_examples(options: C) -> C:
-    if len(pairs := tuple(read_pairs(options.examples))) > _MAX_EXAMPLES:
+class _ColumnTarget:
+    """The steering of "sentiment={label}". A cell only ever names a class: it is never read as a file or a strength."""
+
+    def __init__(self, spec: Spec, vocabulary: Vocabulary) -> None:
+        attribute = Attribute(find_fitted(spec.name, lambda: vocabulary))
+        self._column = spec.label[1:-1]
+        self._by_class = {label: spec.applied(attribute[label]) for label in attribute.classes}
+
+    def for_row(self, row: Input, index: int) -> Steering:
+        if not row.columns:
+            raise InputError(f"{{{self._column}}} takes each target from a column, so the input must be a table.")
+        cell = cell_text(row.columns[choose(self._column, row.columns, "column")])
+        try:
+            return self._by_class[choose(cell, self._by_class, "class")]
+        except InputError as error:
+            raise InputError(f"Row {index + 1:,}, column {self._column}: {error}") from None
+
+
+def _warn_if_opposed(steering: Sequence[Steering]) -> None:
+    """Warn where two biases from one score table point in opposite directions."""
+    for first, second in combinations([item for item in steering if isinstance(item, TokenBias)], 2):
+        if first.table.classes != second.table.classes or not np.array_equal(first.table.scores, second.table.scores):
+            continue
+        if first.signed(1) * second.signed(1) * float(first.scores @ second.scores) < 0:
+            warn(f"Steering toward {first.target} and toward {second.target} cancels out. Choose one.")
+
+
+def _read_examples(options: C) -> C:
+    """Return the options with `examples` as pairs of texts, where it may have named a file."""
+    pairs = tuple(read_pairs(options.examples))
+    if len(pairs) > _MAX_EXAMPLES:
         raise InputError(f"Give at most {_MAX_EXAMPLES} examples. A few short ones work best.")
     return options.replace(examples=pairs)
 
@@ -293,23 +314,25 @@ def _left_to_defaults(options: Options, dtype: str | None) -> set[str]:
     """Name the parts of a run's identity that the user did not choose, and that a release may therefore change."""
     chosen = {name: getattr(options, name) for name in options.model_fields_set} | {"dtype": dtype}
     tunable = ["dtype", "mode", "critic", "drafter", "reader", "verifier"]
-    tunable += [] if options.chosen_preset.published else Config.model_fields
+    if not options.chosen_preset.published:
+        tunable += Config.model_fields
     names = {name for name in tunable if chosen.get(name) in (None, "auto")}
     return {"runs_on", *names, *(f"{name}_weights" for name in names)}
 
 
 def _results(stream: Stream) -> list[Result]:
-    results = []
+    """Read a stream to its end, and return its results in the order of inputs, then samples."""
     with stream:
-        for event in stream:
-            if event.result:
-                results.append(event.result)
+        results = [event.result for event in stream if event.result]
     return sorted(results, key=lambda result: (result.index, result.sample))
 
 
-def _counted(events: Iterator[Event], total: int, progress: Callable[[int, int], object]) -> Iterator[Event]:
-    progress(done := 0, total)
+def _with_progress(events: Iterator[Event], total: int, progress: Callable[[int, int], object]) -> Iterator[Event]:
+    """Pass events on, and call `progress` at the start and after each finished output."""
+    done = 0
+    progress(done, total)
     for event in events:
         if event.result:
-            progress(done := done + 1, total)
+            done += 1
+            progress(done, total)
         yield event

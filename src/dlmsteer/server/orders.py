@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from dlmsteer import Event, InputError, Result
-from dlmsteer.api.results import Stream
+from dlmsteer import Event, InputError, Result, Stream
 from dlmsteer.errors import cancellation
 
 T = TypeVar("T")

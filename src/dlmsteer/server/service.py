@@ -10,14 +10,12 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 
-from dlmsteer import Attribute, Event, InputError, Model, Steering, load_attribute
-from dlmsteer.api.remote import RemoteModel
-from dlmsteer.api.results import Stream
+from dlmsteer import Attribute, Event, InputError, Model, Steering, Stream, load_attribute
 from dlmsteer.config import FREE_TEXT_SETTINGS, LENGTH_SETTINGS, listed
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import EndpointError
 from dlmsteer.names import choose, fold
-from dlmsteer.options import GenerateOptions, parse_spec, resolve
+from dlmsteer.options import GenerateOptions, parse_spec
 from dlmsteer.server.orders import Metrics, Order, raise_failure
 
 # The attributes that a server offers. Clients choose by name, and a name never reaches the disk or the Hub.
@@ -195,9 +193,7 @@ class Service:
 
         It then sees as many masks as it usually does, and more appear as it writes.
         """
-        if isinstance(self.model, RemoteModel):
-            return {}
-        usual = resolve(GenerateOptions(**self.keywords), self.model._backbone)
+        usual = self.model.settings(GenerateOptions(**self.keywords))
         if not usual.whole_canvas or max_tokens <= usual.max_new_tokens:
             return {}
         block_size = usual.block_size or usual.max_new_tokens
