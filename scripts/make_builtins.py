@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from dlmsteer.attributes.counting import PIECE
+from dlmsteer.attributes.fitting import PIECE
 from dlmsteer.io.corpus import read_corpus
 
 DESTINATION = Path(__file__).parents[1] / "src/dlmsteer/attributes/builtin"

@@ -7,8 +7,8 @@ import pytest
 
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.attributes import counting
-from dlmsteer.attributes.counting import count_tokens
+from dlmsteer.attributes import fitting
+from dlmsteer.attributes.fitting import count_tokens
 from dlmsteer.io.corpus import Bins, Example
 from tests.tiny import BAD, GOOD
 
@@ -18,10 +18,10 @@ def counts(attribute):
 
 
 def test_counts_are_exact_across_batches_and_weights(vocabulary, monkeypatch):
-    monkeypatch.setattr(counting, "_BATCH_CHARACTERS", 100)
+    monkeypatch.setattr(fitting, "_BATCH_CHARACTERS", 100)
     long = " ".join(GOOD * 50)  # past the model's window
     found = count_tokens([*(Example(text, "a", 3) for text in BAD), Example(long, "b")], vocabulary)
-    for row, texts in zip(found.tokens, [BAD * 3, [long]], strict=True):
+    for row, texts in zip(found.counts, [BAD * 3, [long]], strict=True):
         expected = Counter(i for text in texts for i in vocabulary.tokenizer.encode(text, add_special_tokens=False))
         assert {token: count for token, count in enumerate(row) if count} == expected
     assert found.texts == (12, 1)

@@ -8,8 +8,10 @@ from hypothesis.extra.numpy import arrays
 
 import dlmsteer
 from dlmsteer.attributes.fitting import BUILTINS, has_counts
+from dlmsteer.attributes.score_table import Scoring
 from dlmsteer.defaults import MODEL
-from dlmsteer.steering.swai import Scoring, score_tokens
+from dlmsteer.steering.scores import table_scores
+from dlmsteer.steering.swai import score_tokens
 
 
 def equation_1(counts, k, v, scoring):
@@ -59,7 +61,9 @@ PILOT = {  # counts of z > 2, 3 and 5 with Dream's tokenizer, then ModernBERT's
 @pytest.mark.slow
 def test_real_tables_match_reference_counts(shared, corpus, which):
     table = dlmsteer.fit(shared / "data" / corpus, [shared / "checkpoints/dream", MODEL][which], min_docs=1)._fitted
-    counts = {name: [(row > z).sum() for z in (2, 3, 5)] for name, row in zip(table.classes, table.scores, strict=True)}
+    counts = {
+        name: [(row > z).sum() for z in (2, 3, 5)] for name, row in zip(table.classes, table_scores(table), strict=True)
+    }
     assert counts == {name: both[which] for name, both in PILOT[corpus].items()}
 
 

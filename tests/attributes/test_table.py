@@ -7,9 +7,10 @@ from safetensors.numpy import save_file
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.attributes.fitting import carried
-from dlmsteer.attributes.score_table import ScoreTable, describe
-from dlmsteer.steering.swai import Scoring, score_tokens
+from dlmsteer.attributes.fitting import retokenised
+from dlmsteer.attributes.score_table import ScoreTable, Scoring
+from dlmsteer.steering.scores import describe, table_scores
+from dlmsteer.steering.swai import score_tokens
 from tests import tiny
 
 COUNTS = np.array([[5, 1, 0], [1, 5, 0]])
@@ -33,12 +34,12 @@ def stored(path, header):
 def test_version_1_files_open(tmp_path):
     table = dlmsteer.load_attribute(stored(tmp_path / "a", VERSION_1))._fitted
     assert (table.classes, table.texts) == (("a", "b"), (2, None))
-    np.testing.assert_array_equal(table.scores, score_tokens(COUNTS, Scoring(**VERSION_1["scoring"])))
+    np.testing.assert_array_equal(table_scores(table), score_tokens(COUNTS, Scoring(**VERSION_1["scoring"])))
 
 
 def test_round_trip(mood, tmp_path):
     mood.save(path := tmp_path / "new folder/mood.safetensors")
-    np.testing.assert_array_equal(dlmsteer.load_attribute(path)._fitted.scores, mood._fitted.scores)
+    np.testing.assert_array_equal(table_scores(dlmsteer.load_attribute(path)._fitted), table_scores(mood._fitted))
 
 
 @pytest.mark.parametrize("kept", [0, 5, 100, -1])
@@ -100,10 +101,10 @@ def test_by_default_a_file_holds_only_what_several_texts_share(model, vocabulary
 def test_a_table_without_words_is_carried_by_its_tokens_text(vocabulary, other):
     table = replace(dlmsteer.fit({"good": tiny.GOOD, "bad": tiny.BAD}, other, min_docs=1)._fitted, words=None)
     with pytest.warns(dlmsteer.SteeringWarning, match="Fit it again"):
-        moved = carried(table, vocabulary)
+        moved = retokenised(table, vocabulary)
     assert moved.counts[:, vocabulary.encode(" great awful")].tolist() == [[3, 0], [0, 3]]
     with pytest.raises(InputError, match="Refit it"):
-        carried(replace(table, tokenizer="./gone"), vocabulary)
+        retokenised(replace(table, tokenizer="./gone"), vocabulary)
 
 
 def test_description(vocabulary):

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dlmsteer
-from dlmsteer.attributes.score_table import cues
 from dlmsteer.config import Config
 from dlmsteer.evaluation.quality import is_degenerate
 from dlmsteer.steering.base import TokenContext, View
 from dlmsteer.steering.combined import bind_all
 from dlmsteer.steering.paced import PacedBias
+from dlmsteer.steering.scores import cues, table_scores
 from tests.tiny import BAD, GOOD
 
 
@@ -71,7 +71,7 @@ def test_the_floor_acts_on_the_sum_and_lifts_no_implausible_token(model, mood, v
 def test_automatic_strength_ignores_the_corpus_size(model, vocabulary):
     small, large = (dlmsteer.fit({"good": GOOD * n, "bad": BAD * n}, model, min_docs=1)._fitted for n in (25, 25_000))
     [great] = vocabulary.encode(" great")
-    assert large.scores[0, great] > 20 * small.scores[0, great]
+    assert table_scores(large)[0, great] > 20 * table_scores(small)[0, great]
     assert cues(large, "good", 8).weights[great] == pytest.approx(cues(small, "good", 8).weights[great], rel=0.7)
     for table in (small, large):
         assert np.average(cues(table, "good", 8).weights ** 2, weights=table.counts.sum(axis=0)) == pytest.approx(1)

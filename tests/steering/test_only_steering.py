@@ -7,9 +7,9 @@ import torch
 import transformers
 
 import dlmsteer
-from dlmsteer.attributes.score_table import cues
 from dlmsteer.server.completions import LogitBias
 from dlmsteer.steering.base import FixedBias, Prompt
+from dlmsteer.steering.scores import cues
 from tests import tiny
 from tests.integrations.test_attach import PROMPT, Own
 from tests.tasks.generate.test_generation import script

@@ -3,13 +3,13 @@ from collections import Counter
 import pytest
 
 import dlmsteer
-from dlmsteer.attributes.score_table import cues
 from dlmsteer.config import VARIED_TEMPERATURE
 from dlmsteer.engine import masked
 from dlmsteer.engine.sampling import sample_tokens
 from dlmsteer.models.scorers import CueEvidence, variety
 from dlmsteer.steering.base import Prompt
 from dlmsteer.steering.paced import CONSTANTS
+from dlmsteer.steering.scores import cues
 from dlmsteer.text.sentences import grade_level
 
 

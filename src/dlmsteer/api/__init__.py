@@ -17,6 +17,7 @@ from dlmsteer.api.model import Stream as Stream
 from dlmsteer.api.remote import RemoteModel
 from dlmsteer.attributes.directions import fit_directions
 from dlmsteer.attributes.fitting import fit_table
+from dlmsteer.attributes.score_table import Scoring
 from dlmsteer.attributes.style import read_styles
 from dlmsteer.config import Config, Name, Texts, build, listed
 from dlmsteer.errors import InputError, check_number
@@ -34,7 +35,6 @@ from dlmsteer.steering.attribute import Attribute, Steer, find_fitted, resolve_s
 from dlmsteer.steering.base import Control as Control
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
-from dlmsteer.steering.swai import Scoring
 from dlmsteer.tasks.base import Event as Event
 from dlmsteer.tasks.base import Result
 from dlmsteer.tasks.runs.records import to_record

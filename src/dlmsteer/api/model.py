@@ -296,7 +296,7 @@ class _ColumnTarget:
 def _warn_if_opposed(steering: Sequence[Steering]) -> None:
     """Warn where two biases from one score table point in opposite directions."""
     for first, second in combinations([item for item in steering if isinstance(item, TokenBias)], 2):
-        if first.table.classes != second.table.classes or not np.array_equal(first.table.scores, second.table.scores):
+        if first.table.classes != second.table.classes or not np.array_equal(first.table.values, second.table.values):
             continue
         if first.signed(1) * second.signed(1) * float(first.scores @ second.scores) < 0:
             warn(f"Steering toward {first.target} and toward {second.target} cancels out. Choose one.")

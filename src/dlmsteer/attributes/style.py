@@ -14,6 +14,8 @@ from dlmsteer.errors import InputError
 from dlmsteer.io.disk import read_text
 from dlmsteer.names import choose, fold
 
+BUILTIN_FOLDER = Path(__file__).parent / "builtin"
+
 
 class Style(Record):
     description: str  # it completes "a style that is…"
@@ -39,7 +41,7 @@ class Style(Record):
 
 @cache
 def builtin_styles(attribute: str) -> Mapping[str, Style]:
-    return read_styles(Path(__file__).parent / "builtin" / f"{attribute}.toml")
+    return read_styles(BUILTIN_FOLDER / f"{attribute}.toml")
 
 
 def read_styles(path: Path) -> dict[str, Style]:

@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor
 from transformers import LogitsProcessor
 
-from dlmsteer.attributes.score_table import cues
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.steering import swai
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.scores import cues
 
 _LARGEST = 100  # that OpenAI's API takes
 

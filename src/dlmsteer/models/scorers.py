@@ -52,7 +52,7 @@ def _numbers(scores: Sequence[SupportsFloat], count: int) -> list[float]:
 
 # Scorers that only count words: a table's cues, repetition, and words that must be there.
 
-# In the units of `styles.cues`, where a strong cue such as "terrible" weighs about 7.
+# In the units of `scores.cues`, where a strong cue such as "terrible" weighs about 7.
 _FAINT = 1.0  # under this a word is no cue
 _ENOUGH, _ENOUGH_A_WORD = 8.0, 0.1  # what a text should gather: so much, and so much more for each of its words
 _WORTH, _GUSHING, _AGAINST = 1.0, 0.25, 1.5  # nats for each unit up to that, past it, and for the other side

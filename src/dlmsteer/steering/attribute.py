@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from dlmsteer.attributes import directions
 from dlmsteer.attributes.directions import Directions
-from dlmsteer.attributes.fitting import builtin_table, carried, has_counts, import_scores, score_files
-from dlmsteer.attributes.score_table import ScoreTable, describe, typical_words
+from dlmsteer.attributes.fitting import builtin_table, has_counts, import_scores, retokenised, score_files
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError, listing
@@ -22,6 +22,7 @@ from dlmsteer.steering.baselines import ActivationSteering, prompt_steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.ilrr import like_file
+from dlmsteer.steering.scores import describe, typical_words
 
 Steer = Steering | str | Iterable[Steering | str] | None
 
@@ -68,7 +69,7 @@ class Attribute:
                 "This attribute steers by activations or by words alone, and has no token scores to inspect."
             )
         vocabulary = self._vocabulary() if self._vocabulary else load_vocabulary(self._fitted.tokenizer)
-        return describe(carried(self._fitted, vocabulary), vocabulary, top)
+        return describe(retokenised(self._fitted, vocabulary), vocabulary, top)
 
     def typical_words(self, label: str, top: int = 60) -> list[str]:
         """Return the words that most set a class apart. An attribute with no word counts has none."""

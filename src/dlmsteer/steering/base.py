@@ -147,6 +147,7 @@ class Steering:
     away: bool = False
     is_guide: ClassVar[bool] = False
     most_strength: ClassVar[int] = 1000
+    _journal_name: ClassVar[str]  # how journals know one of our methods. It stays the same if the class is renamed
 
     def at(self, strength: float) -> Self:
         check_number("The strength", strength, -self.most_strength, self.most_strength)
@@ -165,8 +166,9 @@ class Steering:
 
     def identity(self) -> object:
         """Return JSON data that differs whenever the effect does. A user's subclass is known by its code and fields."""
-        is_ours = type(self).__module__.startswith("dlmsteer.")
-        return [type(self).__name__, self.target, self.strength, *([] if is_ours else [{"code": object_digest(self)}])]
+        if "_journal_name" in vars(type(self)):  # its own, and not inherited
+            return [self._journal_name, self.target, self.strength]
+        return [type(self).__name__, self.target, self.strength, {"code": object_digest(self)}]
 
     def check(self, vocabulary: Vocabulary) -> None:
         """Refuse a model that this steering was not made for."""

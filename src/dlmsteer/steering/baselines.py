@@ -27,6 +27,7 @@ _MOST_CHARACTERS = 300
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PromptSteering(Steering):
     asked: Style
+    _journal_name = "PromptSteering"
 
     def identity(self) -> object:
         return [super().identity(), *wording_of(self.asked)]
@@ -90,6 +91,7 @@ class ActivationSteering(Steering):
     """Shifts the residual stream. The strength is relative to a typical state's length, split over the layers."""
 
     directions: Directions
+    _journal_name = "ActivationSteering"
 
     def identity(self) -> object:
         return [super().identity(), bytes_digest([self.directions.vectors.tobytes()])]

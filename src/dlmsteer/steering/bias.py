@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dlmsteer.attributes.fitting import carried
-from dlmsteer.attributes.score_table import ScoreTable, cues, evidence
+from dlmsteer.attributes.fitting import retokenised
+from dlmsteer.attributes.score_table import ScoreTable
 from dlmsteer.attributes.style import Style, wording_of
 from dlmsteer.config import Config
 from dlmsteer.digests import bytes_digest
@@ -20,15 +20,17 @@ from dlmsteer.models.scorers import CueEvidence, Scorer
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.steering import paced, swai
 from dlmsteer.steering.base import Control, FixedBias, Prompt, Steering
+from dlmsteer.steering.scores import cues, evidence, table_scores
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TokenBias(Steering):
     table: ScoreTable = field(repr=False)
+    _journal_name = "TokenBias"
 
     @property
     def scores(self) -> Tensor:
-        return torch.tensor(self.table.scores[self.table.classes.index(self.label)])
+        return torch.tensor(table_scores(self.table)[self.table.classes.index(self.label)])
 
     def vector(self, width: int, clip: float, automatic: float) -> Tensor:
         """Return DLM-SWAI's bias [width], with 0 at ids that have no token. `automatic` is the default λ."""
@@ -38,14 +40,17 @@ class TokenBias(Steering):
     def identity(self) -> object:
         """Identify a table by its scores, or by its name if it is built in."""
         name = self.table.source.get("builtin")
-        parts = [self.table.scores.tobytes(), *(each.model_dump_json().encode() for each in self.table.styles.values())]
+        parts = [
+            table_scores(self.table).tobytes(),
+            *(each.model_dump_json().encode() for each in self.table.styles.values()),
+        ]
         return [super().identity(), {"built-in": name} if name else bytes_digest(parts)]
 
     def check(self, vocabulary: Vocabulary) -> None:
         self.table.check_vocabulary(vocabulary)
 
     def carried_to(self, vocabulary: Vocabulary) -> Self:
-        table = carried(self.table, vocabulary)
+        table = retokenised(self.table, vocabulary)
         return self if table is self.table else replace(self, table=table)
 
     def reword(self, prompt: Prompt) -> Prompt:
@@ -95,7 +100,7 @@ class DraftBias(Steering):
     table: ScoreTable
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        table = carried(self.table, backbone.vocabulary)
+        table = retokenised(self.table, backbone.vocabulary)
         nats = evidence(table, self.label) * self.signed(USUAL_STRENGTH) / USUAL_STRENGTH
         most = _MOST_PUSH if self.away or self.table.is_marked(self.label) else 0
         pushes = (np.sign(nats) * (np.abs(nats) - _FAINT).clip(0)).clip(-_MOST_PENALTY, most)

@@ -99,6 +99,7 @@ class Guidance(Steering):
     classifier: Classifier
     is_guide: ClassVar[bool] = True
     most_strength: ClassVar[int] = 1_000_000
+    _journal_name = "Guidance"
 
     def identity(self) -> object:
         return [super().identity(), self.classifier.name, {"weights": self.classifier.digest}]

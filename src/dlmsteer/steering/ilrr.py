@@ -24,6 +24,7 @@ class LikeText(Steering):
 
     text: str
     most_strength: ClassVar[int] = 20
+    _journal_name = "LikeText"
 
     def identity(self) -> object:
         return [super().identity(), digest(self.text)]

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from dlmsteer.attributes.score_table import Cues
 from dlmsteer.attributes.style import Style, wording_of
 from dlmsteer.config import MASKED, VARIED_TEMPERATURE, Config
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View
 from dlmsteer.steering.prose import is_prose, repeats
+from dlmsteer.steering.scores import Cues
 from dlmsteer.text.words import is_grammar
 
 
@@ -31,7 +31,7 @@ class Tuning(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """Every tuned number of this file. Evidence is in the units of `styles.cues`, where "terrible" weighs about 7."""
+    """Every tuned number of this file. Evidence is in the units of `scores.cues`, where "terrible" weighs about 7."""
 
     # By what the prompt says of the class: nothing, its name, or a preface of two texts.
     cues_alone: Tuning = Tuning(strength=2.1, pace=MASKED["pace"], temperature=0.45)

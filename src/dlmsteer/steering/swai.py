@@ -1,37 +1,20 @@
 """DLM-SWAI, in the order of the paper's §3: score each token from counts, and add the scores to the logits.
 
-`fit` scores its counts with `score_tokens`, and every process steers with `apply_bias`. The rest of §3.3, which ranks
-by confidence, samples and commits, is `step` in engine/masked.py. What we add to the method is in paced.py.
+`score_tokens` scores every table, and every process steers with `apply_bias`. The rest of §3.3, which ranks by
+confidence, samples and commits, is `step` in engine/masked.py. What we add to the method is in paced.py.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dlmsteer.errors import check_number
-from dlmsteer.names import choose
+from dlmsteer.attributes.score_table import Scoring
 
 Counts = NDArray[np.int64]  # [classes, vocab]: c_k(v), how often the texts of class k have token v
 Floats = NDArray[np.float64]
 
 
 # §3.2, offline score construction
-
-
-@dataclass(frozen=True, kw_only=True)
-class Scoring:
-    """The options of §3.2. The defaults are the paper's."""
-
-    alpha: float = 0.01
-    prior: str = "pooled"
-    score: str = "z"
-
-    def __post_init__(self) -> None:
-        check_number("alpha", self.alpha, 1e-9, 10**6)
-        object.__setattr__(self, "prior", choose(self.prior, ("pooled", "uniform"), "prior"))
-        object.__setattr__(self, "score", choose(self.score, ("z", "log-odds"), "score"))
 
 
 def dirichlet_prior(pooled: Counts, scoring: Scoring) -> Floats:

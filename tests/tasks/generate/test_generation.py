@@ -2,7 +2,7 @@ import pytest
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.attributes.score_table import cues
+from dlmsteer.steering.scores import cues
 
 
 def script(predict, model, text, start):
