@@ -75,7 +75,7 @@ def test_help_shows_at_most_30_flags_and_help_all_the_rest(cli, command):
     assert ("--guide-method" in every - usual) == (command in ("generate", "rewrite", "infill", "serve"))
 
 
-def test_a_users_steering_chooses_among_the_branches_of_search(model):
+def test_a_users_steering_chooses_among_the_draws_of_best_of_n(model):
     class Shortest(dlmsteer.Steering):
         def scorer(self, backbone, config, start):
             return lambda texts: [-self.signed(100) * len(text) for text in texts]

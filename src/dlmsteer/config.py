@@ -297,7 +297,7 @@ MASKED: Values = {
 APPROXIMATE: Values = {"cache": True, "refresh": 8, "threshold": 0.9, "int8": True}
 
 # An instruct model fits its answer to the masks that it sees, so it must see them all (LLaDA, Appendix B.4).
-# Under search its branches must differ, so it is warmer there.
+# Under best-of-N its candidates must differ, so it is warmer there.
 INSTRUCT_DIFFUSION = FamilyPresets(
     default={**MASKED, "block_size": 32, "whole_canvas": True, "temperature": 0.0},
     fast={**APPROXIMATE, "refresh": 64},
@@ -318,13 +318,6 @@ SIMPLEX: Values = {
     "guide_candidates": 40,
 }
 
-
-class SearchPlan(NamedTuple):
-    branches: int  # the ways in which each stretch is written
-    stretch: int  # tokens
-
-
-SEARCH = SearchPlan(branches=6, stretch=8)
 
 # Several samples of one input would be copies under this temperature.
 VARIED_TEMPERATURE = 0.6

@@ -7,36 +7,35 @@ import dlmsteer
 from benchmarks.plain_loop import plain_loop
 from dlmsteer.config import Config
 from dlmsteer.engine.sampling import plan_commits, plan_times
-from dlmsteer.engine.scheduler import Scheduler
 from dlmsteer.options import Options, resolve
-from tests.rows import rows_for
 
 PROMPTS = ["The food was", "What a day, and what a place to spend it in. We", "I"]
 
 
 def assert_matches_oracle(model, steering, prompts, length, block, steps):
+    """The oracle takes the network and its special tokens from the backbone. Our side is the public API alone."""
+    settings = {"max_new_tokens": length, "block_size": block, "steps": steps * (length // block), "temperature": 0}
+    results = model.generate(prompts, steer=steering, preset="paper", chat=False, trace=True, **settings)
     backbone = model._backbone
-    blocks = length // block
-    settings = {"max_new_tokens": length, "block_size": block, "steps": steps * blocks, "temperature": 0}
-    rows = rows_for(model, prompts, [steering], **settings)
-    list(Scheduler().run(rows))
+    before, after = backbone.frame(chat=False)
     bias = backbone.bans.clone()
     bias[: len(steering.scores)] += backbone.paper_strength * steering.scores.clamp(-8, 8)
     expected = plain_loop(
         backbone.module,
-        [row.tokens[: row.job.editable[0]] for row in rows],
+        [before + backbone.vocabulary.encode(prompt) for prompt in prompts],
         bias,
         mask_id=backbone.mask_id,
         length=length,
         block=block,
         steps=steps,
         temperature=0,
-        suffix=backbone.frame(chat=False)[1],
+        suffix=after,
         shift=backbone.shift,
     )
-    for row, tokens in zip(rows, expected.tolist(), strict=True):
+    for result, tokens in zip(results, expected.tolist(), strict=True):
         end = next((i + 1 for i, token in enumerate(tokens) if token in backbone.stop_ids), length)
-        assert row.draft[:end] == tokens[:end]
+        written = {commit.position: commit.token for commit in result.trace}
+        assert [written[position] for position in range(end)] == [backbone.token_texts[token] for token in tokens[:end]]
 
 
 @pytest.mark.parametrize("kind", ["modernbert", "llada", "dream"])

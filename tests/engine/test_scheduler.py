@@ -1,13 +1,14 @@
-"""Rows join, leave, fail and fork, and none of it changes another row's text."""
+"""Rows join, leave and fail, and none of it changes another row's text."""
 
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 
 import pytest
 
 import dlmsteer
-from dlmsteer.engine.scheduler import Scheduler
-from tests.rows import rows_for
+from dlmsteer.steering import swai
 
 
 def text_of(events):
@@ -56,20 +57,6 @@ def test_a_closed_stream_takes_no_more_steps_and_frees_its_cache(model, passes):
     assert not model._backbone.cache._pages
 
 
-def test_a_fork_goes_on_from_its_parents_cache_with_noise_of_its_own(any_model):
-    def halfway(**settings):
-        settings |= {"cache": True, "block_size": 8, "max_new_tokens": 8, "min_new_tokens": 8}
-        [row] = rows_for(any_model, ["The food"], **settings)
-        list(Scheduler().run([row], until=lambda row, update: row.written == 3))
-        family = [row, row.fork(0), row.fork(1)]
-        assert family[1].cost < row.size
-        list(Scheduler().run(family))
-        return [tuple(each.draft) for each in family]
-
-    assert len(set(halfway(temperature=0))) == 1
-    assert len(set(halfway(temperature=5))) == 3
-
-
 def test_a_row_whose_vetoes_leave_no_token_fails_alone(model):
     class Nothing(dlmsteer.Control):
         def allows(self, token, context):
@@ -89,3 +76,13 @@ def test_a_long_file_starts_only_as_many_rows_as_fit_the_budget(model, passes):
     model.generate(["The food was great " * 20] * 200, max_new_tokens=1)
     assert sum(sizes) == 200
     assert 20 < max(sizes) < 60
+
+
+def test_at_most_twelve_functions_lie_between_generate_and_the_bias(model, mood, monkeypatch):
+    stacks = []
+    add = swai.apply_bias
+    monkeypatch.setattr(swai, "apply_bias", lambda *tensors: stacks.append(traceback.extract_stack()) or add(*tensors))
+    model.generate("I", steer=mood["good"], preset="paper", max_new_tokens=1)
+    names = [frame.name for frame in stacks[0][:-1] if Path(dlmsteer.__file__).parent in Path(frame.filename).parents]
+    assert names[0] == "generate"
+    assert len(names[1:]) <= 12

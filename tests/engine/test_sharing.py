@@ -56,7 +56,7 @@ def test_samples_that_end_at_their_first_step_share_their_prompt_too(watched):
     assert sum(40 in query.computed for query in itertools.chain(*passes)) == 1
 
 
-def test_forks_share_the_opening_too(watched):
+def test_the_draws_of_best_of_n_share_the_prefix_too(watched):
     model, passes = watched()
     options = {"system": SYSTEM, "preset": "best", "int8": False, "scorer": lambda texts: list(map(len, texts))}
     cached = model.generate("I", **options, **LENGTH)

@@ -45,6 +45,7 @@ from dlmsteer.steering.constraints import WordBan, structures, word_bans, word_i
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.ilrr import LikeText
 from dlmsteer.tasks.base import Checked, Event, Request, Result, Task
+from dlmsteer.tasks.best_of import generating
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.infilling import Infilling
 from dlmsteer.tasks.rewrite.checking import Checker
@@ -53,7 +54,6 @@ from dlmsteer.tasks.runs.file_run import FileRun, check_output, run_rows
 from dlmsteer.tasks.runs.inputs import Input, Inputs, read_inputs, read_pairs
 from dlmsteer.tasks.runs.journal import Identity
 from dlmsteer.tasks.runs.workers import Workers, connected
-from dlmsteer.tasks.screening import generating
 
 C = TypeVar("C", bound=CheckOptions)
 
@@ -139,7 +139,7 @@ class Model:
         `guide` takes a classifier and its label, as in "my-classifier=positive", or a list of them.
         The output contains each word of `include`, or its row fails.
         It is JSON that follows `schema` (a file, a dict or a pydantic class), or it matches `regex`, or its row fails.
-        `preset="best"` searches for the text that a `critic` model, the steering and your `scorer` rate highest.
+        `preset="best"` draws six texts, and gives the one that a `critic`, the steering and your `scorer` rate highest.
         With `checked`, a text is drawn again until a `reader` model passes it; one that never does `needs_review`.
         Settings, such as `max_new_tokens` and `temperature`, override the preset's.
         Results come in the order of prompts, then samples. A row that fails has an `error`, and the rest finish.

@@ -17,6 +17,8 @@ from dlmsteer.models.kernels.cache import Prefix, Query, SharedPrefix, Slot, Tok
 
 
 class BlockCausalSequence(MaskedSequence):
+    """A sequence that computes each finished block once, and starts from the KV cache of a prompt like its own."""
+
     _final = 0  # how many columns have their final entries in the slot
 
     def _columns_to_compute(self, *, first: bool) -> Sequence[int]:
@@ -58,6 +60,7 @@ class BlockCausalSequence(MaskedSequence):
         return self._shares and not self.slot
 
     def query(self) -> Query:
+        """Return its input to the next forward pass. Before the first, copy the KV cache of a known prefix."""
         prefix = self._known_prefix()
         if prefix:
             self._final = len(prefix.tokens)
@@ -72,6 +75,7 @@ class BlockCausalSequence(MaskedSequence):
         return self.job.config.cache and not self.job.controls.shifts
 
     def _whole_blocks(self, length: int) -> int:
+        """Round a length down to the start of a block."""
         return length - length % (self.backbone.block or 1)
 
     def _known_prefix(self) -> Prefix | None:
@@ -99,24 +103,26 @@ class SeededSequence(BlockCausalSequence):
     denoised with bidirectional attention, and read again causally once it is whole.
     """
 
-    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
+    def __init__(self, backbone: Backbone, job: Job) -> None:
         self._start = job.editable[0]
         self._size = backbone.block or 1
         length = len(job.editable)
         offsets = range(math.ceil(length / self._size) * self._size)
-        turns = [2 * (offset // self._size) + bool(offset % self._size) for offset in offsets]  # a seed has its own
+        # Each of the model's blocks takes two turns: one for its seed, and one for the rest.
+        turns = [2 * (offset // self._size) + bool(offset % self._size) for offset in offsets]
         canvas = Canvas(
             tokens=[*job.canvas.tokens[: self._start], *[None] * len(turns)],
             blocks=[FIXED] * self._start + turns[:length] + [FIXED] * (len(turns) - length),
             appears=[0] * self._start + turns,
         )
-        super().__init__(backbone, replace(job, canvas=canvas), frames=frames)
+        super().__init__(backbone, replace(job, canvas=canvas))
 
     @property
     def prompt(self) -> Tokens:
         return self.tokens[: self._start - 1]
 
     def query(self) -> Query:
+        """Return its input, which is all causal for a seed, and otherwise bidirectional within the block."""
         query = super().query()
         if self._is_at_seed:
             return replace(query, tokens=query.tokens[:-1], predicted=[self._block[0] - 1], two_way=self._block[0])

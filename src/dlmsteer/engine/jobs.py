@@ -1,4 +1,7 @@
-"""What one sequence is to write. Continuing, chatting and filling gaps differ only in the jobs that they build."""
+"""What goes into the engine and what comes out: a `Job` for each sequence, and an `Update` after each of its steps.
+
+Continuing, chatting and filling gaps differ only in the canvas that their jobs start from.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,19 +14,22 @@ from dlmsteer.steering.base import TokenContext
 from dlmsteer.steering.combined import Controls
 from dlmsteer.steering.grammar_cursor import Cursor
 
-FIXED = -1
+FIXED = -1  # in place of a block's number, at a position that is never written
+Draft = list[int | None]  # the tokens at a job's editable positions, with None for a mask
 
 
 class Canvas(NamedTuple):
-    """Each list has an entry for every position."""
+    """A sequence before its first step. Each list has an entry for every position."""
 
     tokens: Sequence[int | None]  # None is a mask
-    blocks: Sequence[int]  # the block that writes it, or FIXED
-    appears: Sequence[int]  # the first block that sees it
+    blocks: Sequence[int]  # the block in which the position is written, or FIXED
+    appears: Sequence[int]  # the first block at which the position is part of the model's input
 
 
 @dataclass(frozen=True)
 class Job:
+    """One output to write."""
+
     canvas: Canvas
     config: Config
     controls: Controls
@@ -31,16 +37,17 @@ class Job:
     start: int = 0  # where the text begins, after any instructions
     allows: Callable[[int, TokenContext], bool] = lambda token, context: True  # the task's own constraint
     variant: float = 0.0  # see `View.variants`
-    top: int | None = None  # how many of the likeliest tokens to give with each token's odds; None: no odds
-    cursor: Cursor | None = None  # the start of the grammar that it must follow
+    top_logprobs: int | None = None  # how many alternatives to report with each token; None: no log-probabilities
+    cursor: Cursor | None = None  # in the grammar that it must follow. The sequence moves it on
 
     @cached_property
     def editable(self) -> list[int]:
+        """The positions to write."""
         return [position for position, block in enumerate(self.canvas.blocks) if block != FIXED]
 
 
 def appending(before: Sequence[int], length: int, after: Sequence[int], config: Config) -> Canvas:
-    """Write between `before` and `after`. A block appears when its turn comes, with `lookahead` masks behind it."""
+    """Return a canvas that grows: the model sees the blocks so far, `lookahead` more masks, and then `after`."""
     if config.whole_canvas:
         return filling(before, length, after, config)
     blocks = _blocks(length, config)
@@ -53,7 +60,7 @@ def appending(before: Sequence[int], length: int, after: Sequence[int], config: 
 
 
 def on_grid(before: Sequence[int], length: int, size: int) -> Canvas:
-    """Write in blocks of a `size` that count from position 0. Masks that are never written fill up the last."""
+    """Return a canvas for block diffusion, whose blocks start at multiples of `size`. Unwritten masks pad the last."""
     positions = range(len(before), math.ceil((len(before) + length) / size) * size)
     blocks = [position // size - len(before) // size for position in positions]
     return Canvas(
@@ -64,7 +71,7 @@ def on_grid(before: Sequence[int], length: int, size: int) -> Canvas:
 
 
 def filling(before: Sequence[int | None], length: int, after: Sequence[int | None], config: Config) -> Canvas:
-    """Write `length` tokens into a gap, with all of it and its surroundings in view from the start."""
+    """Return a canvas with a gap of `length` masks, all of which the model sees from the first step."""
     tokens = [*before, *[None] * length, *after]
     return Canvas(tokens, [FIXED] * len(before) + _blocks(length, config) + [FIXED] * len(after), [0] * len(tokens))
 
@@ -73,11 +80,6 @@ def _blocks(length: int, config: Config) -> list[int]:
     """Return each output position's block. Blocks widen if steps are few, since each takes at least one."""
     size = max(config.block_size or length, math.ceil(length / (config.steps or length)))
     return [offset // size for offset in range(length)]
-
-
-# What the engine reports of a sequence after each of its steps. None of it is a tensor that the engine still uses.
-
-Draft = list[int | None]  # a job's editable positions, with None where nothing is written yet
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +94,8 @@ class Commit:
     replaced: str | None = None  # for an edit, the words that `token` stands in for
 
 
-class Odds(NamedTuple):
-    """What a token was sampled from: log-probabilities under steering, before temperature."""
+class LogProbs(NamedTuple):
+    """A sampled token and its likeliest alternatives, with log-probabilities under steering and before temperature."""
 
     token: int
     log_prob: float
@@ -116,9 +118,11 @@ class Frame:
 
 @dataclass(frozen=True, kw_only=True)
 class Update:
+    """A sequence after one of its steps. It holds no tensor, so any thread may read it."""
+
     draft: Draft
     commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed
-    odds: Mapping[int, Odds] = field(default_factory=dict)  # of this step's tokens, by index in the draft, if wanted
+    logprobs: Mapping[int, LogProbs] = field(default_factory=dict)  # of those tokens, by index in the draft
     frame: Frame | None = None
     settled: bool = True  # whether the draft's tokens are final
     done: bool = False  # whether the sequence has left the scheduler

@@ -10,24 +10,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import cycle
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dlmsteer.engine.jobs import Job
+from dlmsteer.engine.jobs import Job, Update
 from dlmsteer.engine.sampling import (
     confidence_of,
     derive,
     log_probs,
-    odds_of,
     plan_commits,
     sample_tokens,
     top_k_per_sequence,
+    top_log_probs,
     uniform,
 )
 from dlmsteer.engine.sequence import (
     Distribution,
+    GrammarState,
     Sample,
     SequenceState,
     Step,
@@ -39,7 +40,7 @@ from dlmsteer.engine.sequence import (
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels.cache import Pull, Query, Slot
 from dlmsteer.models.kernels.tensors import download, upload
-from dlmsteer.steering.base import Reference, View
+from dlmsteer.steering.base import Reference, TokenContext, View
 from dlmsteer.steering.combined import Controls
 
 _LOWEST = -1e30  # below any confidence, but above the -inf that pads a ranking
@@ -47,7 +48,8 @@ _LOWEST = -1e30  # below any confidence, but above the -inf that pads a ranking
 
 def step(sequences: Sequence[MaskedSequence]) -> dict[MaskedSequence, Step]:
     """Take one denoising step. Sequences that are steered differently still share the forward pass."""
-    batches = [_Batch(group) for group in grouped(sequences, lambda each: (each.controls, each.job.config))]
+    groups = grouped(sequences, lambda sequence: (sequence.controls, sequence.job.config))
+    batches = [_Batch(group) for group in groups]
     outputs = forward(batches)  # 1. z, [positions, vocab] for each batch
     proposals = []
     for batch, logits in zip(batches, outputs, strict=True):
@@ -66,7 +68,7 @@ def forward(batches: Sequence[_Batch]) -> Sequence[Tensor]:
 
 def steer(batch: _Batch, logits: Tensor) -> tuple[Tensor, Tensor]:
     """Return the logits without and with the steering bias. Both rule out the tokens that may not be written."""
-    batch.sequences[0].restrict(batch.sequences, logits)
+    _rule_out(batch, logits)
     steered = batch.controls.apply_bias(batch.view, logits)
     unsteered = batch.controls.unsteered.apply_bias(batch.view, logits)
     return unsteered, steered
@@ -146,6 +148,19 @@ class _Proposal(NamedTuple):
     results: list[Tensor]
 
 
+def _rule_out(batch: _Batch, logits: Tensor) -> None:
+    """Set `logits` [positions, vocab] to -inf at what a grammar forbids, or else at control tokens and early stops."""
+    if batch.sequences[0].grammar:
+        for sequence, next_logits in zip(batch.sequences, logits, strict=True):
+            assert sequence.grammar
+            sequence.grammar.cursor.restrict(next_logits)
+        return
+    stops = _stop_ids(batch.backbone)
+    too_early = torch.tensor([not sequence.may_stop(position) for sequence, position in batch.positions])
+    logits += batch.backbone.bans
+    logits[:, stops] = logits[:, stops].masked_fill(upload(too_early, logits.device)[:, None], -torch.inf)
+
+
 def _stop_ids(backbone: Backbone) -> Tensor:
     return upload(torch.tensor(sorted(backbone.stop_ids), dtype=torch.long), backbone.device)
 
@@ -188,12 +203,13 @@ def _checked_step(sequence: MaskedSequence, samples: dict[int, Sample], proposal
         return Distribution(steered, proposal.unsteered[index], proposal.batch.keys[index])
 
     checked = enforce_constraints(sequence, list(samples.values()), distribution, proposal.batch.config)
-    if sequence.job.top is None:
+    top = sequence.job.top_logprobs
+    if top is None:
         return checked
-    odds = {}
+    logprobs = {}
     for number, kept in enumerate(checked.samples):
-        odds[kept.position] = odds_of(distribution(number).steered, kept.token, sequence.job.top)
-    return replace(checked, odds=odds)
+        logprobs[kept.position] = top_log_probs(distribution(number).steered, kept.token, top)
+    return replace(checked, logprobs=logprobs)
 
 
 class MaskedSequence(SequenceState):
@@ -205,8 +221,8 @@ class MaskedSequence(SequenceState):
 
     revises = False
 
-    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
-        super().__init__(backbone, job, frames=frames)
+    def __init__(self, backbone: Backbone, job: Job) -> None:
+        super().__init__(backbone, job)
         blocks = defaultdict(list)
         for position in job.editable:
             blocks[job.canvas.blocks[position]].append(position)
@@ -216,6 +232,11 @@ class MaskedSequence(SequenceState):
         self._reference_slot: Slot | None = None
         self._stale: set[int] | None = None  # the editable positions that were masks in the last pass; None: all are
         self._enter_block(0)
+        self.grammar = GrammarState(job, job.cursor) if job.cursor else None
+        if self.grammar:
+            for forced in self.grammar.leading:  # the model sees them from the start
+                self.tokens[forced.position] = forced.token
+            self._write_next(self.grammar.next_position)
 
     @property
     def stepper(self) -> Stepper:
@@ -235,10 +256,28 @@ class MaskedSequence(SequenceState):
         self._columns = {position: column for column, position in enumerate(visible)}
         self._computed = self._columns_to_compute(first=True)
 
+    def _write_next(self, position: int) -> None:
+        """Make the next step write just this position."""
+        if position not in self._block:
+            self._enter_block(next(number for number, block in enumerate(self._blocks) if position in block))
+        self.masked = [position]
+        self.quotas = [1]
+
+    def allows(self, token: int, context: TokenContext) -> bool:
+        return self.grammar.allows(token, context) if self.grammar else super().allows(token, context)
+
+    def apply(self, step: Step) -> Update:
+        if self.grammar and not step.error:
+            for forced in self.grammar.leading:
+                self.tokens[forced.position] = None  # so that they are reported as written in this step
+            step = self.grammar.extended(step)
+        return super().apply(step)
+
     def _advance(self, step: Step) -> bool:
         masks = [position for position in self.job.editable if self.tokens[position] is None]
         self._stale = {*masks, *(sample.position for sample in step.samples)}
-        if not masks or masks[0] > self.end(self.tokens):
+        is_over = self.grammar.cursor.is_over if self.grammar else not masks or masks[0] > self.end(self.tokens)
+        if is_over:
             return False
         self.masked = [position for position in self._block if self.tokens[position] is None]
         if self.masked:
@@ -246,6 +285,8 @@ class MaskedSequence(SequenceState):
             self._computed = self._columns_to_compute(first=False)
         else:
             self._enter_block(self._block_number + 1)
+        if self.grammar:
+            self._write_next(self.grammar.next_position)
         return True
 
     def _columns_to_compute(self, *, first: bool) -> Sequence[int]:
@@ -266,17 +307,8 @@ class MaskedSequence(SequenceState):
                 wanted = {column for column in wanted if column <= max(block) + config.refresh_ahead}
         else:
             wanted = block & changed if config.refresh else block
-        return sorted(wanted | {max(0, column - self.backbone.shift) for column in wanted})
-
-    def fork(self, branch: int) -> Self:
-        forked = super().fork(branch)
-        if self.slot:
-            forked.slot = self._new_slot()
-            forked.slot.copy_from(self.slot, len(self._visible))
-        if self._reference_slot:
-            forked._reference_slot = self._new_slot()
-            forked._reference_slot.copy_from(self._reference_slot, len(self._visible))
-        return forked
+        predicting = {max(0, column - self.backbone.shift) for column in wanted}  # Dream's logits are shifted by one
+        return sorted(wanted | predicting)
 
     def _new_slot(self) -> Slot:
         return self.backbone.cache.slot(self.size)
@@ -303,15 +335,6 @@ class MaskedSequence(SequenceState):
 
     def may_stop(self, position: int) -> bool:
         return self.ordinals[position] >= self.job.config.min_new_tokens
-
-    @staticmethod
-    def restrict(sequences: Sequence[MaskedSequence], logits: Tensor) -> None:
-        """Set a batch's `logits` [positions, vocab] to -inf at control tokens, and at stops that would be too early."""
-        backbone = sequences[0].backbone
-        stops = _stop_ids(backbone)
-        too_early = torch.tensor([not each.may_stop(position) for each in sequences for position in each.masked])
-        logits += backbone.bans
-        logits[:, stops] = logits[:, stops].masked_fill(upload(too_early, backbone.device)[:, None], -torch.inf)
 
     def query(self) -> Query:
         """Return its input to the next forward pass."""

@@ -17,7 +17,7 @@ from torch import Tensor
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.sampling import derive, uniform
 from dlmsteer.engine.sequence import Step, Stepper
-from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, sample, steer
+from dlmsteer.engine.timed import Batch, TimedSequence, batches_of, commit, sample, steer
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.kernels.tensors import upload
@@ -32,11 +32,11 @@ def step(sequences: Sequence[MaskedSimplexSequence]) -> dict[TimedSequence, Step
     batches = batches_of(sequences)
     steps: dict[TimedSequence, Step] = {}
     for batch, logits in zip(batches, _forward(batches), strict=True):
-        noisy_values = torch.cat([sequence.evidence[list(sequence.positions)] for sequence in batch.sequences])
-        logits.scatter_add_(1, batch.tokens[:, None], upload(noisy_values, logits.device)[:, None])  # Bayes' rule
+        log_likelihoods = torch.cat([sequence.evidence[list(sequence.positions)] for sequence in batch.sequences])
+        logits.scatter_add_(1, batch.tokens[:, None], upload(log_likelihoods, logits.device)[:, None])  # Bayes' rule
         steered = steer(batch, logits)
         sampled = sample(batch, logits, steered, batch.config, constrain=True)
-        allocation = allocate_timesteps(batch, sampled)
+        allocation = batch.allocate_timesteps(sampled)
         masks = torch.full_like(batch.tokens, batch.backbone.mask_id)
         steps |= commit(batch, sampled, allocation, masks, logits)
     return steps
@@ -65,17 +65,17 @@ class MaskedSimplexSequence(TimedSequence):
 
     reads_masks = True
 
-    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
+    def __init__(self, backbone: Backbone, job: Job) -> None:
         def allows(token: int, context: TokenContext) -> bool:
             loops = stutters(backbone, token, context) or repeats(backbone, token, context)
             return not loops and job.allows(token, context)
 
-        super().__init__(backbone, replace(job, allows=allows), frames=frames)
+        super().__init__(backbone, replace(job, allows=allows))
         self._log_probs = torch.zeros(self.size)  # each token's, unsteered, when it was last predicted
         self._add_noise()
 
     def _add_noise(self) -> None:
-        """Find the tokens that are lost: those that are less likely than not, given their noisy values."""
+        """Draw the next step's noise, and find the tokens that it loses: those now less likely than not."""
         blocks = self.job.canvas.blocks
         self._last_block = int((max(blocks) + 1) * self.steps / (_GROWING * self.horizon))
         noise = torch.special.ndtri(uniform(derive(derive(self.keys, self.steps), -2)))  # standard normal
@@ -83,10 +83,11 @@ class MaskedSimplexSequence(TimedSequence):
         self.evidence = evidence(torch.tensor(self.times), noise) * is_written
         log_odds = self._log_probs.exp().logit(eps=1e-9) + self.evidence
         is_lost = (~is_written | (log_odds < 0)).tolist()
-        self._lost = [each for each in self.job.editable if is_lost[each] and blocks[each] <= self._last_block]
+        self._lost = [
+            position for position in self.job.editable if is_lost[position] and blocks[position] <= self._last_block
+        ]
 
     def _advance(self, step: Step) -> bool:
-        self._log_probs = self._log_probs.clone()  # a fork shares them
         for sampled in step.samples:
             self._log_probs[sampled.position] = sampled.unsteered
         if not super()._advance(step):

@@ -1,4 +1,4 @@
-"""Ranking positions by confidence, and sampling tokens.
+"""Ranking positions by confidence, sampling tokens, and the schedules that say how many to commit in each step.
 
 Random numbers are a pure function of a sequence's seed, a position and a token. With no generator state, its samples
 cannot depend on the rest of its batch or on what ran before.
@@ -13,14 +13,19 @@ import torch
 from torch import Tensor
 
 from dlmsteer.config import Config
-from dlmsteer.engine.jobs import Odds
+from dlmsteer.engine.jobs import LogProbs
 from dlmsteer.models.kernels.tensors import upload
 
 # The constants of SplitMix64 (Steele, Lea and Flood 2014), as signed integers.
-_GAMMA, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_FIRST = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND = 0x94D049BB133111EB - 2**64
+_GROUP = 256  # token ids that share one random number in the first stage of sampling
+_END = 0.001  # a masked model's time runs from 1 down to here
 
 
 def sequence_key(seed: Sequence[int]) -> Tensor:
+    """Hash a seed into a 64-bit random key."""
     digest = hashlib.blake2b(" ".join(map(str, seed)).encode(), digest_size=8).digest()
     return torch.tensor(int.from_bytes(digest, signed=True))
 
@@ -39,10 +44,8 @@ def uniform(keys: Tensor) -> Tensor:
 
 
 def _shift(values: Tensor, bits: int) -> Tensor:
+    """Shift right and fill with zeros, since torch's `>>` keeps the sign."""
     return (values >> bits) & (2 ** (64 - bits) - 1)
-
-
-_GROUP = 256
 
 
 def confidence_of(logits: Tensor, order: str, keys: Tensor) -> Tensor:
@@ -85,9 +88,10 @@ def sample_tokens(logits: Tensor, config: Config, keys: Tensor) -> Tensor:
     if config.temperature == 0:
         return logits.argmax(dim=1)
     # On an accelerator a whole sort costs less than waiting to learn whether a sample fell in the nucleus.
-    count = config.top_k or (0 if logits.is_cpu or config.top_p == 1 else logits.shape[1])
-    if not count:
+    sorts_all = config.top_p < 1 and not logits.is_cpu
+    if not (config.top_k or sorts_all):
         return _nucleus(_tempered(logits, config.temperature), keys, config.top_p)
+    count = config.top_k or logits.shape[1]
     best, tokens = logits.topk(min(count, logits.shape[1]))
     probs = _tempered(best, config.temperature)
     if config.top_p < 1:
@@ -100,15 +104,16 @@ def log_probs(logits: Tensor, tokens: Tensor) -> Tensor:
     return logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
 
 
-def odds_of(logits: Tensor, token: int, top: int) -> Odds:
+def top_log_probs(logits: Tensor, token: int, top: int) -> LogProbs:
     """Read a token's log-probability from `logits` [vocab], and those of the `top` likeliest that can be sampled."""
     values = logits.log_softmax(dim=0)
     best, tokens = values.topk(min(top, len(values)))
     pairs = zip(tokens.tolist(), best.tolist(), strict=True)
-    return Odds(token, float(values[token]), tuple(pair for pair in pairs if math.isfinite(pair[1])))
+    return LogProbs(token, float(values[token]), tuple(pair for pair in pairs if math.isfinite(pair[1])))
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:
+    """Return softmax(logits / T). The maximum is subtracted first, so that a tiny T cannot overflow."""
     if temperature != 1:
         logits = (logits - logits.amax(dim=1, keepdim=True)).div_(max(temperature, 1e-30))
     return logits.softmax(dim=1)
@@ -127,13 +132,15 @@ def _nucleus(probs: Tensor, keys: Tensor, top_p: float) -> Tensor:
 
 def _gumbel_max_in_groups(probs: Tensor, keys: Tensor) -> Tensor:
     """Sample a group of ids, and then a token within it. Noise for a whole vocabulary would cost far more."""
-    size = probs.shape[1]
-    whole = size // _GROUP
-    full, rest = probs.split([whole * _GROUP, size % _GROUP], dim=1)
-    totals = torch.cat([full.unflatten(1, (whole, _GROUP)).sum(dim=2), rest.sum(dim=1, keepdim=True)], dim=1)
-    groups = _gumbel_max(totals, torch.arange(whole + 1, device=probs.device).expand_as(totals), ~keys)
+    vocab = probs.shape[1]
+    whole_groups = vocab // _GROUP
+    in_groups, rest = probs.split([whole_groups * _GROUP, vocab % _GROUP], dim=1)
+    masses = in_groups.unflatten(1, (whole_groups, _GROUP)).sum(dim=2)
+    masses = torch.cat([masses, rest.sum(dim=1, keepdim=True)], dim=1)  # [positions, groups]
+    groups = _gumbel_max(masses, torch.arange(whole_groups + 1, device=probs.device).expand_as(masses), ~keys)
     tokens = groups[:, None] * _GROUP + torch.arange(_GROUP, device=probs.device)  # [positions, group]
-    return _gumbel_max(probs.gather(1, tokens.clamp(max=size - 1)) * (tokens < size), tokens, keys)
+    within_group = probs.gather(1, tokens.clamp(max=vocab - 1)) * (tokens < vocab)  # the last group is short
+    return _gumbel_max(within_group, tokens, keys)
 
 
 def _gumbel_max(probs: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
@@ -142,13 +149,11 @@ def _gumbel_max(probs: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
     return tokens.gather(1, (probs / noise).argmax(dim=1, keepdim=True))[:, 0]
 
 
-# How time runs, and how many positions each step of a masked model commits.
-
-_END = 0.001  # time runs from 1 down to here
-
-
 def plan_commits(block_sizes: Sequence[int], steps: int | None) -> list[list[int]]:
-    """Share `steps` among the blocks by size. Each block gets at least one, and None means one a token."""
+    """Return how many tokens each step of each block commits.
+
+    The blocks share the `steps` by size, and each gets at least one. None means one step a token.
+    """
     total = sum(block_sizes)
     steps = total if steps is None else steps
     plan = []
@@ -166,7 +171,8 @@ def _linear(masked: int, steps: int) -> list[int]:
     commits: list[int] = []
     while masked:
         step = len(commits)
-        t, s = (1 - (1 - _END) * i / steps for i in (step, step + 1))
+        t = 1 - (1 - _END) * step / steps
+        s = 1 - (1 - _END) * (step + 1) / steps
         commits.append(masked if step == steps - 1 else max(1, int(masked * (1 - s / t))))
         masked -= commits[-1]
     return commits

@@ -9,12 +9,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Generic
 
 import torch
 
 from dlmsteer.engine.jobs import Update
-from dlmsteer.engine.sequence import S, Schedulable, Step, grouped
+from dlmsteer.engine.sequence import Schedulable, Step, grouped
 from dlmsteer.errors import InputError, is_out_of_memory, stop_if_cancelled
 
 _STEP_TOKENS = 4096  # the most that one step computes
@@ -23,21 +22,25 @@ _ALL_TOKENS = 8192  # the most that all started sequences hold, unless the devic
 _PASS_TOKENS = 16  # what a pass costs before it has computed any: the time to read the weights
 _SLACK = 48  # how far a caller may run ahead of its share in order to join a step
 
+Until = Callable[[int, Update], bool]  # says whether the sequence of that number should end early
+
 
 class CancelledError(Exception):
     """The caller's work was cancelled from another thread."""
 
 
 @dataclass(eq=False)
-class _Caller(Generic[S]):
-    waiting: Iterator[S]
-    until: Callable[[S, Update], bool]
+class _Caller:
+    """One call of `Scheduler.run`."""
+
+    waiting: Iterator[Schedulable]  # built only when they are due
+    until: Until | None
     batch_size: int | None
     cancelled: threading.Event
-    served: int  # on the scheduler's clock
-    started: list[S] = field(default_factory=list)
-    upcoming: S | None = None
-    updates: deque[tuple[S, Update]] = field(default_factory=deque)
+    served: int  # the tokens computed for it, on the scheduler's clock
+    started: list[Schedulable] = field(default_factory=list)
+    upcoming: Schedulable | None = None  # the first of those that wait
+    updates: deque[tuple[int, Update]] = field(default_factory=deque)  # that it has yet to read
     failure: Exception | None = None
 
     @property
@@ -46,6 +49,8 @@ class _Caller(Generic[S]):
 
 
 class Scheduler:
+    """Runs the sequences of any number of threads in shared steps."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._callers: list[_Caller] = []
@@ -55,15 +60,15 @@ class Scheduler:
 
     def run(
         self,
-        sequences: Iterable[S],
+        sequences: Iterable[Schedulable],
         *,
-        until: Callable[[S, Update], bool] = lambda sequence, update: False,
+        until: Until | None = None,
         batch_size: int | None = None,
         cancelled: threading.Event | None = None,
-    ) -> Iterator[tuple[S, Update]]:
-        """Yield an update for each step of each sequence. Sequences start in order, as there is room for them.
+    ) -> Iterator[tuple[int, Update]]:
+        """Yield a sequence's number and its update for each of its steps.
 
-        A sequence leaves when it is done, or when `until` says so. It can then be forked, or run further.
+        Sequences start in order, as there is room for them. One that ends is dropped, which frees its KV cache.
         """
         waiting = iter(sequences)
         with self._changed:
@@ -125,7 +130,8 @@ class Scheduler:
     def _pick(self) -> dict[Schedulable, _Caller]:
         """Choose the sequences of the next step, each with its caller.
 
-        The caller that would be least served after its step goes first. Those that are close to it, or cheap, join.
+        The caller that would be least served after its step goes first. Others join if they are at most `_SLACK`
+        tokens ahead of it, or cost no more than that.
         """
         callers = sorted((caller for caller in self._callers if caller.is_wanted), key=lambda caller: caller.served)
         offers = {caller: self._offer(caller) for caller in callers}
@@ -196,14 +202,15 @@ class Scheduler:
                 self._deliver(sequence, steps[sequence], callers[sequence])
 
     def _deliver(self, sequence: Schedulable, step: Step, caller: _Caller) -> None:
+        """Apply a step to its sequence, and queue the update for the caller."""
         try:
             update = sequence.apply(step)
-            if not update.done and caller.until(sequence, update):
+            if not update.done and caller.until and caller.until(sequence.number, update):
                 update = replace(update, done=True)
         except Exception as error:  # it belongs to this caller, and not to the thread that is stepping
             caller.failure = error
             return
         with self._changed:
-            caller.updates.append((sequence, update))
+            caller.updates.append((sequence.number, update))
             if update.done:
                 caller.started.remove(sequence)

@@ -1,31 +1,33 @@
-"""The state of one sequence, which is one output that is being written.
+"""The state of one sequence, which is one output that is being written, and the constraints on its tokens.
 
 The state is plain lists on the host, so shapes are known without asking the device. A step first works out each
 sequence's `Step` and changes nothing. Only then are the steps applied, so a failed pass can be tried again.
 """
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from dlmsteer.config import Config
-from dlmsteer.engine.jobs import FIXED, Commit, Draft, Frame, Job, Odds, Update
+from dlmsteer.engine.jobs import FIXED, Commit, Draft, Frame, Job, LogProbs, Update
 from dlmsteer.engine.sampling import derive, log_probs, sample_tokens, sequence_key, uniform
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels.cache import Tokens
-from dlmsteer.models.kernels.tensors import download, padded, upload
+from dlmsteer.models.kernels.tensors import padded, upload
 from dlmsteer.steering.base import TokenContext, View
 from dlmsteer.steering.combined import Controls
+from dlmsteer.steering.grammar_cursor import Cursor
 
 NAN_ERROR = "The model's logits are NaN. Try --dtype float32."
+NO_TOKEN_ERROR = "The bans leave no token to write. Ban fewer words."
+_PATIENCE = 64  # refused samples after which it pays to ask whether any token at all is allowed
 
 
 class Sample(NamedTuple):
@@ -42,7 +44,7 @@ class Step:
     """What one step has decided for one sequence."""
 
     samples: Sequence[Sample] = ()
-    odds: Mapping[int, Odds] = field(default_factory=dict)  # by position
+    logprobs: Mapping[int, LogProbs] = field(default_factory=dict)  # by position
     error: str | None = None
     frame: Frame | None = None
     times: Sequence[float] = ()  # each position's t_i/T, if the step allocated them
@@ -57,17 +59,17 @@ class Schedulable(ABC):
 
     backbone: Backbone
     size: int  # its tokens
-    done: bool = False
+    number: int = 0  # by which its caller knows it
 
     @property
     def held(self) -> int:
-        """The tokens for which it needs memory of its own."""
+        """How many tokens it keeps in the KV cache, besides a shared prefix."""
         return self.size
 
     @property
-    @abstractmethod
     def cost(self) -> int:
-        """The tokens that its next step puts through the model."""
+        """How many tokens its next step puts through the model."""
+        return self.size
 
     @property
     @abstractmethod
@@ -78,42 +80,34 @@ class Schedulable(ABC):
         """
 
     @abstractmethod
-    def apply(self, step: Step) -> Update: ...
+    def apply(self, step: Step) -> Update:
+        """Take on what a step has decided, and report the new state."""
 
 
 class SequenceState(Schedulable):
-    revises = True  # whether a written token may still change
+    """A job's tokens and random keys. Each process has a subclass."""
 
-    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
+    revises = True  # whether a written token may still change
+    wants_frames = False  # whether its steps are to be described for a trace
+
+    def __init__(self, backbone: Backbone, job: Job) -> None:
         self.backbone = backbone
         self.job = job
-        self.wants_frames = frames
         self.tokens = list(job.canvas.tokens)
         self.size = len(self.tokens)
         self.times: Sequence[float] = [job.config.time_start] * self.size  # t_i/T, if its process allocates them
         self.steps = 0
-        self.ordinals = {position: ordinal for ordinal, position in enumerate(job.editable)}
+        self.ordinals = {position: ordinal for ordinal, position in enumerate(job.editable)}  # indexes in the draft
         # A guide reads the output, and the words around it that are not instructions.
         whole = job.config.guide_on == "whole"
-        self._is_text = [
-            block != FIXED or (whole and position >= job.start and token not in backbone.vocabulary.added)
-            for position, (token, block) in enumerate(zip(self.tokens, job.canvas.blocks, strict=True))
+        self.is_text = [
+            position in self.ordinals or (whole and position >= job.start and token not in backbone.vocabulary.added)
+            for position, token in enumerate(self.tokens)
         ]
-        self._seed()
-
-    def _seed(self) -> None:
-        """Derive each position's random key. They count from the output's start, so the prompt changes no noise."""
-        self.key = sequence_key(self.job.seed)
-        editable = torch.tensor(self.job.canvas.blocks) != FIXED
-        self.keys = derive(self.key, editable.cumsum(dim=0))  # [length]
-
-    def fork(self, branch: int) -> Self:
-        """Return a copy that goes on with noise of its own. The original must not be in the scheduler."""
-        forked = copy.copy(self)
-        forked.job = replace(self.job, seed=(*self.job.seed, -1, branch))
-        forked.tokens = self.tokens.copy()
-        forked._seed()
-        return forked
+        # The positions' random keys count from the output's start, so that the prompt's length changes no noise.
+        self.key = sequence_key(job.seed)
+        is_editable = torch.tensor(job.canvas.blocks) != FIXED
+        self.keys = derive(self.key, is_editable.cumsum(dim=0))  # [length]
 
     @property
     def draft(self) -> Draft:
@@ -125,12 +119,15 @@ class SequenceState(Schedulable):
         return next((position for position in self.job.editable if tokens[position] in stops), self.size)
 
     def allows(self, token: int, context: TokenContext) -> bool:
+        """Say whether a sampled token meets the constraints of the steering and of the task."""
         return self.job.controls.allows(token, context) and self.job.allows(token, context)
 
     def controls_at(self, counter: int) -> Controls:
         """Return the controls of one step. Where guides take turns, `counter` seeds the choice of one."""
         controls = self.job.controls
-        return controls.acting(float(uniform(derive(~self.key, counter)))) if controls.turns else controls
+        if not controls.turns:
+            return controls
+        return controls.acting(float(uniform(derive(~self.key, counter))))
 
     def apply(self, step: Step) -> Update:
         """Write a step's tokens, and prepare for the next step."""
@@ -147,14 +144,14 @@ class SequenceState(Schedulable):
                 )
                 commits.append(commit)
         self.steps += 1
-        self.done = step.error is not None or not self._advance(step)
+        done = step.error is not None or not self._advance(step)
         return Update(
             draft=self.draft,
             commits=tuple(commits),
-            odds={self.ordinals[position]: odds for position, odds in step.odds.items()},
+            logprobs={self.ordinals[position]: entry for position, entry in step.logprobs.items()},
             frame=step.frame,
-            settled=self.done or not self.revises,
-            done=self.done,
+            settled=done or not self.revises,
+            done=done,
             error=step.error,
         )
 
@@ -167,6 +164,7 @@ S = TypeVar("S", bound=Schedulable)
 
 
 def grouped(sequences: Sequence[S], key: Callable[[S], Hashable]) -> list[list[S]]:
+    """Sort sequences into lists that have the same key."""
     groups = defaultdict(list)
     for sequence in sequences:
         groups[key(sequence)].append(sequence)
@@ -185,7 +183,7 @@ def view_of(
     tokens = padded([[-1 if token is None else token for token in text] for text in texts], -1)  # [sequences, length]
     known = tokens >= 0
     editable = padded([sequence.job.canvas.blocks for sequence in sequences], FIXED) != FIXED
-    is_text = padded([sequence._is_text for sequence in sequences], 0).bool()
+    is_text = padded([sequence.is_text for sequence in sequences], 0).bool()
     ends = torch.tensor([sequence.end(text) for sequence, text in zip(sequences, texts, strict=True)])
     is_before_end = torch.arange(tokens.shape[1]) < ends[:, None]
     on_host = View(
@@ -200,12 +198,6 @@ def view_of(
     return View(*(upload(tensor, backbone.device) for tensor in on_host))
 
 
-# Checking sampled tokens against a sequence's constraints, such as bans, and sampling again where one is refused.
-
-NO_TOKEN_ERROR = "The bans leave no token to write. Ban fewer words."
-_PATIENCE = 64  # refusals after which it pays to ask whether any token at all is allowed
-
-
 class Distribution(NamedTuple):
     """What a token was sampled from. The logits are [vocab], on the device."""
 
@@ -217,9 +209,9 @@ class Distribution(NamedTuple):
 def enforce_constraints(
     sequence: SequenceState, samples: Sequence[Sample], distribution: Callable[[int], Distribution], config: Config
 ) -> Step:
-    """Return the step that writes the `samples`, with each refused one replaced from the `distribution` of its number.
+    """Return the step that writes the `samples`, after sampling again wherever a constraint refuses one.
 
-    They are checked one by one, so that each is seen beside the earlier ones.
+    They are checked one by one, so that each is seen beside the earlier ones. `distribution(i)` is that of sample i.
     """
     if any(math.isnan(sample.steered) for sample in samples):
         return Step(error=NAN_ERROR)
@@ -264,9 +256,73 @@ def _resample(
             if not any(map(allows, remaining)):
                 break
         sampled = sample_tokens(steered, config, distribution.key[None])
-        [token], [with_bias], [without] = download(sampled, log_probs(steered, sampled), log_probs(unsteered, sampled))
-        if math.isnan(with_bias):  # every logit is -inf
+        token = int(sampled)
+        sample = Sample(
+            refused.position, token, float(log_probs(steered, sampled)), float(log_probs(unsteered, sampled))
+        )
+        if math.isnan(sample.steered):  # every logit is -inf
             break
         if allows(token):
-            return Sample(refused.position, token, with_bias, without)
+            return sample
     return None
+
+
+class GrammarState:
+    """How far a sequence has come in its grammar, which can only say what may follow a text.
+
+    So masks are filled from the left. The tokens that the grammar forces after a sampled one, such as the next key of
+    a schema, are written in the same step (jump-forward decoding).
+    """
+
+    def __init__(self, job: Job, cursor: Cursor) -> None:
+        self.job = job
+        self.cursor = cursor
+        self.leading = self._forced(self.cursor.take_fixed(first=True), start=0)  # reported with the first step
+
+    @property
+    def next_position(self) -> int:
+        return self.job.editable[self.cursor.length]
+
+    def allows(self, token: int, context: TokenContext) -> bool:
+        """Check a token against the constraints. All of them hold in prose, only bans in other values, none in keys."""
+        cursor = self.cursor
+        if cursor.is_end(token):
+            return True
+        if cursor.overruns(token):
+            return False
+        if cursor.is_in_prose and not cursor.closes(token):
+            return self.job.controls.allows(token, context) and self.job.allows(token, context)
+        if cursor.is_in_key:
+            return True
+        word = [token, *cursor.rest_of_word(token)]  # the grammar may force the rest of a banned word
+        for offset, part in enumerate(word):
+            part_context = TokenContext([*context.before, *word[:offset]], [], context.written + offset)
+            if not self.job.controls.strictly_allows(part, part_context):
+                return False
+        return True
+
+    def extended(self, step: Step) -> Step:
+        """Move past a step's one sampled token, and return the step with the forced tokens added."""
+        [sample] = step.samples
+        ordinal = self.cursor.length
+        self.cursor.take(sample.token)
+        forced = self.cursor.take_fixed()
+        room = len(self.job.editable)
+        if self.cursor.length + (not self.cursor.is_over) > room:
+            return Step(
+                error=f"The output was not complete after {room:,} tokens. Allow more new tokens, or ask for less."
+            )
+        samples = self.leading
+        self.leading = []
+        if not self.cursor.is_end(sample.token):
+            samples = [*samples, sample, *self._forced(forced, start=ordinal + 1)]
+        logprobs = {}
+        if self.job.top_logprobs is not None:
+            for position, token, _, _ in samples:
+                certain = LogProbs(token, 0.0, top=((token, 0.0),) if self.job.top_logprobs else ())
+                logprobs[position] = step.logprobs.get(position, certain)
+        return replace(step, samples=samples, logprobs=logprobs)
+
+    def _forced(self, tokens: Sequence[int], start: int) -> list[Sample]:
+        """Return `tokens` as samples of probability 1, from index `start` of the draft on."""
+        return [Sample(self.job.editable[ordinal], token, 0.0, 0.0) for ordinal, token in enumerate(tokens, start)]

@@ -8,24 +8,14 @@ a uniform prediction, and the last takes the likeliest tokens.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dlmsteer.config import Config
 from dlmsteer.engine.sequence import Step, Stepper
-from dlmsteer.engine.timed import (
-    Batch,
-    Clock,
-    TimedSequence,
-    allocate_timesteps,
-    batches_of,
-    commit,
-    forward,
-    sample,
-    steer,
-)
+from dlmsteer.engine.timed import Batch, Clock, TimedSequence, batches_of, commit, forward, sample, steer
 from dlmsteer.steering import tta
 
 
@@ -38,7 +28,7 @@ def step(sequences: Sequence[SimplexSequence]) -> dict[TimedSequence, Step]:
     for batch, noisy, logits in zip(batches, inputs, outputs, strict=True):
         steered = steer(batch, logits)  # 2. logits + λ · ∇ log p(target)
         sampled = sample(batch, logits, steered, _sampling(batch), constrain=batch.is_last)  # 3. the new x_0
-        allocation = allocate_timesteps(batch, sampled)  # 4. t_i = f(i, t), by the tokens' importance
+        allocation = batch.allocate_timesteps(sampled)  # 4. t_i = f(i, t), by the tokens' importance
         memories = _memories(batch, noisy, logits, steered)
         steps |= commit(batch, sampled, allocation, noisy.tokens, logits, memories)  # 5.
     return steps
@@ -52,7 +42,7 @@ class _NoisyInput(NamedTuple):
 
 class _Memory(NamedTuple):
     prediction: Tensor  # [positions, hidden], the last step's, for self-conditioning
-    generator_state: Tensor | None  # None: start from the sequence's key
+    generator_state: Tensor
 
 
 def _noisy_input(batch: Batch) -> _NoisyInput:
@@ -75,7 +65,7 @@ def _noisy_input(batch: Batch) -> _NoisyInput:
 def _fill_normal(noise: Tensor, sequence: TimedSequence) -> Tensor:
     """Fill `noise` from a sequence's own generator, and return its new state. Keys are too slow for this much noise."""
     generator = torch.Generator(noise.device).manual_seed(int(sequence.key))
-    if sequence.memory and sequence.memory.generator_state is not None:
+    if sequence.memory:
         generator.set_state(sequence.memory.generator_state)
     noise.normal_(generator=generator)
     return generator.get_state()
@@ -100,19 +90,16 @@ def _memories(batch: Batch, noisy: _NoisyInput, unsteered: Tensor, steered: Tens
 
 
 class SimplexSequence(TimedSequence):
+    """A sequence that starts as Gaussian noise."""
+
     @property
     def stepper(self) -> Stepper:
         return step
 
     @property
     def clock(self) -> Clock:
+        """The global time of its next step. The authors' runs from T − 1 to 0."""
         clock = super().clock
         if not self.job.config.tta_details:
             return clock
         return clock._replace(time=clock.next_time, progress=self.steps / max(self.horizon - 1, 1))
-
-    def fork(self, branch: int) -> Self:
-        forked = super().fork(branch)
-        if self.memory:
-            forked.memory = self.memory._replace(generator_state=None)
-        return forked

@@ -1,10 +1,11 @@
-"""The parts of a step that simplex and uniform diffusion share. In both, each token has its own timestep.
+"""Processes in which each token has its own timestep, which steering/tta.py allocates.
 
-Tensors have an entry for each position that the step predicts, with the sequences end to end.
+First come the parts of a step that simplex and uniform diffusion share. Their tensors have an entry for each position
+that the step predicts, with the sequences end to end. Last comes revision, which gives a masked model timesteps too.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,30 +14,36 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from dlmsteer.config import Config
+from dlmsteer.engine import masked
 from dlmsteer.engine.jobs import Frame, Job
-from dlmsteer.engine.sampling import derive, log_probs, plan_times, sample_tokens, uniform
+from dlmsteer.engine.sampling import derive, log_probs, plan_commits, plan_times, sample_tokens, uniform
 from dlmsteer.engine.sequence import (
     NAN_ERROR,
     Distribution,
     Sample,
     SequenceState,
     Step,
-    Tokens,
+    Stepper,
     enforce_constraints,
     grouped,
     view_of,
 )
 from dlmsteer.models.backbone import Backbone, shifting
 from dlmsteer.models.families.denoiser import Denoiser
+from dlmsteer.models.kernels.cache import Tokens
 from dlmsteer.models.kernels.tensors import download, padded, upload
 from dlmsteer.steering import tta
 from dlmsteer.steering.base import View
 from dlmsteer.steering.combined import Controls
 
-# Applies the token timestep allocation of steering/tta.py to a batch of sequences, and records it for a trace.
+_STEPS_A_TOKEN = 2  # where no training has set T
+_REVISION_HORIZON = 1000  # T, for the allocation policies
+_ROUND_STRIDE = 2**31  # keeps the noise counters of different rounds of revision apart
 
 
 class Clock(NamedTuple):
+    """Where a step stands in the run."""
+
     step: int
     time: float  # the global t/T at this step
     next_time: float
@@ -70,7 +77,7 @@ def allocate(
         importance = controls.importance(view._replace(written=compared)).cpu()
     normalised = tta.normalise(importance, compared.cpu(), tta.AUTHORS_EPSILON if config.tta_details else 0.0)
 
-    before = pad_sequence([torch.tensor(each.times, dtype=torch.float32) for each in sequences], batch_first=True)
+    before = pad_sequence([torch.tensor(sequence.times).float() for sequence in sequences], batch_first=True)
     keys = pad_sequence([sequence.keys for sequence in sequences], batch_first=True)
     chance = uniform(derive(~keys, clock.step))
     after = next_times(config, clock, before, editable.cpu(), normalised, chance).tolist()
@@ -84,7 +91,7 @@ def next_times(
     """Return t_i/T [sequences, length] from the normalised `importance`, with the warm-up and the monotone rule."""
     horizon = max(clock.horizon, 2)
     last = editable.sum(dim=1, keepdim=True) - 1
-    place = torch.where(last > 0, (editable.cumsum(dim=1) - 1) / last, 1.0)
+    place = torch.where(last > 0, (editable.cumsum(dim=1) - 1) / last, 1.0)  # i / (N − 1)
     t = round(clock.next_time * horizon, 9)  # a whole number must not round down
     now = tta.PolicyInput(t, config.allocation_alpha, editable, place, importance, chance)
     policy = config.allocation if callable(config.allocation) else tta.POLICIES[config.allocation]
@@ -139,16 +146,13 @@ def _rounded(probability: float | None) -> float | None:
     return None if probability is None else round(probability, 4)
 
 
-_STEPS_A_TOKEN = 2  # where no training has set T
-
-
 class TimedSequence(SequenceState):
     """A sequence whose tokens are all predicted anew from their noisy values, for T steps."""
 
     reads_masks = False  # whether a masked model stands in for the denoiser
 
-    def __init__(self, backbone: Backbone, job: Job, *, frames: bool = False) -> None:
-        super().__init__(backbone, job, frames=frames)
+    def __init__(self, backbone: Backbone, job: Job) -> None:
+        super().__init__(backbone, job)
         trained = backbone.card.timesteps if isinstance(backbone, Denoiser) and not self.reads_masks else None
         self.horizon = job.config.steps or trained or _STEPS_A_TOKEN * len(job.editable)  # T
         self.memory: Any = None
@@ -164,14 +168,17 @@ class TimedSequence(SequenceState):
         times = plan_times(self.job.config, self.horizon)
         return Clock(self.steps, times[self.steps], times[self.steps + 1], self.horizon, self.steps / self.horizon)
 
-    @property
-    def cost(self) -> int:
-        return self.size
-
     def _advance(self, step: Step) -> bool:
         self.times = step.times
         self.memory = step.memory
         return self.steps < self.horizon
+
+
+class Sampled(NamedTuple):
+    """What a batch's sequences have sampled."""
+
+    steps: list[Step]
+    texts: list[Tokens]  # whole, with the new tokens
 
 
 class Batch:
@@ -206,21 +213,20 @@ class Batch:
                 text[position] = next(remaining)
         return list(texts)
 
-
-class Sampled(NamedTuple):
-    """What a batch's sequences have sampled."""
-
-    steps: list[Step]
-    texts: list[Tokens]  # whole, with the new tokens
+    def allocate_timesteps(self, sampled: Sampled) -> Allocation:
+        """Rank the sampled tokens by importance, and give each its timestep for the next step's noise."""
+        return allocate(self.sequences, sampled.texts, self.controls, self.clock, self.positions)
 
 
 def batches_of(sequences: Sequence[TimedSequence]) -> list[Batch]:
-    groups = grouped(sequences, lambda each: (each.controls_at(each.steps), each.job.config, each.steps, each.horizon))
-    return [Batch(group) for group in groups]
+    def key(sequence: TimedSequence) -> Hashable:
+        return sequence.controls_at(sequence.steps), sequence.job.config, sequence.steps, sequence.horizon
+
+    return [Batch(group) for group in grouped(sequences, key)]
 
 
 def forward(batches: Sequence[Batch], embeddings: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Run a trained denoiser once on each batch's noisy `embeddings`, and return each's logits [positions, vocab].
+    """Run a trained denoiser once on each batch's noisy `embeddings`, and return its logits [positions, vocab].
 
     The network is told the global time, unless it was trained with each token's own.
     """
@@ -248,7 +254,7 @@ def steer(batch: Batch, logits: Tensor) -> Tensor:
 
 
 def sample(batch: Batch, unsteered: Tensor, steered: Tensor, config: Config, *, constrain: bool) -> Sampled:
-    """Sample a token at every position. Constraints are worth enforcing only if a token may not be sampled again."""
+    """Sample a token at every position. With `constrain`, for tokens that may be final, enforce the constraints."""
     keys = torch.cat([sequence.keys[list(sequence.positions)] for sequence in batch.sequences])
     keys = upload(derive(keys, batch.clock.step), batch.backbone.device)
     sampled = sample_tokens(steered, config, keys)
@@ -262,7 +268,7 @@ def sample(batch: Batch, unsteered: Tensor, steered: Tensor, config: Config, *, 
             Sample(position, tokens[index], with_bias[index], without_bias[index])
             for index, position in enumerate(sequence.positions, start)
         ]
-        if any(math.isnan(each.steered) for each in samples):
+        if any(math.isnan(sample.steered) for sample in samples):
             return Step(error=NAN_ERROR)
         return enforce_constraints(sequence, samples, distribution, config) if constrain else Step(samples)
 
@@ -274,11 +280,6 @@ def sample(batch: Batch, unsteered: Tensor, steered: Tensor, config: Config, *, 
             tokens[index] = kept.token  # a constraint may have replaced it
         start += length
     return Sampled(steps, batch.texts_with(tokens))
-
-
-def allocate_timesteps(batch: Batch, sampled: Sampled) -> Allocation:
-    """Rank the tokens by importance, and give each its timestep for the next step's noise."""
-    return allocate(batch.sequences, sampled.texts, batch.controls, batch.clock, batch.positions)
 
 
 def commit(
@@ -301,3 +302,82 @@ def commit(
         frames = trace_frames(batch.sequences, allocation, batch.clock, noisy_texts, predicted_texts, sampled.texts)
         steps = [replace(step, frame=frame) for step, frame in zip(steps, frames, strict=True)]
     return dict(zip(batch.sequences, steps, strict=True))
+
+
+class RevisingSequence(masked.MaskedSequence):
+    """A masked sequence whose finished draft is partly masked and written again, for some rounds.
+
+    Round 0 writes the draft. After each round, one step gives each token a timestep: its chance of being masked.
+    """
+
+    revises = True
+
+    def __init__(self, backbone: Backbone, job: Job) -> None:
+        super().__init__(backbone, job)
+        self.round = 0
+        self._allocating = False  # whether it is between two rounds
+        self.noisy = self.tokens.copy()  # as the round began
+
+    @property
+    def stepper(self) -> Stepper:
+        return _reallocate if self._allocating else masked.step
+
+    @property
+    def progress(self) -> float:
+        rounds_done = self.round or super().progress
+        return rounds_done / (1 + self.job.config.revisions)
+
+    @property
+    def controls(self) -> Controls:
+        return self.controls_at(self.round if self._allocating else self.written + self.round * _ROUND_STRIDE)
+
+    def may_stop(self, position: int) -> bool:
+        return self.round == 0 and super().may_stop(position)
+
+    def _advance(self, step: Step) -> bool:
+        if not self._allocating:
+            self._allocating = not super()._advance(step)
+            return True
+        if self.round == self.job.config.revisions:
+            return False
+        self.times = step.times
+        self._mask_again()
+        return True
+
+    def _mask_again(self) -> None:
+        """Start the next round: mask each token with the probability t_i/T, and make those masks one block."""
+        self.keys = derive(self.keys, self.round)
+        self.round += 1
+        draws = uniform(derive(self.keys, -2)).tolist()
+        end = self.end(self.tokens)
+        again = [
+            position for position in self.job.editable if position < end and draws[position] < self.times[position]
+        ]
+        unwritten = {position for position in self.job.editable if self.tokens[position] is None}
+        for position in again:
+            self.tokens[position] = None
+        self.noisy = self.tokens.copy()
+        if again:
+            draft_steps = sum(len(quotas) for quotas in self.plan)
+            steps = math.ceil(len(again) * draft_steps / len(self.job.editable))  # as many tokens a step as before
+            self._allocating = False
+            self._stale = None
+            visible = [position for position in range(self.size) if position not in unwritten]
+            self._begin(again, visible, plan_commits([len(again)], steps)[0])
+
+
+def _reallocate(sequences: Sequence[RevisingSequence]) -> dict[RevisingSequence, Step]:
+    """Give each token of the finished drafts its timestep. This step does not run the model."""
+    steps = {}
+    for batch in grouped(sequences, lambda sequence: (sequence.controls, sequence.job.config, sequence.round)):
+        first = batch[0]
+        times = [1.0, *plan_times(first.job.config, first.job.config.revisions)]
+        clock = Clock(first.round, times[first.round], times[first.round + 1], _REVISION_HORIZON, progress=1.0)
+        texts = [sequence.tokens for sequence in batch]
+        allocation = allocate(batch, texts, first.controls, clock, just_steered=[[] for _ in batch])
+        frames: Sequence[Frame | None] = [None] * len(batch)
+        if any(sequence.wants_frames for sequence in batch):
+            frames = trace_frames(batch, allocation, clock, [sequence.noisy for sequence in batch], texts, texts)
+        for sequence, token_times, frame in zip(batch, allocation.times, frames, strict=True):
+            steps[sequence] = Step(times=token_times, frame=frame)
+    return steps

@@ -15,8 +15,8 @@ from torch import Tensor
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.sampling import uniform
 from dlmsteer.engine.sequence import Step, Stepper
-from dlmsteer.engine.timed import Batch, TimedSequence, allocate_timesteps, batches_of, commit, forward, sample, steer
-from dlmsteer.models.families.denoiser import Denoiser
+from dlmsteer.engine.timed import Batch, TimedSequence, batches_of, commit, forward, sample, steer
+from dlmsteer.models.backbone import Backbone
 
 
 def step(sequences: Sequence[UniformSequence]) -> dict[TimedSequence, Step]:
@@ -30,7 +30,7 @@ def step(sequences: Sequence[UniformSequence]) -> dict[TimedSequence, Step]:
         steered = steer(batch, logits)  # 2. + γ · log p(target | x_s)
         config = batch.config.replace(temperature=1.0)  # a cooler posterior would only freeze the noise
         sampled = sample(batch, logits, steered, config, constrain=batch.is_last)  # 3. x_s
-        allocation = allocate_timesteps(batch, sampled)  # 4. t_i = f(i, t), by the tokens' importance
+        allocation = batch.allocate_timesteps(sampled)  # 4. t_i = f(i, t), by the tokens' importance
         prediction = likelihood(clean, batch.tokens, 1 - batch.times, len(batch.backbone.allowed_ids))
         steps |= commit(batch, sampled, allocation, batch.tokens, prediction)  # 5.
     return steps
@@ -63,8 +63,8 @@ def _reverse_logits(batch: Batch, clean_logits: Tensor) -> Tensor:
 class UniformSequence(TimedSequence):
     """A sequence that starts as random tokens."""
 
-    def __init__(self, backbone: Denoiser, job: Job, *, frames: bool = False) -> None:
-        super().__init__(backbone, job, frames=frames)
+    def __init__(self, backbone: Backbone, job: Job) -> None:
+        super().__init__(backbone, job)
         allowed = backbone.allowed_ids
         choices = (uniform(self.keys[job.editable]) * len(allowed)).tolist()
         for position, choice in zip(job.editable, choices, strict=True):

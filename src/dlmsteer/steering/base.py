@@ -44,7 +44,7 @@ class View(NamedTuple):
     progress: Tensor  # [sequences], from 0 to 1 over the run
     owners: Tensor  # [positions], the sequence of each position
     positions: Tensor  # [positions], each one's index in its sequence
-    variants: Tensor  # [sequences], a random number from 0 to 1 that is the same for all branches of one output
+    variants: Tensor  # [sequences], a random number from 0 to 1 that depends only on the output's seed
 
     def at(self, indexes: Tensor) -> "View":
         return self._replace(owners=self.owners[indexes], positions=self.positions[indexes])
@@ -91,7 +91,7 @@ class Reference(NamedTuple):
 class Control:
     """A steering method made ready for one call on one model. It overrides the hooks that it needs.
 
-    What it must know of a sequence is in each hook's arguments. So sequences can join, leave and fork without its help.
+    What it must know of a sequence is in each hook's arguments. So sequences can join and leave without its help.
     """
 
     limited = True  # whether the floor limits its bias, and another control's `insists_on` overrides its `allows`

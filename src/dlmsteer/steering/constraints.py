@@ -22,7 +22,6 @@ from dlmsteer.config import Config
 from dlmsteer.errors import InputError, first_line, listing
 from dlmsteer.io.tables import check_text
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.scorers import Scorer, WantedWords
 from dlmsteer.options import Schema
 from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View, completes_match
 from dlmsteer.steering.grammar import Grammar, fault_in
@@ -107,9 +106,6 @@ class WordInclusion(Steering):
         if prompt.chat:
             return prompt._replace(text=f"{prompt.text}\nUse these words: {listed}.")
         return prompt._replace(text=f"This is a story about {' and '.join(self.words)}. {prompt.text}")
-
-    def scorer(self, backbone: Backbone, config: Config, start: int) -> Scorer:
-        return WantedWords(self.patterns, start)
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
         process = "simplex" if config.simplex else backbone.process

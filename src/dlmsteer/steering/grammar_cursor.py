@@ -1,8 +1,6 @@
 """Where one output stands in its grammar: what may come next, what must, and when an open value should close."""
 
-import copy
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 import torch
@@ -44,11 +42,6 @@ class Cursor:
         self.length, self._last_byte = 0, 0
         self._allowed: NDArray[np.bool_] | None = None
         self.is_over = False
-
-    def copy(self) -> Self:
-        other = copy.copy(self)
-        other._by_token, other._by_byte = self._by_token.deep_copy(), self._by_byte.deep_copy()
-        return other
 
     def text_of(self, tokens: Sequence[int]) -> str:
         return self._tokens.spell(tokens).decode(errors="replace").removeprefix(self._lead)

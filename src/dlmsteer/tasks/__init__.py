@@ -1,1 +1,1 @@
-"""What generating and rewriting share: requests, results, and the helper models."""
+"""The tasks: generating, infilling and rewriting. Each turns requests into the engine's jobs, and yields events."""

@@ -1,4 +1,4 @@
-"""What all tasks share."""
+"""What all tasks share: the requests that go in, the events and results that come out, and the `Task` between."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -7,15 +7,16 @@ from typing import Any
 
 from dlmsteer.config import Values
 from dlmsteer.digests import object_digest
-from dlmsteer.engine.jobs import Commit, Frame, Odds, Update
+from dlmsteer.engine.jobs import Commit, Draft, Frame, LogProbs, Update
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.names import fold
 from dlmsteer.options import Options, resolve
 from dlmsteer.steering.base import Steering
+from dlmsteer.text.words import tidy
 
-# What goes into a task, and what comes out.
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +29,14 @@ class Request:
     index: int = 0
     sample: int = 0
     part: int = 0  # of a document that is written passage by passage
-    draft: int = 0  # of a passage that is written several times
+    draft: int = 0  # of a text or passage that is written several times
     length: int | None = None  # the most tokens to write, in place of the setting
     source: str | None = None  # the text to rewrite, where `text` has instructions around it
     history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message of a conversation
 
     @property
     def noise(self) -> tuple[int, ...]:
+        """The seed of its sequence."""
         whole = (self.seed, self.index, self.sample)
         if self.draft:
             return (*whole, self.part, self.draft)
@@ -69,7 +71,7 @@ class TokenLogProb:
 
     token: str
     logprob: float
-    top: tuple[tuple[str, float], ...]  # the likeliest tokens at its place, best first
+    top: tuple[tuple[str, float], ...]  # the likeliest tokens at its position, best first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +133,7 @@ class Event:
     index: int
     sample: int
     tokens: tuple[str | None, ...] = ()  # what is being written, with None for a mask
-    commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed
+    commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed; under best-of-N, the last has all
     text: str = ""  # the start of the result's text, as far as it can no longer change
     logprobs: tuple[TokenLogProb, ...] = ()  # of the tokens of `text`, if they were asked for
     prompt_tokens: int = 0
@@ -144,7 +146,9 @@ class Event:
 
 
 def target_of(request: Request) -> str | None:
-    return " + ".join({fold(each.target): each.target for each in request.steering if each.label}.values()) or None
+    """Name the classes that a request is steered toward, each once, as in "positive + polite"."""
+    targets = {fold(steering.target): steering.target for steering in request.steering if steering.label}
+    return " + ".join(targets.values()) or None
 
 
 def result_of(request: Request, task: str, text: str | None, finish_reason: str, **details: Any) -> Result:
@@ -161,21 +165,24 @@ def result_of(request: Request, task: str, text: str | None, finish_reason: str,
 
 
 def failure(request: Request, task: str, error: object) -> Event:
+    """Return the last event of an output that has failed."""
     review = {"needs_review": True, "review_reason": str(error)} if task == "rewrite" else {}
     return Event.of(result_of(request, task, None, "error", error=str(error), **review))
 
 
 @dataclass
 class Trace:
-    """Gathers a row's updates: for each position, the last time that its token was written or changed."""
+    """Gathers a sequence's updates. It keeps the latest draft, and each position's last commit."""
 
+    draft: Draft = field(default_factory=list)
     _commits: dict[int, Commit] = field(default_factory=dict)
     _frames: list[Frame] = field(default_factory=list)
-    odds: dict[int, Odds] = field(default_factory=dict)
+    logprobs: dict[int, LogProbs] = field(default_factory=dict)
 
     def add(self, update: Update) -> None:
+        self.draft = update.draft
         self._commits.update((commit.position, commit) for commit in update.commits)
-        self.odds.update(update.odds)
+        self.logprobs.update(update.logprobs)
         if update.frame:
             self._frames.append(update.frame)
 
@@ -191,11 +198,9 @@ class Trace:
 
 def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
     """Append the trace of a later piece of the same output."""
-    steps, tokens = trace[-1].step + 1 if trace else 0, len(trace)
+    steps = trace[-1].step + 1 if trace else 0
+    tokens = len(trace)
     trace += [replace(commit, step=steps + commit.step, position=tokens + commit.position) for commit in more]
-
-
-_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class Task(ABC):
@@ -206,17 +211,27 @@ class Task(ABC):
     def __init__(self, runner: Runner, options: Options, defaults: Values | None = None) -> None:
         """`defaults` are this task's changes to the tuned presets."""
         backbone = runner.backbone
-        self.options, self.preset = options, options.chosen_preset
+        self.options = options
+        self.preset = options.chosen_preset
         self.config = resolve(options, backbone, defaults)
         self.process = "simplex" if self.config.simplex else backbone.process
         if options.int8 and backbone.device.type != "cpu":
             raise InputError("int8 is for a CPU. To store the weights of a GPU in int8, use --dtype int8.")
-        is_stock = self.preset.published or not self._gains_by_packing(backbone)
-        self.backbone = backbone.int8 if self.config.int8 else backbone if is_stock else backbone.packed
-        self.vocabulary, self.runner = self.backbone.vocabulary, replace(runner, backbone=self.backbone)
+        if self.config.int8:
+            backbone = backbone.int8
+        elif not self.preset.published and self._gains_by_packing(backbone):  # `paper` allows no change by rounding
+            backbone = backbone.packed
+        self.backbone = backbone
+        self.vocabulary = backbone.vocabulary
+        self.runner = replace(runner, backbone=backbone)
 
     def _gains_by_packing(self, backbone: Backbone) -> bool:
+        """Say whether the task runs this model enough to repay packing its weights."""
         return True
+
+    def _encode(self, text: str) -> list[int]:
+        """Encode the text before a mask, without a final space, since the next word's token carries that."""
+        return self.vocabulary.encode(tidy(text).rstrip(" "))
 
     @abstractmethod
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
@@ -228,14 +243,14 @@ class Task(ABC):
     def identity(self) -> dict[str, Any]:
         """Return all that shapes the outputs, apart from the requests."""
         model = {"model": self.vocabulary.name, "weights": self.backbone.digest, "dtype": self.backbone.precision}
-        settings = {name: object_digest(each) if callable(each) else each for name, each in self.config}
+        settings = {name: object_digest(value) if callable(value) else value for name, value in self.config}
         return model | {"task": self.name, "preset": self.options.preset, "trace": self.runner.trace} | settings
 
 
 def draft_event(request: Request, update: Update, backbone: Backbone) -> Event:
-    """Spell a draft out, up to its first stop. A character of several tokens shows at its last one."""
+    """Return the event that shows a draft up to its first stop. A character of several tokens shows at its last."""
     tokens: list[str | None] = []
-    unfinished: list[int] = []
+    unfinished: list[int] = []  # the tokens of a character that needs more bytes
     for token in update.draft:
         if token in backbone.stop_ids:
             break
@@ -244,7 +259,7 @@ def draft_event(request: Request, update: Update, backbone: Backbone) -> Event:
             unfinished = []
             continue
         text = backbone.vocabulary.decode([*unfinished, token]) if unfinished else backbone.token_texts[token]
-        goes_on = text.endswith("\ufffd") and len(unfinished) + 1 < _LONGEST_CHARACTER
-        tokens.append("" if goes_on else text)
-        unfinished = [*unfinished, token] if goes_on else []
+        is_partial = text.endswith("\ufffd") and len(unfinished) + 1 < _LONGEST_CHARACTER
+        tokens.append("" if is_partial else text)
+        unfinished = [*unfinished, token] if is_partial else []
     return Event(index=request.index, sample=request.sample, tokens=tuple(tokens), commits=update.commits)

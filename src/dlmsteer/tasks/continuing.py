@@ -1,86 +1,104 @@
-"""Continuing a text, or answering through a chat template."""
+"""Continuing a text or answering a chat: from requests to the engine's jobs, and from its tokens back to text."""
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-from dlmsteer.config import FREE_TEXT_SETTINGS, SEARCH, SENTENCE_TOKENS, Values
-from dlmsteer.engine.jobs import Job, Update, appending, on_grid
+from dlmsteer.config import FREE_TEXT_SETTINGS, SENTENCE_TOKENS, Config, Values
+from dlmsteer.engine.jobs import Draft, Job, LogProbs, Update, appending, on_grid
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.sampling import derive, sequence_key, uniform
-from dlmsteer.engine.search import search
 from dlmsteer.errors import InputError
 from dlmsteer.io.tables import check_text
+from dlmsteer.models.backbone import Backbone
 from dlmsteer.options import GenerateOptions
 from dlmsteer.steering.base import Prompt, TokenContext, until_mask
+from dlmsteer.steering.combined import Controls
 from dlmsteer.steering.grammar_cursor import Cursor
 from dlmsteer.steering.prose import SentenceEnds
-from dlmsteer.tasks.base import Event, Request, Task, Trace, draft_event, failure, result_of
-from dlmsteer.tasks.drafts import DraftReader, ExactReader, token_log_probs
-from dlmsteer.tasks.helpers import Helpers
-from dlmsteer.tasks.search_scores import DraftScorer, SearchScores
+from dlmsteer.tasks.base import Event, Request, Task, TokenLogProb, Trace, draft_event, failure, result_of
+from dlmsteer.text.sentences import sentence_ends, sentences
 from dlmsteer.text.words import tidy
 
-_OPEN_SENTENCES = 2  # where no length is given, from a model that cannot stop by itself
-_JSON_REFRESH = 16  # tokens. A two-way model need not read the example and the finished fields again for each block
+_OPEN_SENTENCES = 2  # where no length is given, from a model that has no stop token
+_JSON_REFRESH = 16  # tokens. A bidirectional model need not read the finished fields again for each block
+_LEAD_CHARACTERS = 400  # of the prompt, in which its last sentence is looked for
+_LAST_WORD = re.compile(r"[^\W\d]{2}\W+\Z")
+# Final marks, or a mark and the start of a word: only what follows shows whether a sentence has ended there.
+_POSSIBLE_END = re.compile(r"(?<!\W)\W+\Z|[.!?…\n]\W{0,9}\w{1,30}\Z")
 
 
-class _Writing(NamedTuple):
+class _Output(NamedTuple):
+    """A request, with what writes it and what reads it."""
+
     request: Request
     job: Job
-    reader: DraftReader
+    decoder: "_Decoder"
 
 
 class Generation(Task):
-    def __init__(
-        self, runner: Runner, options: GenerateOptions, helpers: Helpers | None = None, defaults: Values | None = None
-    ) -> None:
-        self._search = SearchScores(runner.backbone, helpers, options)
-        family, system, chat, stop = runner.backbone.presets, options.system, options.chat, options.stop
-        own = {**family.generating, **runner.backbone.rounding, **self._search.defaults}
-        super().__init__(runner, options, defaults or own)
-        if (chat or system is not None) and not self.vocabulary.has_chat_template:
+    """Writes one text for each request."""
+
+    def __init__(self, runner: Runner, options: GenerateOptions, defaults: Values | None = None) -> None:
+        """A task that writes through this one gives its own `defaults`, and its texts then never run past a length."""
+        super().__init__(runner, options, defaults or self._defaults(runner.backbone))
+        self._check(options)
+        self.system = options.system
+        self.chat = self.vocabulary.has_chat_template and options.chat is not False
+        self.name = "chat" if self.chat else "continue"
+        self._stops = options.stop
+        self._top_logprobs = options.logprobs
+
+        is_tuned = self.process == "masked" and not self.preset.published
+        is_cached_json = options.schema and self.config.cache and not self.backbone.block
+        if is_tuned and is_cached_json and "refresh" not in options.given:
+            self.config = self.config.replace(refresh=self.config.refresh or _JSON_REFRESH)
+
+        # With no length given, a text runs on to the end of its sentence.
+        has_length = "max_new_tokens" in options.given or self.config.sentences or defaults or options.is_structured
+        fits_canvas = self.config.whole_canvas and self.chat  # such a model ends its answer in time by itself
+        self._runs_on = is_tuned and runner.backbone.presets.finishes_sentence and not (has_length or fits_canvas)
+        if self._runs_on and not self.backbone.stop_ids:
+            self.config = self.config.replace(sentences=_OPEN_SENTENCES)
+        self._endings = []  # the steering that urges a sentence to end
+        if self._runs_on or (is_tuned and self.config.sentences):
+            after = self.config.min_new_tokens if self.config.sentences else self.config.max_new_tokens
+            self._endings.append(SentenceEnds("", after=after))
+
+    def _defaults(self, backbone: Backbone) -> Values:
+        return {**backbone.presets.generating, **backbone.rounding}
+
+    def _check(self, options: GenerateOptions) -> None:
+        """Refuse the options that this model cannot honour, or that contradict each other."""
+        name = self.vocabulary.name
+        if (options.chat or options.system is not None) and not self.vocabulary.has_chat_template:
             raise InputError(
-                f"{self.vocabulary.name} has no chat template, so it only continues text. "
+                f"{name} has no chat template, so it only continues text. "
                 "Drop --system and --chat, or choose a chat model."
             )
-        if chat is False and system is not None:
+        if options.chat is False and options.system is not None:
             raise InputError("A system message needs the chat template. Drop --system or --no-chat.")
-        if not all(stop):
+        if not all(options.stop):
             raise InputError("Each stop must be a string that is not empty.")
-        self.system, self.chat = system, self.vocabulary.has_chat_template and chat is not False
-        self._stops, self._top = stop, options.logprobs
         if self.process != "masked" or self.backbone.has_own_loop:
-            options.refuse(("logprobs",), f"{self.vocabulary.name} draws no token from one distribution here")
+            options.refuse(("logprobs",), f"{name} draws no token from one distribution here")
+            if options.is_structured:
+                raise InputError(
+                    f"{name} changes all of its tokens at once here, so it cannot follow a schema or regex. "
+                    "Choose a masked, block or causal model."
+                )
         if options.output:
             options.refuse(("logprobs",), "A run file holds probabilities only in a trace")
-        config, is_tuned = self.config, self.process == "masked" and not self.preset.published
         if options.is_structured:
-            self._check_grammar(options)
-        if options.schema and is_tuned and config.cache and not (self.backbone.block or "refresh" in options.given):
-            self.config = config.replace(refresh=config.refresh or _JSON_REFRESH)
-        is_open = "max_new_tokens" not in options.given and not (config.sentences or defaults or options.is_structured)
-        self._runs_on = is_open and is_tuned and family.finishes_sentence and not (config.whole_canvas and self.chat)
-        if self._runs_on and not self.backbone.stop_ids:
-            self.config = config = config.replace(sentences=_OPEN_SENTENCES)
-        after = config.min_new_tokens if config.sentences else config.max_new_tokens
-        self._endings = [SentenceEnds("", after=after)] if self._runs_on or (config.sentences and is_tuned) else []
-        self.name = "chat" if self.chat else "continue"
-
-    def _check_grammar(self, options: GenerateOptions) -> None:
-        if self.process != "masked" or self.backbone.has_own_loop:
-            raise InputError(
-                f"{self.vocabulary.name} changes all of its tokens at once here, so it cannot follow a schema or "
-                "regex. Choose a masked, block or causal model."
-            )
-        reason = "A schema or regex is written from left to right, and to its own end"
-        options.refuse((*FREE_TEXT_SETTINGS, "stop"), reason)
+            reason = "A schema or regex is written from left to right, and to its own end"
+            options.refuse((*FREE_TEXT_SETTINGS, "stop"), reason)
 
     def identity(self) -> dict[str, Any]:
-        own = {"system": self.system, "stop": self._stops, "runs_on": self._runs_on}
-        return super().identity() | own | self._search.identity()
+        one_draw = {"critic": None, "scorer": None, "checked": False}  # so that a run begun by `BestOf` differs
+        return super().identity() | one_draw | {"system": self.system, "stop": self._stops, "runs_on": self._runs_on}
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
         return (event for _, event in self.answer(requests))
@@ -88,111 +106,238 @@ class Generation(Task):
     def answer(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Event]]:
         """Yield each event with its request. A request's first comes before the model runs, and has only masks."""
         for window in self.runner.windows(requests, batches=8):
-            accepted: list[_Writing] = []
+            outputs = []
             for request in window:
-                self.runner.bind([*request.steering, *self._endings], self.config)  # a mistake here fails the call
+                controls = self.runner.bind([*request.steering, *self._endings], self.config)  # may fail the call
                 try:
-                    accepted.append(writing := self._prepare(request))
+                    output = self._prepare(request, controls)
                 except InputError as error:
                     yield request, failure(request, self.name, error)
                     continue
-                yield request, self._event(writing, Update(draft=[None] * len(writing.job.editable)), Trace())
+                outputs.append(output)
+                yield request, self._event(output, Update(draft=[None] * len(output.job.editable)), Trace())
             traces: dict[int, Trace] = defaultdict(Trace)
-            for number, update in self._updates(accepted):
+            for number, update in self._start(outputs):
                 traces[number].add(update)
                 trace = traces.pop(number) if update.done else traces[number]
-                yield accepted[number].request, self._event(accepted[number], update, trace)
+                yield outputs[number].request, self._event(outputs[number], update, trace)
 
-    def _updates(self, accepted: Sequence[_Writing]) -> Iterator[tuple[int, Update]]:
+    def _start(self, outputs: Sequence[_Output]) -> Iterator[tuple[int, Update]]:
+        """Hand the jobs to the engine. Each ends early at a stop string, or at its last sentence."""
+
         def has_stopped(number: int, update: Update) -> bool:
-            return update.settled and accepted[number].reader.read(update.draft).finish_reason is not None
+            return update.settled and outputs[number].decoder.decode(update.draft).finish_reason is not None
 
-        jobs = [each.job for each in accepted]
-        if not self._search.searches:
-            return self.runner.run(jobs, has_stopped)
-        judges = []
-        for request, _, reader in accepted:
-            asked, start = (request.text, 0) if self.chat else (None, len(request.text))
-            judges.append(DraftScorer(reader, self._search.panel(request.steering, self.config, asked, start)))
-        return search(self.runner, jobs, judges, SEARCH)
+        return self.runner.run([output.job for output in outputs], has_stopped)
 
-    def _prepare(self, request: Request) -> _Writing:
+    def _prepare(self, request: Request, controls: Controls) -> _Output:
+        """Build a request's job: its prompt, followed by masks."""
         before, after = self.backbone.frame(chat=self.chat)
         tokens = self._prompt_tokens(request)
         if self.backbone.shift and not (before or tokens):  # the first token is predicted from the one before it
             before = [self.backbone.mask_id]
-        controls = self.runner.bind([*request.steering, *self._endings], self.config)
-        free = self.backbone.window - len(before + tokens + after) - self.config.lookahead - (self.backbone.block or 0)
-        if grammar := controls.grammar:
-            length = self.options.given.get("max_new_tokens") or max(1, min(grammar.room, free))
+        prefix = before + tokens
+        grammar = controls.grammar
+        room = self.backbone.window - len(prefix + after) - self.config.lookahead - (self.backbone.block or 0)
+        if grammar:
+            length = self.options.given.get("max_new_tokens") or max(1, min(grammar.room, room))
         else:
             length = request.length or self.backbone.output_length(len(tokens), self.config, request.noise)
         if self._runs_on:
-            length += max(0, min(SENTENCE_TOKENS, free - length))
+            length += max(0, min(SENTENCE_TOKENS, room - length))
         if self.backbone.block:
-            canvas = on_grid(before + tokens, length, self.backbone.block)
+            canvas = on_grid(prefix, length, self.backbone.block)
         else:
-            canvas = appending(before + tokens, length, after, self.config)
+            canvas = appending(prefix, length, after, self.config)
         self.runner.check_fit(canvas)
+
         prompt = None if self.chat else request.text
         cursor = Cursor(grammar, length, grammar.lead_after(prompt or "")) if grammar else None
-        reader = DraftReader(self.backbone, self.config, prompt, before + tokens, self._stops, self._runs_on)
-        if cursor:
-            reader = ExactReader(self.backbone, self.config, prompt, before + tokens, cursor=cursor)
-        is_apart = self.chat or (grammar and grammar.is_json)  # from the prompt, which a guide then does not read
-        own_text = [] if is_apart else self.vocabulary.encode(tidy(request.text).rstrip(" "))
-        start = len(before + tokens) - len(own_text) if tokens != own_text else 0
-        variant = float(uniform(derive(sequence_key(request.noise), -3)))
-        config, controls = self.config, controls.varied if self.options.samples > 1 else controls
+        decoder = _Decoder(self.backbone, self.config, prompt, prefix, self._stops, self._runs_on, cursor)
+        # A guide reads the user's text before a continuation, but no preface, and nothing before an answer or JSON.
+        continues = not (self.chat or (grammar and grammar.is_json))
+        continued = self._encode(request.text) if continues else []
+        start = 0 if tokens == continued else len(prefix) - len(continued)
+        if self.options.samples > 1:
+            controls = controls.varied
+        config = self.config
         if controls.suited_temperature and "temperature" not in self.options.given:
             config = config.replace(temperature=min(config.temperature, controls.suited_temperature))
-        job = Job(canvas, config, controls, request.noise, start=start, variant=variant, top=self._top, cursor=cursor)
+        variant = float(uniform(derive(sequence_key(request.noise), -3)))
+        job = Job(
+            canvas,
+            config,
+            controls,
+            request.noise,
+            start,
+            variant=variant,
+            top_logprobs=self._top_logprobs,
+            cursor=cursor,
+        )
         if self.config.sentences and self.backbone.stop_ids and self.backbone.block:
-            job = replace(job, allows=partial(_has_all_sentences, reader))
-        return _Writing(request, job, reader)
+            job = replace(job, allows=decoder.allows_stop)
+        return _Output(request, job, decoder)
 
     def _prompt_tokens(self, request: Request) -> list[int]:
+        """Encode the prompt as the steering rewords it, in the chat template if that is on."""
         if request.history and not self.chat:
             raise InputError("A conversation needs the chat template. Choose a chat model, and leave chat on.")
         instructions = [check_text(content) for role, content in request.history if role == "system"]
         turns = [(role, check_text(content)) for role, content in request.history if role != "system"]
         system = "\n\n".join(filter(None, [self.system, *instructions])) if instructions else self.system
         prompt = Prompt(tidy(check_text(request.text)), system, self.chat, self.config.instruct)
-        if self.chat and (count := self.config.sentences):
-            prompt = prompt.instructed(f"Answer in {count} sentence{'s' * (count > 1)}.")
+        count = self.config.sentences
+        if self.chat and count:
+            prompt = prompt.instructed(f"Answer in {count} {'sentence' if count == 1 else 'sentences'}.")
         for steering in request.steering:
             prompt = steering.reword(prompt)
         if prompt.chat:
             return self.vocabulary.encode_chat(prompt.text, prompt.system, turns)
-        # A word's token carries the space before it, so a final space would be a token of its own.
-        return self.vocabulary.encode(prompt.text.rstrip(" "))
+        return self.vocabulary.encode(prompt.text.rstrip(" "))  # the next word's token carries the space
 
-    def _event(self, writing: _Writing, update: Update, trace: Trace) -> Event:
-        request, job, reader = writing
+    def _event(self, output: _Output, update: Update, trace: Trace) -> Event:
+        """Turn one of the engine's updates into the event that a user sees."""
+        request, job, decoder = output
         if update.error:
             return failure(request, self.name, update.error)
-        text, tokens, reason = reader.read(update.draft if update.settled else [])
-        event = draft_event(request, update, self.backbone)
-        event = replace(event, prompt_tokens=job.editable[0], completion_tokens=tokens)
-        text = text if update.done else reader.certain(text)
-        if self._top is not None:
-            found = token_log_probs(event.tokens, trace.odds, text, self.backbone.token_texts, is_whole=update.done)
-            event = replace(event, logprobs=found)
+        text, tokens, reason = decoder.decode(update.draft if update.settled else [])
         if not update.done:
-            return replace(event, text=text)
+            text = decoder.stable_prefix(text)
+        event = draft_event(request, update, self.backbone)
+        event = replace(event, text=text, prompt_tokens=job.editable[0], completion_tokens=tokens)
+        details = trace.details if update.done and self.runner.trace else {}
+        if self._top_logprobs is not None:
+            details["logprobs"] = _aligned(event, trace.logprobs, self.backbone.token_texts, is_final=update.done)
+            event = replace(event, logprobs=details["logprobs"])
+        if not update.done:
+            return event
         for steering in request.steering:
             if fault := steering.fault(text):
                 return failure(request, self.name, fault)
-        details = trace.details if self.runner.trace else {}
-        details |= {} if self._top is None else {"logprobs": event.logprobs}
         reason = reason or ("stop" if job.cursor else "length")
-        result = result_of(request, self.name, text, reason if text.strip() else "empty", **details)
-        return replace(event, text=text, result=result)
+        return replace(
+            event, result=result_of(request, self.name, text, reason if text.strip() else "empty", **details)
+        )
 
 
-def _has_all_sentences(reader: DraftReader, token: int, context: TokenContext) -> bool:
-    """Let a model stop only in the last of the sentences that were asked for."""
-    if token not in reader.backbone.stop_ids:
-        return True
-    text = reader.text_of(until_mask(context.before[len(context.before) - context.written :]))
-    return len(reader.ends(text)) + 1 >= reader.config.sentences
+class _Decoded(NamedTuple):
+    text: str
+    tokens: int
+    finish_reason: str | None  # None: the text goes on
+
+
+@dataclass(frozen=True)
+class _Decoder:
+    """Detokenises the drafts of one request, and applies its stopping criteria."""
+
+    backbone: Backbone
+    config: Config
+    prompt: str | None  # what the text continues; None for an answer in a chat
+    prompt_tokens: Sequence[int]
+    stops: Sequence[str]
+    runs_on: bool  # whether the text goes past `max_new_tokens`, to the end of that sentence
+    cursor: Cursor | None  # under a grammar, nothing may trim or cut the text
+
+    def decode(self, draft: Draft) -> _Decoded:
+        """Return a draft's text up to its first mask, cut at its first stop token, stop string or last sentence."""
+        written = until_mask(draft)
+        tokens = list(takewhile(lambda token: token not in self.backbone.stop_ids, written))
+        text = self._text_of(tokens)
+        cuts = [(text.index(stop), "stop") for stop in self._stop_strings if stop in text]
+        cuts += self._sentence_cuts(text, tokens)
+        if self._drops_broken_sentence and (cuts or len(tokens) == len(draft)):
+            cuts += self._cut_at_whole_sentence(text)
+        end, reason = min(cuts, default=(None, "stop" if len(tokens) < len(written) else None))
+        is_turn_end = self._end_of_turn and text[end:].startswith(self._end_of_turn)
+        return _Decoded(text[:end].rstrip() if is_turn_end else text[:end], len(tokens), reason)
+
+    def stable_prefix(self, text: str) -> str:
+        """Return what may be streamed. Later tokens may still complete a character, a stop string or a sentence."""
+        text = text.rstrip("\ufffd")
+        begun = [size for stop in self._stop_strings for size in range(1, len(stop)) if text.endswith(stop[:size])]
+        text = text[: len(text) - max(begun, default=0)]
+        if self.prompt is None:
+            text = text.rstrip()
+        if self._drops_broken_sentence and (ends := self._sentence_ends(text)):
+            return text[: ends[0]]
+        return _POSSIBLE_END.sub("", text) if self.config.sentences or self.runs_on else text
+
+    def allows_stop(self, token: int, context: TokenContext) -> bool:
+        """Refuse a stop token before the last of the sentences that were asked for."""
+        if token not in self.backbone.stop_ids:
+            return True
+        written = context.before[len(context.before) - context.written :]
+        return len(self._sentence_ends(self._text_of(until_mask(written)))) + 1 >= self.config.sentences
+
+    def _text_of(self, tokens: Sequence[int]) -> str:
+        if self.cursor:
+            return self.cursor.text_of(tokens)
+        text = self.backbone.vocabulary.decode(tokens, after=self.prompt_tokens)
+        if self.prompt is None:
+            return text.strip()
+        return text.removeprefix(" ") if not self.prompt or tidy(self.prompt).endswith(" ") else text
+
+    def _sentence_ends(self, text: str) -> list[int]:
+        """Return where the text's sentences end. A first one with no word only closes the prompt's, and is left out."""
+        lead = (self.prompt or "")[-_LEAD_CHARACTERS:]
+        lead = lead[lead.rindex(sentences(lead)[-1]) :]  # the prompt's last sentence
+        ends = [end - len(lead) for end in sentence_ends(lead + text)]
+        return [end for end in ends if end > 0 and any(map(str.isalnum, text[:end]))]
+
+    def _sentence_cuts(self, text: str, tokens: Sequence[int]) -> list[tuple[int, str]]:
+        """Return each sentence end at which the text has enough sentences and tokens, with its finish reason."""
+        wanted = self.config.sentences
+        fewest_tokens = self.config.min_new_tokens if wanted else self.config.max_new_tokens
+        if not (wanted or self.runs_on) or len(tokens) < fewest_tokens:
+            return []
+        shortest = len(self._text_of(tokens[:fewest_tokens]))
+        reason = "stop" if wanted else "length"  # a model that can stop by itself had more to say
+        return [(end, reason) for end in self._sentence_ends(text)[max(0, wanted - 1) :] if end >= shortest]
+
+    @property
+    def _drops_broken_sentence(self) -> bool:
+        """Whether a second sentence that trails off is left out, as that of a model with no stop token often does."""
+        return self.runs_on and not (self.backbone.stop_ids or self.config.min_new_tokens)
+
+    def _cut_at_whole_sentence(self, text: str) -> list[tuple[int, str]]:
+        """Return the cut after the second sentence if that ends in a word, or else after the first, if there is one."""
+        ends = self._sentence_ends(f"{text} Next")  # an end shows only by the word after it
+        if len(ends) >= 2 and _LAST_WORD.search(text[: ends[1]]):
+            return [(ends[1], "stop")]
+        return [(ends[0], "stop")] if ends else []
+
+    @property
+    def _end_of_turn(self) -> str:
+        return self.backbone.vocabulary.end_of_turn.text if self.prompt is None and not self.cursor else ""
+
+    @property
+    def _stop_strings(self) -> Sequence[str]:
+        return [*self.stops, self._end_of_turn] if self._end_of_turn else self.stops
+
+
+def _aligned(
+    event: Event, logprobs: Mapping[int, LogProbs], token_texts: Sequence[str], *, is_final: bool
+) -> tuple[TokenLogProb, ...]:
+    """Return the event's tokens with their log-probabilities, trimmed so that they join up to exactly its text.
+
+    The text may lack a leading space or a stop string. A token that is only partly streamed waits for a later event.
+    """
+    text = event.text
+    pieces = [piece or "" for piece in takewhile(lambda piece: piece is not None, event.tokens)]
+    start = -max(0, "".join(pieces).find(text.rstrip("\ufffd")))  # of the next token, counted from the text's start
+    aligned = []
+    for index, piece in enumerate(pieces):
+        end = start + len(piece)
+        if is_final and index == len(pieces) - 1:  # it also stands for a character that was left unfinished
+            end = max(end, len(text))
+        if start >= len(text) or (end > len(text) and not is_final):
+            break
+        if end > 0 or start == 0:
+            shown = text[max(0, start) : end]
+            sampled = logprobs[index]
+            top = tuple(
+                (shown if token == sampled.token else token_texts[token], value) for token, value in sampled.top
+            )
+            aligned.append(TokenLogProb(token=shown, logprob=sampled.log_prob, top=top))
+        start = end
+    return tuple(aligned)

@@ -1,28 +1,36 @@
-"""The models that draft, verify and criticise. Each loads when a call first names it, and stays loaded."""
+"""The second models that a task calls on: the drafter, the reader and the verifier, and the critic that ranks texts."""
 
 import logging
+import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from huggingface_hub import try_to_load_from_cache
 
+from dlmsteer import defaults
+from dlmsteer.config import Config, Values
+from dlmsteer.digests import object_digest
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.memory import release_free_memory
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
 from dlmsteer.models.loading import load_backbone, load_compact, load_vocabulary
-from dlmsteer.models.scorers import Entailment
+from dlmsteer.models.scorers import Critic, Entailment, Scorer, variety
 from dlmsteer.names import fold, parse_endpoint
+from dlmsteer.options import SearchOptions
+from dlmsteer.steering.base import Steering
 
 T = TypeVar("T")
 
 _log = logging.getLogger("dlmsteer")
+_PLAIN_REQUEST = "Write a few sentences of plain, sensible prose."  # what the critic takes a continuation to answer
 
 
 class Helpers:
-    """Each method returns None for the name "none"."""
+    """Loads each model when a call first names it, and keeps it. The name "none" gives None."""
 
     def __init__(self, device: str | None, dtype: str | None = None) -> None:
         self._device = device
@@ -32,6 +40,8 @@ class Helpers:
         self._locks: dict[object, threading.Lock] = {}  # one for each model, so that none waits for another to load
 
     def chat(self, job: str, name: str) -> Backbone | None:
+        """Return a chat model. `job` is what messages call it: drafter or reader."""
+
         def load() -> Backbone:
             vocabulary = load_vocabulary(name, to_write=True)
             if not vocabulary.has_chat_template:
@@ -52,7 +62,8 @@ class Helpers:
 
     def critic(self, name: str) -> Backbone | None:
         def load() -> Backbone:
-            if (backbone := load_compact(load_vocabulary(name, to_write=True), self._device)).block != 1:
+            backbone = load_compact(load_vocabulary(name, to_write=True), self._device)
+            if backbone.block != 1:
                 raise InputError("It is not a causal language model.")
             return backbone
 
@@ -62,9 +73,10 @@ class Helpers:
         return self.get("verifier", name, lambda: Entailment(name, self._device))
 
     def get(self, job: str, name: str, load: Callable[[], T]) -> T | None:
+        """Return the model that `load` gives, loading it once. A failure says how to do without it."""
         if fold(name) == "none":
             return None
-        key = (name, load.__qualname__)
+        key = (name, load.__qualname__)  # one chat model can then both draft and read
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._loaded:
                 remedy = f"To do without, use --{job} none."
@@ -79,6 +91,72 @@ class Helpers:
 
 
 def _is_on_disk(name: str) -> bool:
+    """Say whether a model needs no download."""
     if parse_endpoint(name) or Path(name).exists() or name.startswith((".", "/", "~")):
         return True
     return any(isinstance(try_to_load_from_cache(name, f"model.safetensors{end}"), str) for end in ("", ".index.json"))
+
+
+@dataclass(frozen=True)
+class Ranker:
+    """Scores the candidates of best-of-N: the sum of the critic, the user's scorer, each steering's, and variety."""
+
+    DRAWS: ClassVar[int] = 6  # N
+
+    backbone: Backbone
+    critic: Backbone | None
+    scorer: Scorer | None
+
+    @classmethod
+    def for_options(cls, options: SearchOptions, backbone: Backbone, helpers: Helpers) -> Self | None:
+        """Return a ranker if the call names a critic or a scorer, or has the preset `best`, and otherwise None."""
+        writes_prose = backbone.presets.searching is not None  # which is all that the default critic can judge
+        names_critic = options.critic is not None and fold(options.critic) != "none"
+        if not (options.scorer or names_critic or (options.chosen_preset.searches and writes_prose)):
+            return None
+        name = options.critic or (defaults.CRITIC if writes_prose else "none")
+        is_own_critic = name == backbone.vocabulary.name and backbone.block == 1
+        return cls(backbone, backbone.int8 if is_own_critic else helpers.critic(name), options.scorer)
+
+    @property
+    def defaults(self) -> Values:
+        """The settings that the model's family changes for best-of-N, whose candidates must differ."""
+        return self.backbone.presets.searching or {}
+
+    def identity(self) -> dict[str, object]:
+        return {"critic": self.critic and self.critic.digest, "scorer": self.scorer and object_digest(self.scorer)}
+
+    def scores(
+        self,
+        texts: Sequence[str],
+        steerings: Sequence[Steering],
+        config: Config,
+        question: str | None = None,
+        start: int = 0,
+    ) -> list[float]:
+        """Score one request's `texts`, in nats. They answer a `question`, or have `start` characters of prompt."""
+        active = [steering for steering in steerings if steering.strength != 0]
+        scorers = [self.scorer, *(steering.scorer(self.backbone, config, start) for steering in active)]
+        if self.backbone.presets.searching is not None:
+            scorers.append(variety)
+        if self.critic:
+            instructions = [steering.instruction for steering in active if steering.instruction]
+            scorers.append(Critic(self.critic, " ".join([question or _PLAIN_REQUEST, *instructions])))
+        totals = dict.fromkeys(texts, 0.0)  # equal texts are scored once
+        for scorer in filter(None, scorers):
+            for text, score in zip(totals, _checked_scores(scorer, list(totals)), strict=True):
+                totals[text] += score
+        return [totals[text] for text in texts]
+
+
+def _checked_scores(scorer: Scorer, texts: list[str]) -> list[float]:
+    """Call a scorer, which may be a user's, and refuse anything but a number for each text."""
+    count = len(texts)
+    scores = scorer(texts)
+    try:
+        numbers = [float(score) for score in scores]
+    except (TypeError, ValueError):
+        numbers = []
+    if len(numbers) != count or any(map(math.isnan, numbers)):
+        raise InputError(f"A scorer must return a number for each text. For {count} it gave {scores!r:.60}.")
+    return numbers

@@ -56,7 +56,7 @@ class LocalChat:
 
     def write(self, requests: Sequence[Request], temperature: float) -> Generator[Event, None, list[Result]]:
         defaults = {"floor": 0.0, **self.runner.backbone.rounding}
-        writer = Generation(self.runner, self.options.replace(temperature=temperature), None, defaults)
+        writer = Generation(self.runner, self.options.replace(temperature=temperature), defaults)
         sized = [replace(each, length=self._length(each)) for each in requests]
         results = {}
         for request, event in writer.answer(sized):

@@ -59,8 +59,9 @@ class Checker:
         """Return the chat model of this name. By default it is the user's own model, if that chats."""
         key_env = self.options.key_env
         if name is None and self.own:
-            preset = "default" if self.options.chosen_preset.searches else self.options.preset  # the checks choose
-            return LocalChat(replace(self.own, trace=True), GenerateOptions(preset=preset, **self.options.given))
+            return LocalChat(
+                replace(self.own, trace=True), GenerateOptions(preset=self.options.preset, **self.options.given)
+            )
         if endpoint := parse_endpoint(name := name or defaults.DRAFTER):
             return self.helpers.get(job, f"{name} {key_env}", lambda: RemoteChat(endpoint, key_env))
         backbone = self.helpers.chat(job, name)

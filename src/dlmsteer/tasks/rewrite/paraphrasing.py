@@ -33,10 +33,9 @@ class Paraphrasing(Task):
         if not self.vocabulary.has_chat_template:
             raise InputError(f"{self.vocabulary.name} has no chat template, so it cannot paraphrase. Drop --mode.")
         self._rewriter = runner.backbone if isinstance(runner.backbone, Rewriter) else None
-        preset = "default" if self.preset.searches else options.preset  # search would not hold a text to its source
         system = None if self._rewriter else PARAPHRASE
-        own = GenerateOptions(preset=preset, system=system, samples=options.samples, **options.given)
-        self._writer = Generation(runner, own, None, defaults)
+        own = GenerateOptions(preset=options.preset, system=system, samples=options.samples, **options.given)
+        self._writer = Generation(runner, own, defaults)
         self._format = options.format
         self._pieces = _REWRITER_PIECES if self._rewriter else _PASSAGE_PIECES
         self._sizes_answers = not self.preset.published and "max_new_tokens" not in options.given

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.tasks.screening import DRAWS
+from dlmsteer.tasks.best_of import ROUNDS
 
 
 @pytest.fixture
@@ -22,10 +22,19 @@ def test_a_text_is_drawn_again_until_it_passes(model, generate):
     assert all(each.needs_review == (each.text == " awful") for each in found)
 
 
+def test_under_a_scorer_each_rounds_best_is_checked(generate):
+    options = {"regex": " (awful|great)", "temperature": 100, "top_k": 0}
+    [liked] = generate(scorer=lambda texts: [100 * ("great" in text) for text in texts], **options)
+    assert (liked.text, liked.needs_review) == (" great", False)
+    rounds = []
+    [flagged] = generate(regex=" awful", scorer=lambda texts: rounds.append(texts) or [0])
+    assert (len(rounds), flagged.needs_review) == (ROUNDS, True)
+
+
 def test_a_text_that_never_passes_is_flagged_with_its_reason(generate):
     [result] = generate(regex=" awful", style="kind")
     assert (result.text, result.needs_review) == (" awful", True)
-    assert result.review_reason == f"None of {DRAWS} draws passed the checks. The best one is not clearly kind."
+    assert result.review_reason == f"None of {ROUNDS} draws passed the checks. The best one is not clearly kind."
 
 
 def test_a_record_is_read_by_its_prose(generate):
