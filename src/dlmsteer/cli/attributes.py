@@ -1,4 +1,4 @@
-"""The commands that make and examine attributes."""
+"""The commands that make, examine and export attributes."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -10,11 +10,17 @@ from typer import Argument, Option
 
 import dlmsteer
 from dlmsteer import defaults
-from dlmsteer.cli.display import err, print_table, tell
-from dlmsteer.cli.options import AsJson, ColumnOptions, ModelOptions, Seed, grouped, patterns
+from dlmsteer.cli.display import err, print_json, print_table, tell
+from dlmsteer.cli.options import AsJson, ColumnOptions, ModelOptions, Seed, patterns
 from dlmsteer.config import Config
 from dlmsteer.errors import warn
 from dlmsteer.names import choose
+
+_FORMATS = {  # of a logit bias, by client
+    "openai": lambda bias: {"logit_bias": bias},
+    "llama.cpp": lambda bias: {"logit_bias": list(bias.items())},
+    "transformers": lambda bias: {"sequence_bias": [[[token], value] for token, value in bias.items()]},
+}
 
 
 @dataclass
@@ -22,16 +28,13 @@ class FitOptions:
     model: Annotated[str, Option(help="The model to steer. Only its tokenizer is loaded.")] = defaults.MODEL
     background: Annotated[str | None, Option(help="Texts to contrast with: 'english', or a file.")] = None
     min_docs: Annotated[int, Option(help="Leave out words and tokens found in fewer texts.")] = defaults.MIN_DOCS
-    exclude: Annotated[
-        list[str] | None, Option(help="Repeatable. Ignore a word, a regular expression, or each line of a .txt.")
-    ] = None
+    exclude: Annotated[list[str] | None, Option(help="Repeatable. A word, a regex, or a .txt of phrases.")] = None
     alpha: Annotated[float, Option(help="α, the weight of the prior.")] = 0.01
     prior: Annotated[str, Option(help="pooled or uniform.")] = "pooled"
     score: Annotated[str, Option(help="z or log-odds.")] = "z"
     styles: Annotated[Path | None, Option(help="A TOML file that describes the classes, for rewriting.")] = None
 
 
-@grouped
 def fit(
     corpus: Annotated[Path, Argument(help="A table, a folder per class, or a folder of scores_<CLASS>.json.")],
     *,
@@ -46,15 +49,13 @@ def fit(
         attribute = dlmsteer.fit(corpus, **asdict(columns), **asdict(flags))
     attribute.save(output)
     report = attribute.describe()
-    sizes = [
-        name + (f" ({each['texts']:,} texts)" if each["texts"] else "") for name, each in report["classes"].items()
-    ]
+    counts = {name: stats["texts"] for name, stats in report["classes"].items()}
+    sizes = [f"{name} ({count:,} texts)" if count else name for name, count in counts.items()]
     tell(f"Wrote {output}: {', '.join(sizes)}.")
     for message in report["warnings"]:
         warn(message)
 
 
-@grouped
 def fit_activations(
     corpus: Annotated[Path, Argument(help="A table, or a folder per class.")],
     output: Annotated[Path, Option("--output", "-o", help="The file to write, for --steer.")],
@@ -79,7 +80,6 @@ def _check_output(path: Path) -> None:
     Stored.check_destination(path)
 
 
-@grouped
 def inspect(
     attribute: Annotated[str, Argument(help="A built-in attribute, or a file from fit.")],
     top: Annotated[int, Option(help="Tokens to list for each class.")] = 15,
@@ -89,46 +89,32 @@ def inspect(
     """Show an attribute's strongest tokens, and how distinct its classes are."""
     report = dlmsteer.load_attribute(attribute, model).describe(top)
     if as_json:
-        print(json.dumps(report, ensure_ascii=False, indent=2))
+        print_json(report)
     else:
         _print_report(report)
-        if report["model_written_by"]:
-            tell(f"Its texts were model-written, by {report['model_written_by']}.")
     for message in report["warnings"]:
         warn(message)
 
 
 def _print_report(report: dict[str, Any]) -> None:
+    """Print what `Attribute.describe` returns as three tables."""
     classes = report["classes"]
-    print_table(
-        "Tokens over a score",
-        ["class", "texts", "tokens", *(f"> {threshold}" for threshold in next(iter(classes.values()))["over"])],
-        [[name, each["texts"], each["tokens"], *each["over"].values()] for name, each in classes.items()],
-    )
-    cues = [[f"{cue['score']:5.2f} {cue['token']!r}" for cue in each["top"]] for each in classes.values()]
-    for start in range(0, len(classes), 4):
-        print_table("Top tokens", list(classes)[start : start + 4], zip_longest(*cues[start : start + 4]))
-    if pairs := report["overlap"]:
-        print_table(
-            "Jaccard overlap of the top K tokens",
-            ["classes", *(f"K = {size}" for size in pairs[0]["jaccard"])],
-            [
-                [" and ".join(pair["classes"]), *(f"{value:.3f}" for value in pair["jaccard"].values())]
-                for pair in pairs
-            ],
-        )
+    thresholds = next(iter(classes.values()))["over"]
+    rows = [[name, stats["texts"], stats["tokens"], *stats["over"].values()] for name, stats in classes.items()]
+    print_table("Tokens over a score", ["class", "texts", "tokens", *(f"> {score}" for score in thresholds)], rows)
+    for start in range(0, len(classes), 4):  # four columns fit a terminal
+        names = list(classes)[start : start + 4]
+        columns = [map("{0[score]:5.2f} {0[token]!r}".format, classes[name]["top"]) for name in names]
+        print_table("Top tokens", names, zip_longest(*columns))
+    pairs = report["overlap"]
+    if pairs:
+        rows = [[" and ".join(pair["classes"]), *map("{:.3f}".format, pair["jaccard"].values())] for pair in pairs]
+        header = ["classes", *(f"K = {size}" for size in pairs[0]["jaccard"])]
+        print_table("Jaccard overlap of the top K tokens", header, rows)
+    if report["model_written_by"]:
+        tell(f"Its texts were model-written, by {report['model_written_by']}.")
 
 
-# The command that hands a score table to other clients.
-
-_FORMATS = {
-    "openai": lambda bias: {"logit_bias": bias},
-    "llama.cpp": lambda bias: {"logit_bias": list(bias.items())},
-    "transformers": lambda bias: {"sequence_bias": [[[token], value] for token, value in bias.items()]},
-}
-
-
-@grouped
 def export(
     steer: Annotated[list[str], Option(metavar="ATTRIBUTE=CLASS[@STRENGTH]", help="Repeatable. As in generate.")],
     model: Annotated[str, Option(help="The Hub name or folder of the tokenizer that the client's model uses.")],
@@ -137,5 +123,5 @@ def export(
     format: Annotated[str, Option(help=f"{', '.join(_FORMATS)}. openai suits vLLM and SGLang too.")] = "openai",
 ) -> None:
     """Print a score table as a logit bias: JSON to merge into another client's request."""
-    shape = _FORMATS[choose(format, _FORMATS, "format")]
-    print(json.dumps(shape(dlmsteer.logit_bias(steer, model, limit=limit, clip=clip))))
+    to_request = _FORMATS[choose(format, _FORMATS, "format")]
+    print(json.dumps(to_request(dlmsteer.logit_bias(steer, model, limit=limit, clip=clip))))

@@ -1,5 +1,6 @@
 """Terminal output. Users' text is shown as text: never as markup or control codes."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,14 +23,20 @@ out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_DIFF_MARKS = {None: ("", "", ""), "removed": ("[-", "-]", "red"), "added": ("{+", "+}", "green")}
 
 
 def plain(text: str, style: str = "") -> Text:
+    """Return text for the terminal, with each control character spelt as its escape."""
     return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n")), style)
 
 
 def tell(message: str, style: str = "") -> None:
     err.print(plain(message, style), soft_wrap=True)
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, ensure_ascii=False, indent=2))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -38,32 +45,24 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
 
 def word_diff(before: str, after: str) -> Text:
     """Mark what went as [-this-] and what came as {+this+}."""
-    marks = {None: ("{}", ""), "removed": ("[-{}-]", "red"), "added": ("{{+{}+}}", "green")}
-    return Text.assemble(
-        *(plain(marks[kind][0].format(text), marks[kind][1]) for text, kind in word_changes(before, after))
-    )
+    diff = Text()
+    for text, change in word_changes(before, after):
+        opening, closing, style = _DIFF_MARKS[change]
+        diff += plain(opening + text + closing, style)
+    return diff
 
 
 def explanation(result: "Result") -> Table | Text:
     """List a rewrite's candidates, or else the tokens that the bias made at least twice as likely."""
     if result.attempts is not None:
-        attempts = [[each.origin, each.text, f"{each.chance or 0:.0%}", each.verdict] for each in result.attempts]
-        return (
-            _table("Candidates", ["From", "Text", "Usable", "Verdict"], attempts)
-            if attempts
-            else Text("Nothing was proposed.")
-        )
-    trace = result.trace or ()
-    favoured = sorted((commit for commit in trace if commit.boost > math.log(2)), key=lambda commit: -commit.boost)
-    rows = [
-        [
-            repr(each.token),
-            f"{each.probability * math.exp(-each.boost):.2%}",
-            f"{each.probability:.2%}",
-            f"{each.boost:+.1f}",
-        ]
-        for each in favoured
-    ]
+        rows = [[draft.origin, draft.text, f"{draft.chance or 0:.0%}", draft.verdict] for draft in result.attempts]
+        header = ["From", "Text", "Usable", "Verdict"]
+        return _table("Candidates", header, rows) if rows else Text("Nothing was proposed.")
+    rows = []
+    for commit in sorted(result.trace or (), key=lambda commit: -commit.boost):
+        if commit.boost > math.log(2):
+            unsteered = commit.probability * math.exp(-commit.boost)
+            rows.append([repr(commit.token), f"{unsteered:.2%}", f"{commit.probability:.2%}", f"{commit.boost:+.1f}"])
     header = ["Token", "Unsteered", "Steered", "Boost (nats)"]
     return _table("Favoured tokens", header, rows) if rows else Text("The bias did not favour any token written.")
 

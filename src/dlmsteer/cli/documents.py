@@ -1,47 +1,38 @@
-"""`rewrite FILE...`: whole documents, of which all that is not prose stays byte for byte."""
+"""The commands on whole documents: `rewrite FILE...`, which keeps all but prose byte for byte, and `check`."""
 
 import difflib
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from dlmsteer.cli.display import out, plain, tell
-from dlmsteer.cli.options import (
-    AsJson,
-    ModelOptions,
-    SheetName,
-    TextColumn,
-    banned,
-    flags_of,
-    grouped,
-    patterns,
-)
+from dlmsteer.cli.display import out, plain, print_json, tell
+from dlmsteer.cli.options import AsJson, ModelOptions, SheetName, TextColumn, flags_of, keywords_of
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError
 from dlmsteer.io.disk import Destination, open_text
-from dlmsteer.options import CheckOptions, Options, parse_spec
+from dlmsteer.names import choose
+from dlmsteer.options import CheckOptions, RewriteOptions, parse_spec
 
 if TYPE_CHECKING:
     from dlmsteer import Result
 
+Finding = dict[str, Any]
 
-class File(NamedTuple):
-    path: Path
-    text: str  # with its own line ends, and its byte order mark
-    format: str
+_CHECK_FLAGS = ("steer", "style", "guide", "ban", "keep", "describe", "flip", "reader", "verifier", "format", "key_env")
+CheckFlags: Any = flags_of(CheckOptions, [*_CHECK_FLAGS, "batch_size"])
 
 
 def names_a_file(text: str) -> bool:
-    """Say whether an argument is meant as a file: it is spelt like a path, or is at most a slip away from one."""
-    if re.fullmatch(r"(?!\w+://)(?=\S*+$)(.*/.*|.*\.[^\W\d]\w*)", text):
+    """Say whether an argument is meant as a file: it is spelt like a path, or is a typo away from a file's name."""
+    if re.fullmatch(r"(?!\w+://)(?=\S*+$)(.*/.*|.*\.[^\W\d]\w*)", text):  # no URL or space, and a slash or suffix
         return True
     try:
         return bool(difflib.get_close_matches(Path(text).name, os.listdir(Path(text).parent), cutoff=0.85))  # noqa: PTH208
@@ -49,7 +40,8 @@ def names_a_file(text: str) -> bool:
         return False
 
 
-def read_document(path: Path, format: str | None) -> File:
+def _read_document(path: Path, format: str | None) -> tuple[str, str]:
+    """Return a document's text, with its own line ends and byte order mark, and its format."""
     from dlmsteer.text.formats import MOST_CHARACTERS, format_of
 
     if not os.path.isfile(path):  # noqa: PTH113 (it never raises, however long the text)
@@ -61,11 +53,11 @@ def read_document(path: Path, format: str | None) -> File:
         raise InputError(f"{path} is over the limit of {MOST_CHARACTERS:,} characters. Split it.")
     format = format or format_of(path)
     with open_text(path, newline="", encoding="utf-8") as file:
-        return File(path, file.read(), format)
+        return file.read(), format
 
 
 def rewrite_files(
-    paths: Sequence[Path], options: Options, model: ModelOptions, *, diff: bool, in_place: bool, doubted: bool
+    paths: Sequence[Path], options: RewriteOptions, model: ModelOptions, *, diff: bool, in_place: bool, doubted: bool
 ) -> None:
     """Rewrite documents. One that is written over takes only the changes that passed, unless `doubted` is set."""
     output = options.output
@@ -78,12 +70,12 @@ def rewrite_files(
     destinations = {path: Destination(output or path) for path in paths if output or in_place}
     if output and output.exists() and not options.overwrite:
         raise InputError(f"{output} exists. Choose another, or add --overwrite.")
-    files = [read_document(path, getattr(options, "format", None)) for path in dict.fromkeys(paths)]
+    documents = {path: _read_document(path, options.format) for path in paths}
     in_place = in_place or bool(output and output.exists() and output.samefile(paths[0]))
     only_reached = in_place and not doubted
     loaded = model.load()
     needs_review = False
-    for path, text, format in files:
+    for path, (text, format) in documents.items():
         *_, last = loaded.run([text], options.replace(output=None, format=format, trace=only_reached))
         result = last.result
         if not result or result.text is None:
@@ -92,21 +84,21 @@ def rewrite_files(
         reason = result.review_reason or REWRITE_STATUSES[status]
         tell(f"{path}: {status}: {reason}", "yellow" if result.needs_review else "green")
         needs_review |= bool(result.needs_review)
-        new = _reached(result) if only_reached else result.text
+        new = _with_reached_passages(result) if only_reached else result.text
         if path in destinations and not (in_place and new == text):
             with destinations[path].replacing() as partial:
                 partial.write_bytes(new.encode())
         if new != result.text:
             tell(f"{path}: the doubted changes are not written. To take them, apply the diff, or add --accept-doubted.")
         if diff or only_reached:
-            _print(_unified(path, text if diff else new, result.text))
+            _print_verbatim(_unified_diff(path, text if diff else new, result.text))
         elif not destinations:
-            _print(new)
+            _print_verbatim(new)
     if only_reached and needs_review:
         raise Exit(1)
 
 
-def _reached(result: "Result") -> str:
+def _with_reached_passages(result: "Result") -> str:
     """Return the input with only those rewrites that passed every check."""
     text = result.input
     for passage in reversed(result.passages or ()):
@@ -115,37 +107,26 @@ def _reached(result: "Result") -> str:
     return text
 
 
-def _print(text: str) -> None:
+def _print_verbatim(text: str) -> None:
     sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
     sys.stdout.flush()
 
 
-def _unified(path: Path, old: str, new: str) -> str:
+def _unified_diff(path: Path, old: str, new: str) -> str:
     """Return a diff that `patch` and `git apply` take. The file's name is written as git writes it."""
     name = path.as_posix()
     quoted = json.dumps(name, ensure_ascii=False)
     header = (quoted if "\\" in quoted else name) + ("\t" if " " in name else "")
-    before, after = (re.findall(r"[^\n]*\n|[^\n]+", text) for text in (old, new))
-    lines = difflib.unified_diff(before, after, header, header)
+    splitter = re.compile(r"[^\n]*\n|[^\n]+")  # str.splitlines would split at other characters too
+    lines = difflib.unified_diff(splitter.findall(old), splitter.findall(new), header, header)
     return "".join(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in lines)
 
 
-# The linter. Its verdicts are cached by content, so that a run on unchanged files loads no model.
-
-Finding = dict[str, Any]
-
-_NAMES = ("steer", "style", "guide", "ban", "keep", "describe", "flip", "reader", "verifier", "format", "key_env")
-CheckFlags: Any = flags_of(CheckOptions, [*_NAMES, "batch_size"])
-
-
-@grouped
 def check(
     files: Annotated[list[Path], Argument(help="Documents, or tables with --text-column or --source-column.")],
     *,
     flags: CheckFlags,
-    threshold: Annotated[
-        float | None, Option(min=0, max=1, help="Report what is less likely than this to be fine. Higher is stricter.")
-    ] = None,
+    threshold: Annotated[float | None, Option(min=0, max=1, help="Report what is less likely to be fine.")] = None,
     text_column: TextColumn = None,
     source_column: Annotated[str | None, Option(help="Check each text as a rewrite of this column's.")] = None,
     sheet: SheetName = None,
@@ -154,67 +135,67 @@ def check(
     model: ModelOptions,
 ) -> None:
     """Report the passages that miss a style, and change nothing. The exit status is 1 if there are any."""
-    read = {"keep": patterns(flags.keep), "ban": banned(flags.ban)}
-    keywords: dict[str, Any] = CheckOptions(**vars(flags) | read).model_dump(exclude_unset=True)
-    keywords["threshold"] = threshold
+    keywords = CheckOptions(**keywords_of(flags)).model_dump(exclude_unset=True) | {"threshold": threshold}
     if not (flags.steer or flags.style or flags.guide or flags.ban):
         raise InputError("Say what to check for, with --steer or --style.")
-    loaded, findings = cache(model.load), list[Finding]()
+    load_once = cache(model.load)
 
-    def verdicts(**call: Any) -> list[list[Finding]]:
+    def find(**inputs: Any) -> list[list[Finding]]:
+        """Return each text's findings. They are cached by content, so a run on unchanged files loads no model."""
+        from dlmsteer.io.storage import cached_json
+
         def compute() -> list[list[Finding]]:
-            return [[asdict(each) for each in result.findings] for result in loaded().check(**keywords | call)]
+            return [asdict(checked)["findings"] for checked in load_once().check(**keywords | inputs)]
 
-        return _cached(keywords | call, flags, model, compute) if use_cache else compute()
+        return cached_json("checks", _cache_key(keywords | inputs, model), compute) if use_cache else compute()
 
+    findings = []
     for path in files:
         if text_column or source_column:
-            findings += _in_table(path, sheet, text_column, source_column, verdicts)
-            continue
-        _, text, format = read_document(path, flags.format)
-        findings += [
-            {"file": str(path), **_place(text, each), **each} for each in verdicts(texts=[text], format=format)[0]
-        ]
+            texts, sources = _read_columns(path, sheet, text_column, source_column)
+            for index, in_row in enumerate(find(texts=texts, sources=sources)):
+                # The line is the number of the row of data, and the column counts within the cell.
+                findings += [_located(finding, path, texts[index]) | {"line": index + 1} for finding in in_row]
+        else:
+            text, format = _read_document(path, flags.format)
+            findings += [_located(finding, path, text) for finding in find(texts=[text], format=format)[0]]
     if as_json:
-        print(json.dumps(findings, ensure_ascii=False, indent=2))
+        print_json(findings)
     else:
-        for each in findings:
-            out.print(plain("{file}:{line}:{column}: {reason}".format(**each)), soft_wrap=True)
+        for finding in findings:
+            out.print(plain("{file}:{line}:{column}: {reason}".format(**finding)), soft_wrap=True)
     tell(f"{len(findings):,} finding(s) in {len(files):,} file(s).", "yellow" if findings else "green")
     raise Exit(1 if findings else 0)
 
 
-def _in_table(
-    path: Path, sheet: str | None, text_column: str | None, source_column: str | None, verdicts: Callable[..., Any]
-) -> Iterator[Finding]:
-    """A finding's line is the number of its row of data, and its column counts within the cell."""
+def _read_columns(
+    path: Path, sheet: str | None, text_column: str | None, source_column: str | None
+) -> tuple[list[str], list[str] | None]:
+    """Return a table's texts, and their sources if a column of those is named."""
     from dlmsteer.io.tables import cell_text, in_sheet, table_of
-    from dlmsteer.names import choose
 
     table = table_of(in_sheet(path, sheet), [text_column, source_column])
     assert table
     rows = list(table.rows)
-    source = source_column and choose(source_column, table.columns, "column")
-    column = table.text_column(text_column or table.find(["output", "rewrite"]))
-    if column == source:
+    source_column = source_column and choose(source_column, table.columns, "column")
+    text_column = table.text_column(text_column or table.find(["output", "rewrite"]))
+    if text_column == source_column:
         raise InputError(f"Name the column of rewrites in {path}, with --text-column.")
-    texts = [cell_text(row.get(column)) for row in rows]
-    found = verdicts(texts=texts, sources=[cell_text(row.get(source)) for row in rows] if source else None)
-    for number, (text, own) in enumerate(zip(texts, found, strict=True), 1):
-        yield from ({"file": str(path), **_place(text, each), "line": number, **each} for each in own)
+    texts = [cell_text(row.get(text_column)) for row in rows]
+    return texts, [cell_text(row.get(source_column)) for row in rows] if source_column else None
 
 
-def _place(text: str, finding: Finding) -> Finding:
-    lines = re.split(r"\r\n?|\n", text[: finding["start"]].removeprefix("\ufeff"))
-    return {"line": len(lines), "column": len(lines[-1]) + 1, "text": text[finding["start"] : finding["end"]]}
+def _located(finding: Finding, path: Path, text: str) -> Finding:
+    """Add to a finding its file, its line and column in `text`, and the characters that it is about."""
+    lines_before = re.split(r"\r\n?|\n", text[: finding["start"]].removeprefix("\ufeff"))
+    position = {"file": str(path), "line": len(lines_before), "column": len(lines_before[-1]) + 1}
+    return position | {"text": text[finding["start"] : finding["end"]]} | finding
 
 
-def _cached(key: object, flags: Any, model: ModelOptions, compute: Callable[[], list[list[Finding]]]) -> Any:
-    """Keep verdicts by `key`, and by the content of each file or folder that an option names."""
+def _cache_key(keywords: dict[str, Any], model: ModelOptions) -> list[object]:
+    """Return all that a check's verdicts depend on, with the content of each file or folder that an option names."""
     from dlmsteer.digests import path_digest, release_digest
-    from dlmsteer.io.storage import cached_json
 
-    names = [parse_spec(each).source for each in [*(flags.steer or []), *(flags.guide or [])]]
-    names += [flags.reader, flags.verifier, model.model]
-    files = [path_digest(name) for name in names if name]
-    return cached_json("checks", [release_digest(), key, asdict(model), files], compute)
+    names = [parse_spec(spec).source for spec in [*keywords.get("steer", []), *keywords.get("guide", [])]]
+    names += [keywords.get("reader"), keywords.get("verifier"), model.model]
+    return [release_digest(), keywords, asdict(model), [path_digest(name) for name in names if name]]

@@ -1,6 +1,5 @@
 """The commands that measure: evaluate, validate, rating and experiment."""
 
-import json
 import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,8 +9,8 @@ from typer import Argument, Option, Typer
 
 import dlmsteer
 from dlmsteer import defaults
-from dlmsteer.cli.display import err, print_table, tell
-from dlmsteer.cli.options import AsJson, CorpusOptions, Device, GroupedCommand, Seed, grouped
+from dlmsteer.cli.display import err, print_json, print_table, tell
+from dlmsteer.cli.options import AsJson, CorpusOptions, Device, Seed, add_commands
 from dlmsteer.errors import InputError, require_extra
 from dlmsteer.evaluation.formatting import METRICS, class_grid, comparison, figure
 
@@ -21,16 +20,12 @@ if TYPE_CHECKING:
 Runs = Annotated[list[Path], Argument(help="Run files: any table with the columns input and output.")]
 Forced = Annotated[bool, Option("--forced-choice", help="Match one input's outputs to the classes, one each.")]
 JudgeUrl = Annotated[str | None, Option(help="For an LLM judge: the API's base URL. Default: OpenAI's.")]
-JudgeKeyEnv = Annotated[
-    str | None, Option(help="For an LLM judge: the variable with its key. Default: OPENAI_API_KEY, for OpenAI only.")
-]
+JudgeKeyEnv = Annotated[str | None, Option(help="The variable with its key. Default for OpenAI: OPENAI_API_KEY.")]
 
 
 @dataclass
 class JudgeOptions:
-    judge: Annotated[
-        str | None, Option(help="A classifier or NLI model (a Hub name or a folder), llm:MODEL or qed:0.55.")
-    ] = None
+    judge: Annotated[str | None, Option(help="A classifier, an NLI model, llm:MODEL or qed:0.55.")] = None
     label_map: Annotated[list[str] | None, Option(metavar="LABEL=CLASS", help="Repeatable. Renames a label.")] = None
     classes: Annotated[str | None, Option(help="For NLI or your rubric: a,b,c. Default: the targets.")] = None
     hypothesis: Annotated[str, Option(help="For NLI, with {} for the class.")] = "This text is {}."
@@ -60,41 +55,26 @@ class JudgeOptions:
         return spec.load(seen_classes, self.device)
 
 
-@grouped
-def evaluate(
-    runs: Runs,
-    *,
-    judging: JudgeOptions,
-    target: Annotated[str | None, Option(help="The class to count as right. Default: each row's target.")] = None,
-    judge_on: Annotated[str, Option(help="whole: a continuation with its prompt. output: without.")] = "whole",
-    validation: Annotated[Path | None, Option(help="Labelled texts on which to score the judge too.")] = None,
-    perplexity: Annotated[str, Option(help="A causal LM, or 'none'.")] = defaults.PERPLEXITY_MODEL,
-    bertscore: Annotated[str | None, Option(help="An encoder, such as FacebookAI/roberta-large.")] = None,
-    similarity: Annotated[str | None, Option(help="A sentence-transformers model.")] = None,
-    entailment: Annotated[str | None, Option(help="An NLI model, to check that rewrites keep the meaning.")] = None,
-    source_column: Annotated[str | None, Option(help="What those three compare with. Default: input.")] = None,
-    molecules: Annotated[str | None, Option(help="Score SMILES, with novelty against this table of them.")] = None,
-    figures: Annotated[Path | None, Option(help="A folder for the diagnostic plots of runs made with --trace.")] = None,
-    as_json: AsJson = False,
-) -> None:
+@dataclass
+class MetricOptions:
+    target: Annotated[str | None, Option(help="The class to count as right. Default: each row's target.")] = None
+    judge_on: Annotated[str, Option(help="whole: a continuation with its prompt. output: without.")] = "whole"
+    validation: Annotated[Path | None, Option(help="Labelled texts on which to score the judge too.")] = None
+    perplexity: Annotated[str, Option(help="A causal LM, or 'none'.")] = defaults.PERPLEXITY_MODEL
+    bertscore: Annotated[str | None, Option(help="An encoder, such as FacebookAI/roberta-large.")] = None
+    similarity: Annotated[str | None, Option(help="A sentence-transformers model.")] = None
+    entailment: Annotated[str | None, Option(help="An NLI model, to check that rewrites keep the meaning.")] = None
+    source_column: Annotated[str | None, Option(help="What those three compare with. Default: input.")] = None
+    molecules: Annotated[str | None, Option(help="Score SMILES, with novelty against this table of them.")] = None
+    figures: Annotated[Path | None, Option(help="A folder for the diagnostic plots of runs made with --trace.")] = None
+
+
+def evaluate(runs: Runs, *, judging: JudgeOptions, metrics: MetricOptions, as_json: AsJson = False) -> None:
     """Measure whether steering worked, and what it cost."""
     with err.status("Judging and measuring"):
-        report = dlmsteer.evaluate(
-            runs,
-            **judging.keywords(),
-            target=target,
-            judge_on=judge_on,
-            validation=validation,
-            perplexity=perplexity,
-            bertscore=bertscore,
-            similarity=similarity,
-            entailment=entailment,
-            source_column=source_column,
-            molecules=molecules,
-            figures=figures,
-        )
+        report = dlmsteer.evaluate(runs, **judging.keywords(), **asdict(metrics))
     if as_json:
-        print(json.dumps(report, ensure_ascii=False, indent=2))
+        print_json(report)
     else:
         _print_evaluation(report)
 
@@ -111,13 +91,13 @@ def _print_evaluation(report: dict[str, Any]) -> None:
         print_table("Verdicts", ["Class", "Texts"], report["verdicts"].items())
     else:
         print_table(*class_grid("Verdicts by target", report))
-    if checked := report["judge"]["validation"]:
-        print(f"The judge's accuracy on {checked['n']:,} labelled texts: {figure(checked, 'accuracy')}")
+    validation = report["judge"]["validation"]
+    if validation:
+        print(f"The judge's accuracy on {validation['n']:,} labelled texts: {figure(validation, 'accuracy')}")
     else:
         print("The judge is not validated. To score it on labelled texts, add --validation FILE.")
 
 
-@grouped
 def validate(*, corpus: CorpusOptions, judging: JudgeOptions, as_json: AsJson = False) -> None:
     """Score a judge on labelled texts."""
     from dlmsteer.evaluation import judging as scoring
@@ -127,7 +107,7 @@ def validate(*, corpus: CorpusOptions, judging: JudgeOptions, as_json: AsJson = 
     with err.status("Judging"):
         scores = scoring.validate(examples, judge, forced=judging.forced_choice)
     if as_json:
-        print(json.dumps(scores, ensure_ascii=False, indent=2))
+        print_json(scores)
     else:
         print_validation(scores)
 
@@ -138,7 +118,6 @@ def print_validation(scores: dict[str, Any]) -> None:
     print_table(*class_grid("Verdicts by label", scores))
 
 
-@grouped
 def experiment(
     recipe: Annotated[Path, Argument(help="A TOML recipe, such as those in recipes/.")],
     output: Annotated[Path, Option("--output", "-o", help="A folder for the work and the report. A rerun resumes.")],
@@ -148,13 +127,8 @@ def experiment(
     seed: Annotated[int | None, Option(help="Use this seed in place of the recipe's.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Run only so many sources of each task.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="List the runs, and estimate their time.")] = False,
-    imports: Annotated[
-        list[str] | None,
-        Option("--import", metavar="MODULE", help="Repeatable. Let the recipe run this module's code."),
-    ] = None,
-    judge: Annotated[
-        str | None, Option(help="llm:MODEL in place of the recipe's LLM judges, or a classifier in place of all.")
-    ] = None,
+    imports: Annotated[list[str] | None, Option("--import", help="Repeatable. A module that it may run.")] = None,
+    judge: Annotated[str | None, Option(help="llm:MODEL replaces its LLM judges, and a classifier all.")] = None,
     judge_url: JudgeUrl = None,
     judge_key_env: JudgeKeyEnv = None,
     device: Device = None,
@@ -165,13 +139,14 @@ def experiment(
     require_extra("matplotlib", "eval")
     plan = read_recipe(recipe).narrowed(only or [], model, seed, limit).judged_by(judge, judge_url, judge_key_env)
     plan.check_trust([f"--judge-url {judge_url}", f"--model {model}", *(f"--import {name}" for name in imports or [])])
-    sys.path += [str(recipe.resolve().parent), str(Path.cwd())] if imports else []
+    if imports:
+        sys.path += [str(recipe.resolve().parent), str(Path.cwd())]
     from dlmsteer.evaluation.recipes import execution
     from dlmsteer.evaluation.recipes.report import check_report_folder, write_report
     from dlmsteer.evaluation.recipes.setup import Workspace
 
     check_report_folder(output)
-    folders = [*([data] if data else []), recipe.parent]
+    folders = [data, recipe.parent] if data else [recipe.parent]
     if dry_run:
         for line in execution.dry_run(plan, Workspace(plan.training, output, folders, device, tell)):
             print(line, flush=True)
@@ -180,11 +155,6 @@ def experiment(
     tell(f"Wrote {output / 'report.html'}, with report.md and results.json beside it.")
 
 
-rating = Typer(no_args_is_help=True, help="Blind rating sheets for people.")
-
-
-@rating.command("export", cls=GroupedCommand)
-@grouped
 def export_ratings(
     runs: Runs,
     output: Annotated[Path, Option("--output", "-o", help="A new folder for the sheets and their key.")],
@@ -202,8 +172,6 @@ def export_ratings(
     tell(f"Wrote {raters} sheets of {count:,} texts to {output}. Keep {KEY} from the raters.")
 
 
-@rating.command("score", cls=GroupedCommand)
-@grouped
 def score_ratings(
     folder: Annotated[Path, Argument(help="The folder from export, with the filled sheets in it.")],
     as_json: AsJson = False,
@@ -213,13 +181,17 @@ def score_ratings(
 
     scores = score_sheets(folder)
     if as_json:
-        return print(json.dumps(scores, ensure_ascii=False, indent=2))
-    rows = [
-        [name, rater["rated"], rater["blank"], *(figure({"accuracy": a}, "accuracy") for a in accuracies)]
-        for name, rater in scores["raters"].items()
-        for accuracies in [[*rater["per_class"].values(), rater["accuracy"]]]
-    ]
+        print_json(scores)
+        return
+    rows = []
+    for name, rater in scores["raters"].items():
+        accuracies = [*rater["per_class"].values(), rater["accuracy"]]
+        rows.append([name, rater["rated"], rater["blank"], *(figure({"accuracy": a}, "accuracy") for a in accuracies)])
     classes = next(iter(scores["raters"].values()))["per_class"]
     print_table("Accuracy", ["Sheet", "Rated", "Blank", *classes, "all"], rows)
     kappa = "undefined" if scores["fleiss_kappa"] is None else f"{scores['fleiss_kappa']:.3f}"
-    return print(f"Fleiss' κ over the {scores['rated_by_all']:,} texts that everyone rated: {kappa}")
+    print(f"Fleiss' κ over the {scores['rated_by_all']:,} texts that everyone rated: {kappa}")
+
+
+rating = Typer(no_args_is_help=True, help="Blind rating sheets for people.")
+add_commands(rating, export=export_ratings, score=score_ratings)

@@ -3,8 +3,8 @@
 import shutil
 import sys
 from collections import Counter
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from dlmsteer.cli.display import err, explanation, plain, progress_bar, tell, unmasking, word_diff
 from dlmsteer.cli.documents import names_a_file, rewrite_files
-from dlmsteer.cli.options import ModelOptions, banned, flags_of, grouped, patterns
+from dlmsteer.cli.options import ModelOptions, flags_of, keywords_of
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError, warn
 from dlmsteer.io.disk import refuse_utf16
@@ -22,7 +22,6 @@ from dlmsteer.options import GenerateOptions, InfillOptions, Options, RewriteOpt
 
 if TYPE_CHECKING:
     from dlmsteer import Result
-
 
 GenerateFlags: Any = flags_of(GenerateOptions)
 RewriteFlags: Any = flags_of(RewriteOptions)
@@ -36,7 +35,6 @@ class TerminalOptions:
     explain: Annotated[bool, Option("--explain", help="List the favoured tokens, or a rewrite's candidates.")] = False
 
 
-@grouped
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue, or to answer for a chat model.")] = None,
     *,
@@ -45,14 +43,11 @@ def generate(
     model: ModelOptions,
 ) -> None:
     """Write steered text for one prompt or a file of them."""
-    _run(prompt, _options(GenerateOptions, flags), run, model)
+    _run(prompt, GenerateOptions(**keywords_of(flags)), run, model)
 
 
-@grouped
 def rewrite(
-    texts: Annotated[
-        list[str] | None, Argument(metavar="TEXT | FILE...", help="A text, documents, or - for one on standard input.")
-    ] = None,
+    texts: Annotated[list[str] | None, Argument(metavar="TEXT | FILE...", help="Or - for standard input.")] = None,
     *,
     flags: RewriteFlags,
     run: TerminalOptions,
@@ -62,7 +57,7 @@ def rewrite(
     model: ModelOptions,
 ) -> None:
     """Change the style of a text or of documents that you already have."""
-    options = _options(RewriteOptions, flags, keep=patterns(flags.keep))
+    options = RewriteOptions(**keywords_of(flags))
     if texts and (diff or in_place or len(texts) > 1 or names_a_file(texts[0])):
         if run != TerminalOptions():
             raise InputError("--input, --show and --explain are not for documents. Drop the option, or the files.")
@@ -72,7 +67,6 @@ def rewrite(
     return _run(texts[0] if texts else None, options, run, model)
 
 
-@grouped
 def infill(
     text: Annotated[str | None, Argument(help="A text with gaps: ___ for a few tokens, ___{8} for eight.")] = None,
     *,
@@ -81,80 +75,81 @@ def infill(
     model: ModelOptions,
 ) -> None:
     """Fill the gaps in a text under steering."""
-    _run(text, _options(InfillOptions, flags), run, model)
-
-
-def _options(record: type[Options], flags: Any, **read: Any) -> Options:
-    return record(**vars(flags) | read | {"ban": banned(flags.ban)})
-
-
-def _check(text: str | None, options: Options, run: TerminalOptions) -> None:
-    """Refuse what can be refused before torch loads."""
-    if (text is None) == (run.input is None):
-        raise InputError("Give either one text or --input FILE.")
-    if run.explain and (run.input or options.output or options.trace):
-        raise InputError("--explain is for one text in the terminal. In JSON, --trace gives each token's boost.")
-    if options.workers is not None and (run.input is None or run.show):
-        raise InputError("--workers shares out the rows of --input, and cannot --show them.")
+    _run(text, InfillOptions(**keywords_of(flags)), run, model)
 
 
 def _run(text: str | None, options: Options, run: TerminalOptions, model: ModelOptions) -> None:
-    _check(text, options, run)
+    """Run a task on one text or on a file of them, and give the results as text or as records."""
+    if (text is None) == (run.input is None):
+        raise InputError("Give either one text or --input FILE.")
+    as_records = run.input or options.output or options.trace
+    if run.explain and as_records:
+        raise InputError("--explain is for one text in the terminal. In JSON, --trace gives each token's boost.")
+    if options.workers is not None and (run.input is None or run.show):
+        raise InputError("--workers shares out the rows of --input, and cannot --show them.")
     is_document = text == "-" and options.task == "rewrite"  # which comes back byte for byte, where it does not change
     if text == "-":
         data = sys.stdin.buffer.read()
         refuse_utf16(data, "Standard input")
         text = data.decode("utf-8" if is_document else "utf-8-sig", errors="surrogateescape")
-    as_records = run.input or options.output or options.trace
-    changes: dict[str, Any] = {"trace": options.trace or run.explain}
-    results, statuses, flagged = [], Counter[str | None](), 0
+    if as_records:
+        _write_records(text, options, run, model)
+        return
+    is_structured = isinstance(options, GenerateOptions) and options.is_structured
+    results = _results(text, options.replace(trace=run.explain), run, model)
+    for result in sorted(results, key=lambda result: result.sample):
+        _print_result(result, is_document, is_structured)
+
+
+def _results(text: str | None, options: Options, run: TerminalOptions, model: ModelOptions) -> "Iterator[Result]":
+    """Yield results as they finish. With --show, also draw each step."""
+    display = unmasking(text or "") if run.show else nullcontext()
+    with display as show, model.load().run(run.input or text or "", options) as stream:
+        for event in stream:
+            if show and any(token is not None for token in event.tokens):
+                show(event.tokens)
+            if event.result:
+                yield event.result
+
+
+def _write_records(text: str | None, options: Options, run: TerminalOptions, model: ModelOptions) -> None:
+    """Write a run file to --output or to standard output, and then say how many rows need review."""
+    statuses = Counter[str | None]()
+    flagged = 0
     with TemporaryDirectory() as folder:
         output = options.output or Path(folder) / "run.jsonl"
-        with ExitStack() as stack:
-            if as_records:
-                changes |= {"output": output, "progress": stack.enter_context(progress_bar("Writing"))}
-            show = stack.enter_context(unmasking(text or "")) if run.show else None
-            stream = model.load().run(run.input or text or "", options.replace(**changes))
-            for event in stack.enter_context(stream):
-                if show and any(token is not None for token in event.tokens):
-                    show(event.tokens)
-                if event.result:
-                    statuses[event.result.rewrite_status] += 1
-                    flagged += bool(event.result.needs_review)
-                if event.result and not as_records:
-                    results.append(event.result)
+        with progress_bar("Writing") as progress:
+            for result in _results(text, options.replace(output=output, progress=progress), run, model):
+                statuses[result.rewrite_status] += 1
+                flagged += bool(result.needs_review)
         if options.output:
             tell(f"Wrote {statuses.total():,} rows to {output}.")
-        elif as_records:
+        else:
             with output.open("rb") as records:
                 shutil.copyfileobj(records, sys.stdout.buffer)
-    if as_records and any(statuses):
+    if any(statuses):
         tell(", ".join(f"{statuses[status]:,} {status}" for status in REWRITE_STATUSES) + f". To review: {flagged:,}.")
-    elif as_records and flagged:
+    elif flagged:
         tell(f"To review: {flagged:,}.")
-    is_structured = isinstance(options, GenerateOptions) and options.is_structured
-    _print(sorted(results, key=lambda result: result.sample), is_document, is_structured)
 
 
-def _print(results: "Iterable[Result]", is_document: bool, is_structured: bool) -> None:
-    for result in results:
-        if result.text is None:
-            raise InputError(result.error)
-        if result.finish_reason == "empty":
-            warn("The output is empty. Try --eos-last, or a lower strength.")
-        text = result.input + result.text if result.task == "continue" and not is_structured else result.text
-        if result.task == "rewrite" and text != result.input:
-            err.print(word_diff(result.input, text), soft_wrap=True)
-        if result.task == "rewrite" and result.finish_reason == "length":
-            warn("A paraphrase was cut off. Raise --max-new-tokens.")
-        if status := result.rewrite_status:
-            tell(
-                f"{status}: {result.review_reason or REWRITE_STATUSES[status]}",
-                "yellow" if result.needs_review else "green",
-            )
-        elif result.needs_review and result.task != "rewrite":
-            tell(str(result.review_reason), "yellow")
-        is_exact = text.endswith("\n") or (is_document and not sys.stdout.isatty())
-        print(plain(text).plain if sys.stdout.isatty() else text, end="" if is_exact else "\n", flush=True)
-        if result.trace is not None:
-            err.print(explanation(result))
+def _print_result(result: "Result", is_document: bool, is_structured: bool) -> None:
+    """Print one output to stdout, and its diff, status and explanation to stderr."""
+    if result.text is None:
+        raise InputError(result.error)
+    if result.finish_reason == "empty":
+        warn("The output is empty. Try --eos-last, or a lower strength.")
+    text = result.input + result.text if result.task == "continue" and not is_structured else result.text
+    if result.task == "rewrite" and text != result.input:
+        err.print(word_diff(result.input, text), soft_wrap=True)
+    if result.task == "rewrite" and result.finish_reason == "length":
+        warn("A paraphrase was cut off. Raise --max-new-tokens.")
+    if result.rewrite_status:
+        reason = result.review_reason or REWRITE_STATUSES[result.rewrite_status]
+        tell(f"{result.rewrite_status}: {reason}", "yellow" if result.needs_review else "green")
+    elif result.needs_review and result.task != "rewrite":
+        tell(str(result.review_reason), "yellow")
+    has_own_ending = text.endswith("\n") or (is_document and not sys.stdout.isatty())
+    print(plain(text).plain if sys.stdout.isatty() else text, end="" if has_own_ending else "\n", flush=True)
+    if result.trace is not None:
+        err.print(explanation(result))

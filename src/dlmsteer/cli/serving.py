@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from dlmsteer.cli.display import tell
-from dlmsteer.cli.options import ModelOptions, flags_of, grouped
+from dlmsteer.cli.options import ModelOptions, flags_of
 from dlmsteer.config import Config
 from dlmsteer.errors import InputError, require_extra
 from dlmsteer.memory import share_one_heap
@@ -16,21 +16,14 @@ GenerateFlags: Any = flags_of(GenerateOptions, ["preset", "batch_size", "critic"
 HelperFlags: Any = flags_of(RewriteOptions, ["drafter", "reader", "verifier", "key_env"])
 
 
-@grouped
 def serve(
     *,
     host: Annotated[str, Option(help="The address to listen on. Beyond loopback, it needs a key.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    attribute: Annotated[
-        list[str] | None, Option(metavar="NAME=FILE", help="Repeatable. Or a built-in's name. Default: all built-ins.")
-    ] = None,
+    attribute: Annotated[list[str] | None, Option(help="Repeatable. NAME=FILE or a built-in. Default: all.")] = None,
     api_key: Annotated[str | None, Option(envvar="DLMSTEER_API_KEY", help="Require this key.")] = None,
-    allow_no_key: Annotated[
-        bool, Option("--allow-no-key", help="Listen beyond loopback with no key, open to all who can reach it.")
-    ] = False,
-    allow_toxic: Annotated[
-        bool, Option("--allow-toxic", help="Let clients steer toward a class called toxic.")
-    ] = False,
+    allow_no_key: Annotated[bool, Option("--allow-no-key", help="Listen beyond loopback, open to all.")] = False,
+    allow_toxic: Annotated[bool, Option("--allow-toxic", help="Let clients steer toward the class toxic.")] = False,
     playground: Annotated[bool, Option(help="Serve the playground at /.")] = True,
     model: ModelOptions,
     helpers: HelperFlags,
@@ -62,5 +55,6 @@ def serve(
         catalogue = Catalogue.load(attribute or [], loaded, allow_toxic=allow_toxic)
         service = Service(loaded, catalogue, keywords, vars(helpers))
         app = create_app(service, api_key=api_key, local_only=is_loopback(host), playground=playground)
-        tell(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        url_host = f"[{host}]" if ":" in host else host
+        tell(f"Serving {service.name} at http://{url_host}:{listener.getsockname()[1]}")
         Server(app, service).run([listener])
