@@ -5,12 +5,12 @@ import re
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, product
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -63,7 +63,7 @@ _MAX_EXAMPLES = 8
 
 
 @dataclass(eq=False)
-class Stream:
+class Stream(Iterator[Event], AbstractContextManager["Stream"]):
     """An iterator of events. The work goes on while you read it, and ends when you `close` it."""
 
     _events: Generator[Event, None, None]
@@ -81,17 +81,11 @@ class Stream:
         with suppress(ValueError):  # another thread is reading, and will find the work cancelled
             self._events.close()
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> Event:
         try:
             return next(self._events)
         except CancelledError:
             raise StopIteration from None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -135,7 +135,8 @@ def check(
     model: ModelOptions,
 ) -> None:
     """Report the passages that miss a style, and change nothing. The exit status is 1 if there are any."""
-    keywords = CheckOptions(**keywords_of(flags)).model_dump(exclude_unset=True) | {"threshold": threshold}
+    keywords = CheckOptions(**keywords_of(flags)).model_dump(exclude_unset=True)
+    keywords["threshold"] = threshold
     if not (flags.steer or flags.style or flags.guide or flags.ban):
         raise InputError("Say what to check for, with --steer or --style.")
     load_once = cache(model.load)
@@ -145,7 +146,7 @@ def check(
         from dlmsteer.io.storage import cached_json
 
         def compute() -> list[list[Finding]]:
-            return [asdict(checked)["findings"] for checked in load_once().check(**keywords | inputs)]
+            return [list(map(asdict, checked.findings)) for checked in load_once().check(**keywords | inputs)]
 
         return cached_json("checks", _cache_key(keywords | inputs, model), compute) if use_cache else compute()
 
@@ -197,5 +198,5 @@ def _cache_key(keywords: dict[str, Any], model: ModelOptions) -> list[object]:
     from dlmsteer.digests import path_digest, release_digest
 
     names = [parse_spec(spec).source for spec in [*keywords.get("steer", []), *keywords.get("guide", [])]]
-    names += [keywords.get("reader"), keywords.get("verifier"), model.model]
+    names += [keywords.get("reader", ""), keywords.get("verifier", ""), model.model]
     return [release_digest(), keywords, asdict(model), [path_digest(name) for name in names if name]]

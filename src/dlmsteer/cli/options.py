@@ -103,7 +103,7 @@ def _flag(record: type[BaseOptions], name: str) -> Any:
     """Return the annotation that tells typer about one field of a record."""
     about = record.about(name)
     field = record.model_fields[name]
-    kind, *_ = get_args(field.annotation) or [field.annotation]  # the first type of a union
+    kind: Any = (get_args(field.annotation) or [field.annotation])[0]  # the first type of a union
     if field.default == ():
         kind = list[str]
     spellings = ["--output", "-o"] if name == "output" else []

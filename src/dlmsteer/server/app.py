@@ -1,4 +1,4 @@
-"""The routes. docs/serve.md is their manual."""
+"""The routes, the health check, and the server that runs them. docs/serve.md is their manual."""
 
 import asyncio
 import json
@@ -17,23 +17,23 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
+from dlmsteer import InputError, Result
 from dlmsteer.config import listed
-from dlmsteer.errors import InputError
 from dlmsteer.server.completions import Reply, seed_of, steering_of
 from dlmsteer.server.gate import Gate, error_body
 from dlmsteer.server.playground.actions import page_routes
 from dlmsteer.server.schemas import Chat, Check, Completion, Rewrite
-from dlmsteer.server.service import BusyError, ClosingError, Service
+from dlmsteer.server.service import Service
 
-# Whether the model can still write.
-
-FRESH_SECONDS = 5  # for which progress, or a trial, counts
+FRESH_SECONDS = 5  # for which progress, or a trial, proves health
 PATIENCE_SECONDS = 60  # a slow processor needs most of this to read the longest prompts
+DRAIN_SECONDS = 25  # Kubernetes kills a process 30 s after SIGTERM
+_CLOSING_SECONDS = 2  # for the last answers to be sent, and again for the model's last step
 _log = logging.getLogger(__name__)
 
 
 class Health:
-    """Recent progress proves it. Otherwise the model is tried on one token, once for all who ask."""
+    """Says whether the model can still write. With no recent progress, one trial of one token serves all who ask."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -46,10 +46,11 @@ class Health:
         if self._since_progress < FRESH_SECONDS:
             return "ok"
         if self._trial is None or (self._trial.done() and time.monotonic() - self._tried >= FRESH_SECONDS):
-            self._trial, self._tried = asyncio.create_task(asyncio.to_thread(self._can_write)), time.monotonic()
-        left = self._tried + PATIENCE_SECONDS - time.monotonic()
-        done, _ = await asyncio.wait([trial := self._trial], timeout=max(left, 0))
-        is_alive = trial.result() if done else self._since_progress < PATIENCE_SECONDS
+            self._trial = asyncio.create_task(asyncio.to_thread(self._can_write))
+            self._tried = time.monotonic()
+        seconds_left = self._tried + PATIENCE_SECONDS - time.monotonic()
+        done, _ = await asyncio.wait([self._trial], timeout=max(seconds_left, 0))
+        is_alive = done.pop().result() if done else self._since_progress < PATIENCE_SECONDS
         return "ok" if is_alive else "failing"
 
     @property
@@ -70,19 +71,21 @@ class Health:
 def create_app(
     service: Service, *, api_key: str | None = None, local_only: bool = True, playground: bool = True
 ) -> FastAPI:
+    """Return the app. With `local_only` and no key, it answers only to the names of loopback."""
+
     def refuse(_request: Request, error: Exception) -> Response:
         status, body = _explain(error, service)
         return JSONResponse(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
     app = FastAPI(title="dlmsteer", docs_url=None, redoc_url=None)
-    watch = Health(service)
+    health_check = Health(service)
     app.add_middleware(Gate, api_key=api_key, local_only=local_only and not api_key)
-    for kind in (InputError, BusyError, ClosingError, RequestValidationError, HTTPException, Exception):
+    for kind in (InputError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
 
     @app.get("/health")
     async def health() -> Response:
-        status = await watch.status()
+        status = await health_check.status()
         return JSONResponse({"status": status, "waiting": service.load}, 200 if status == "ok" else 503)
 
     @app.get("/metrics")
@@ -101,8 +104,8 @@ def create_app(
 
     @app.get("/v1/attributes")
     async def attributes() -> dict[str, Any]:
-        offered = service.catalogue.attributes.items()
-        data = [{"id": name, "classes": service.catalogue.classes(each)} for name, each in offered]
+        catalogue = service.catalogue
+        data = [{"id": name, "classes": catalogue.classes(catalogue[name])} for name in catalogue.attributes]
         return {"object": "list", "data": data}
 
     @app.post("/v1/completions", dependencies=[Depends(_no_fields_in_url)])
@@ -115,11 +118,11 @@ def create_app(
 
     @app.post("/v1/rewrite", dependencies=[Depends(_no_fields_in_url)])
     async def rewrite(body: Rewrite, request: Request) -> Response:
-        return await _while_connected(_rewritten(body, service), request)
+        return await _while_connected(_rewrite(body, service), request)
 
     @app.post("/v1/check", dependencies=[Depends(_no_fields_in_url)])
     async def check(body: Check, request: Request) -> Response:
-        return await _while_connected(_checked(body, service), request)
+        return await _while_connected(_check(body, service), request)
 
     if playground:
         app.include_router(page_routes(service))
@@ -132,43 +135,47 @@ def create_app(
 
 
 async def _no_fields_in_url(request: Request) -> None:
-    """Clients add parameters of their own, such as api-version. One of ours there would go unheeded."""
+    """Refuse a query parameter that names a field of the body. Clients may add their own, such as api-version."""
     for name in request.query_params:
         if any(name in body.model_fields for body in (Completion, Chat, Check)):
             raise InputError(f"{name} belongs in the JSON body, and not in the URL.")
 
 
 def _model_card(name: str, service: Service) -> dict[str, Any]:
-    """`root` is vLLM's field for the name under which the tokenizer is found."""
+    """Return an entry of /v1/models. `root` is vLLM's field for the name under which the tokenizer is found."""
     return {"id": name, "object": "model", "created": 0, "owned_by": "dlmsteer", "root": service.name}
 
 
-async def _checked(body: Check, service: Service) -> dict[str, Any]:
+async def _check(body: Check, service: Service) -> dict[str, Any]:
     steering, name = steering_of(body, service)
     keywords = body.keywords | {"sources": body.source, "threshold": body.threshold}
-    found = await service.check(listed(body.text), steer=steering, **keywords)
-    rows = [asdict(each) | {"needs_review": each.needs_review, "review_reason": each.review_reason} for each in found]
-    return {"object": "list", "model": name, "data": rows}
+    verdicts = await service.check(listed(body.text), steer=steering, **keywords)
+    return {"object": "list", "model": name, "data": [asdict(verdict) | _review(verdict) for verdict in verdicts]}
 
 
-async def _rewritten(body: Rewrite, service: Service) -> dict[str, Any]:
+async def _rewrite(body: Rewrite, service: Service) -> dict[str, Any]:
     steering, name = steering_of(body, service)
     order = await service.rewrite(listed(body.text), steer=steering, seed=seed_of(body), **body.keywords)
     results = await order.results()
-    outcomes = [
-        {"text": each.text, "changed": each.text not in (None, each.input)}
-        | {name: getattr(each, name) for name in ("rewrite_status", "needs_review", "review_reason")}
-        for each in results
-    ]
     if isinstance(body.text, list):
-        rows = [{"index": each.index, **outcomes[each.index], "error": each.error} for each in results]
+        rows = [{"index": result.index, **_rewrite_fields(result), "error": result.error} for result in results]
         return {"object": "list", "model": name, "data": rows}
     if results[0].error:
         raise InputError(results[0].error)
-    return {"object": "rewrite", "model": name, **outcomes[0]}
+    return {"object": "rewrite", "model": name, **_rewrite_fields(results[0])}
+
+
+def _rewrite_fields(result: Result) -> dict[str, Any]:
+    changed = result.text not in (None, result.input)
+    return {"text": result.text, "changed": changed, "rewrite_status": result.rewrite_status} | _review(result)
+
+
+def _review(result: Any) -> dict[str, Any]:
+    return {"needs_review": result.needs_review, "review_reason": result.review_reason}
 
 
 async def _answer(reply: Reply, request: Request) -> Response:
+    """Answer a completion or a chat, whole or as server-sent events."""
     await reply.start()
     if not reply.body.stream:
         return await _while_connected(reply.whole(), request)
@@ -187,8 +194,9 @@ async def _answer(reply: Reply, request: Request) -> Response:
 
 
 async def _while_connected(work: Awaitable[dict[str, Any]], request: Request) -> Response:
-    """Cancel the work if the client leaves. Once the body is read, that is all there is to receive."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    """Answer with the work's result, or cancel it if the client leaves first."""
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can be received
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         return JSONResponse(working.result()) if working.done() else Response(status_code=499)
@@ -198,28 +206,23 @@ async def _while_connected(work: Awaitable[dict[str, Any]], request: Request) ->
 
 
 def _explain(error: Exception, service: Service) -> tuple[int, dict[str, Any]]:
-    if isinstance(error, RequestValidationError):
-        problem = error.errors()[-1]
+    """Return the status and the body, in OpenAI's shape, that a client gets for an error."""
+    if not isinstance(error, RequestValidationError):
+        status, message = service.explain(error)
+        return status, error_body(status, message)
+    problem = error.errors()[-1]
+    if problem["type"] == "extra_forbidden":
+        param = problem["loc"][-1]  # it may lie within another field
+        cause = "This server does not support it"
+    else:
         param = next((part for part in problem["loc"][1:] if isinstance(part, str)), None)
-        if problem["type"] == "extra_forbidden":  # it may lie within another field
-            param = problem["loc"][-1]
-        cause = (
-            "This server does not support it"
-            if problem["type"] == "extra_forbidden"
-            else problem["msg"].removeprefix("Value error, ")
-        )
-        return 400, error_body(400, f"{param or 'The body must be a JSON object'}: {cause}.", param)
-    status, message = (error.status_code, error.detail) if isinstance(error, HTTPException) else service.explain(error)
-    return status, error_body(status, message)
-
-
-# Running the app, and stopping it without cutting anyone off.
-
-DRAIN_SECONDS = 25  # Kubernetes kills a process 30 s after SIGTERM
-_CLOSING_SECONDS = 2  # for the last answers to be sent, and again for the model's last step
+        cause = problem["msg"].removeprefix("Value error, ")
+    return 400, error_body(400, f"{param or 'The body must be a JSON object'}: {cause}.", param)
 
 
 class Server(uvicorn.Server):
+    """Runs the app, and stops it without cutting anyone off."""
+
     def __init__(self, app: FastAPI, service: Service) -> None:
         super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_CLOSING_SECONDS))
         self._service = service

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -20,18 +21,18 @@ _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class Metrics:
+    """The server's Prometheus metrics."""
+
     def __init__(self, waiting: Callable[[], int]) -> None:
-        self.registry = registry = CollectorRegistry()
+        registry = CollectorRegistry()
+        self.registry = registry
         self.last_progress = -math.inf  # when the model last wrote something, if nothing has failed since
-
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(name, meaning, ["task"], buckets=_SECONDS, registry=registry)
-
+        seconds = partial(Histogram, labelnames=["task"], buckets=_SECONDS, registry=registry)
         Gauge("dlmsteer_outputs_waiting", "Outputs queued or being written.", registry=registry).set_function(waiting)
         self.first_text_seconds = seconds("dlmsteer_first_text_seconds", "From a request to its first text.")
         self.request_seconds = seconds("dlmsteer_request_seconds", "From a request to its last output.")
         self._outputs = Counter("dlmsteer_outputs", "Finished outputs.", ["task", "outcome"], registry=registry)
-        self._read = Counter("dlmsteer_prompt_tokens", "Tokens in the prompts of completions.", registry=registry)
+        self._prompt = Counter("dlmsteer_prompt_tokens", "Tokens in the prompts of completions.", registry=registry)
         self._written = Counter("dlmsteer_completion_tokens", "Tokens in completions.", registry=registry)
 
     def count(self, task: str, event: Event) -> None:
@@ -39,7 +40,7 @@ class Metrics:
             self.last_progress = time.monotonic()
         if event.result:
             self._outputs.labels(task, event.result.rewrite_status or event.result.finish_reason).inc()
-            self._read.inc(event.prompt_tokens if event.sample == 0 else 0)
+            self._prompt.inc(event.prompt_tokens if event.sample == 0 else 0)
             self._written.inc(event.completion_tokens)
 
     def count_failure(self, task: str) -> None:
@@ -48,7 +49,10 @@ class Metrics:
 
 
 class Order:
-    """Its threads are daemons, so that one which waits for an endpoint cannot keep the process alive."""
+    """The outputs that one request asked for. Threads call the model, and post its events to the event loop.
+
+    The threads are daemons, so that one which waits for an endpoint cannot keep the process alive.
+    """
 
     def __init__(self, task: str, outputs: int, metrics: Metrics) -> None:
         self.waiting = outputs
@@ -59,7 +63,7 @@ class Order:
         self._streams: list[Stream] = []
         self._cancelled = threading.Event()
         self._began = time.monotonic()
-        self._news: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()  # a stream's number, and what it gave
 
     @property
     def is_running(self) -> bool:
@@ -69,13 +73,13 @@ class Order:
         """Run a function in a thread, since it may load models. If it fails or the client leaves, cancel the order."""
         self._start(lambda: [function()])
         try:
-            _, news = await self._news.get()
-            if isinstance(news, Exception):
-                raise news
+            _, outcome = await self._queue.get()
+            if isinstance(outcome, Exception):
+                raise outcome
         except BaseException:
             self.close()
             raise
-        return news
+        return outcome
 
     def read(self, stream: Stream, first_events: Sequence[Event] = ()) -> None:
         """Read a stream in a thread, for `follow`. Its `first_events` have been taken from it already."""
@@ -84,6 +88,7 @@ class Order:
         self.first_events += first_events
 
     def close(self) -> None:
+        """Cancel the work that is left."""
         self.waiting = 0
         self._cancelled.set()
         for stream in self._streams:
@@ -91,45 +96,46 @@ class Order:
 
     def fail(self, error: Exception) -> None:
         """Make `call` or `follow` raise this."""
-        self._news.put_nowait((0, error))
+        self._queue.put_nowait((0, error))
 
     async def follow(self) -> AsyncGenerator[tuple[int, Event]]:
         """Yield each event with its stream's number. Leaving early cancels the rest."""
         has_text = False
         try:
             while self.waiting:
-                number, news = await self._news.get()
-                if isinstance(news, Exception):
+                number, event = await self._queue.get()
+                if isinstance(event, Exception):
                     self._metrics.count_failure(self._task)
-                    raise news
-                if not has_text and (news.text or news.result):
+                    raise event
+                if not has_text and (event.text or event.result):
                     has_text = True
                     self._metrics.first_text_seconds.labels(self._task).observe(time.monotonic() - self._began)
-                self._metrics.count(self._task, news)
-                if news.result:
+                self._metrics.count(self._task, event)
+                if event.result:
                     self.waiting -= 1
                     if not self.waiting:
                         self._metrics.request_seconds.labels(self._task).observe(time.monotonic() - self._began)
-                yield number, news
+                yield number, event
         finally:
             self.close()
 
     async def results(self) -> list[Result]:
-        found = [event.result async for _, event in self.follow() if event.result]
-        return sorted(found, key=lambda result: result.index)
+        results = [event.result async for _, event in self.follow() if event.result]
+        return sorted(results, key=lambda result: result.index)
 
     def _start(self, work: Callable[[], Iterable[Any]], number: int = 0) -> None:
+        """Start a thread that posts to the queue each item of `work()`, or its exception."""
         loop = asyncio.get_running_loop()
 
-        def post(news: Any) -> None:
+        def post(item: Any) -> None:
             with suppress(RuntimeError):  # the server is shutting down
-                loop.call_soon_threadsafe(self._news.put_nowait, (number, news))
+                loop.call_soon_threadsafe(self._queue.put_nowait, (number, item))
 
         def run() -> None:
             cancellation.set(self._cancelled)
             try:
-                for news in work():
-                    post(news)
+                for item in work():
+                    post(item)
             except Exception as error:
                 post(error)
 

@@ -8,7 +8,8 @@ from dlmsteer import InputError
 from dlmsteer.server.service import MAX_NEW_TOKENS
 from dlmsteer.text.words import literal
 
-MAX_OUTPUTS, MAX_STEERING = 64, 8
+MAX_OUTPUTS = 64
+MAX_STEERING = 8
 Short = Annotated[str, Field(min_length=1, max_length=200)]
 Stop = Annotated[str, Field(max_length=200)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_NEW_TOKENS)]
@@ -16,7 +17,7 @@ Penalty = Annotated[float, Field(ge=-2, le=2)]
 TokenIds = Annotated[list[StrictInt], Field(min_length=1)]
 
 # Fields of OpenAI's and vLLM's protocols that we lack, with the values that switch them off.
-_IDLE: dict[str, list[Any]] = {
+_OFF_VALUES: dict[str, list[Any]] = {
     **{name: [0] for name in ("min_p", "top_logprobs")},
     **{name: [1] for name in ("repetition_penalty", "length_penalty", "best_of")},
     **{name: [False] for name in ("logprobs", "echo", "store", "use_beam_search", "include_stop_str_in_output")},
@@ -29,7 +30,7 @@ _IDLE: dict[str, list[Any]] = {
     "reasoning_effort": ["none", "minimal"],
 }
 # Fields that change no answer, whatever their value.
-_LABELS = (
+_IGNORED = (
     *("user", "metadata", "safety_identifier", "request_id", "id", "name"),  # for the client's own records
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "prompt_cache_breakpoint"),
     *("cache_control", "prediction", "service_tier"),  # these, too, bear only on speed
@@ -39,21 +40,24 @@ _CHOICE_OF = {"tools": "tool_choice", "functions": "function_call"}
 
 
 def _asks_for_nothing(name: str, body: dict[str, Any]) -> bool:
+    """Say whether a field that we lack can be dropped, because it is switched off or cannot change the answer."""
     value = body[name]
-    if name in _LABELS:
-        return not (isinstance(value, dict) and "steer" in value)
+    if name in _IGNORED:
+        return not (isinstance(value, dict) and "steer" in value)  # misplaced steering must not go unheeded
     if name in _CHOICE_OF and body.get(_CHOICE_OF[name]) == "none":
         return True
     if name == "best_of" and value == body.get("n"):
         return True
     if name == "web_search_options":  # {} switches it on
         return value is None
-    idle: list[Any] = [None, "", [], {}, *_IDLE.get(name, [])]
+    off_values: list[Any] = [None, "", [], {}, *_OFF_VALUES.get(name, [])]
     # In Python 0 equals False, but `prompt_logprobs: 0` asks for the prompt's own.
-    return any(value == each and isinstance(value, bool) == isinstance(each, bool) for each in idle)
+    return any(value == off and isinstance(value, bool) == isinstance(off, bool) for off in off_values)
 
 
 class Strict(BaseModel):
+    """Refuses an unknown field, unless it asks for nothing."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -61,9 +65,7 @@ class Strict(BaseModel):
     def _without_idle_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
-        return {
-            name: each for name, each in body.items() if name in cls.model_fields or not _asks_for_nothing(name, body)
-        }
+        return {name: body[name] for name in body if name in cls.model_fields or not _asks_for_nothing(name, body)}
 
 
 class Steered(Strict):
@@ -95,7 +97,7 @@ class ResponseFormat(Strict):
         return self
 
     @property
-    def wanted(self) -> dict[str, Any] | None:
+    def required_schema(self) -> dict[str, Any] | None:
         """The schema that the answer must follow."""
         if not self.json_schema or self.json_schema.schema_ is None:
             return {"type": "object"} if self.type == "json_object" else None
@@ -128,15 +130,16 @@ class Completion(Sampled):
     @field_validator("logprobs", mode="before")
     @classmethod
     def _is_off_if_false(cls, value: Any) -> Any:
-        """In Python False equals 0, which asks for the written tokens' own."""
+        """Read false as None. It would otherwise become 0, which asks for the written tokens' log-probabilities."""
         return None if value is False else value
 
     @property
-    def top(self) -> int | None:
+    def top_count(self) -> int | None:
         return self.logprobs
 
     @property
     def prompts(self) -> list[Any]:
+        """The prompts, each a text or a list of token ids."""
         prompt = self.prompt or ""
         return [prompt] if isinstance(prompt, str) or isinstance(prompt[0], int) else prompt
 
@@ -178,7 +181,7 @@ class Chat(Sampled):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
     @property
-    def top(self) -> int | None:
+    def top_count(self) -> int | None:
         """How many of the likeliest tokens to give with each one written, or None for no log-probabilities."""
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")

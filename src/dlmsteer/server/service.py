@@ -1,4 +1,4 @@
-"""A model and its attributes, as the API and the playground both use them."""
+"""The served model and its attributes, behind the limits that the API and the playground share."""
 
 import logging
 import re
@@ -6,9 +6,11 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
+
+from starlette.exceptions import HTTPException
 
 from dlmsteer import Attribute, Event, InputError, Model, Steering, Stream, load_attribute
 from dlmsteer.config import FREE_TEXT_SETTINGS, LENGTH_SETTINGS, listed
@@ -18,16 +20,24 @@ from dlmsteer.names import choose, fold
 from dlmsteer.options import GenerateOptions, parse_spec
 from dlmsteer.server.orders import Metrics, Order, raise_failure
 
-# The attributes that a server offers. Clients choose by name, and a name never reaches the disk or the Hub.
+MAX_NEW_TOKENS = 1024
+MAX_PROMPT_TOKENS = 2048
+MAX_REWRITE_CHARACTERS = 5000
+MAX_WAITING = 256  # outputs that are queued or being written
+_SHUTTING_DOWN = "The server is shutting down. Try again soon."
+_log = logging.getLogger(__name__)
 
 
+@dataclass
 class Catalogue:
-    def __init__(self, attributes: Mapping[str, Attribute], *, allow_toxic: bool = False) -> None:
-        self.attributes, self.allow_toxic = dict(attributes), allow_toxic
+    """The attributes that a server offers. Clients choose by name, and a name never reaches the disk or the Hub."""
+
+    attributes: Mapping[str, Attribute]
+    allow_toxic: bool = False
 
     @classmethod
     def load(cls, named: Sequence[str], model: Model, *, allow_toxic: bool = False) -> "Catalogue":
-        """Each of `named` is NAME=FILE or a built-in's name. With none, all built-ins are offered."""
+        """Open attributes, each named as NAME=FILE or by a built-in's name. With none, offer all built-ins."""
         attributes: dict[str, Attribute] = {}
         for item in named or BUILTINS:
             name, _, file = (part.strip() for part in item.partition("="))
@@ -35,8 +45,8 @@ class Catalogue:
                 raise InputError(f"Cannot read --attribute {item!r}. Write NAME=FILE, or a built-in's name.")
             if fold(name) in map(fold, attributes):
                 raise InputError(f"Two attributes are called {name!r}. Rename one.")
-            attributes[name] = attribute = load_attribute(file or name, model)
-            check_fits(attribute, model)
+            attributes[name] = load_attribute(file or name, model)
+            check_fits(attributes[name], model)
         return cls(attributes, allow_toxic=allow_toxic)
 
     def __getitem__(self, name: str) -> Attribute:
@@ -46,11 +56,12 @@ class Catalogue:
         return [label for label in attribute.classes if self.allow_toxic or fold(label) != "toxic"]
 
     def steering(self, texts: Sequence[str]) -> tuple[Steering, ...]:
+        """Return the steering for a client's ATTRIBUTE=CLASS[@STRENGTH] strings."""
         specs = [parse_spec(text, paths=False) for text in dict.fromkeys(texts)]
         return tuple(self.permitted(self[spec.name], spec.applied(self[spec.name][spec.label])) for spec in specs)
 
     def permitted(self, attribute: Attribute, steering: Steering) -> Steering:
-        # To steer away from the other classes is to steer toward the toxic one.
+        """Return the steering, unless it leads to toxic text, as steering away from the other classes does too."""
         toward_toxic = "toxic" in map(fold, attribute.classes) and (fold(steering.label) == "toxic") != steering.away
         if toward_toxic and not self.allow_toxic:
             raise InputError("This server does not steer toward toxic text. Its operator can pass --allow-toxic.")
@@ -62,23 +73,9 @@ def check_fits(attribute: Attribute, model: Model) -> None:
     model.generate([], steer=attribute[attribute.classes[0]])
 
 
-MAX_NEW_TOKENS, MAX_PROMPT_TOKENS, MAX_REWRITE_CHARACTERS = 1024, 2048, 5000
-MAX_WAITING = 256  # outputs that are queued or being written
-_log = logging.getLogger(__name__)
-
-
-class BusyError(Exception):
-    """The queue is full."""
-
-
-class ClosingError(Exception):
-    def __init__(self) -> None:
-        super().__init__("The server is shutting down. Try again soon.")
-
-
 @dataclass
 class Service:
-    """Call its methods in the event loop."""
+    """Turns requests into orders for the model. Call its methods in the event loop."""
 
     model: Model
     catalogue: Catalogue
@@ -93,25 +90,27 @@ class Service:
 
     @property
     def name(self) -> str:
-        """Clients learn no path."""
+        """The model's name. For a folder, that is only its last part, so that clients learn no path."""
         return Path(self.model.name).resolve().name if Path(self.model.name).is_dir() else self.model.name
 
     @property
     def names(self) -> list[str]:
         """The model's name, and then one that steers toward each class."""
-        catalogue = self.catalogue
-        specs = (f"{name}={label}" for name, each in catalogue.attributes.items() for label in catalogue.classes(each))
-        return [self.name, *(f"{self.name}:{spec}" for spec in specs)]
+        names = [self.name]
+        for name, attribute in self.catalogue.attributes.items():
+            names += [f"{self.name}:{name}={label}" for label in self.catalogue.classes(attribute)]
+        return names
 
     def specs_in(self, name: str) -> list[str]:
-        """Read a name such as MODEL:tone=formal,sentiment=positive, whatever MODEL is.
+        """Return the specs in a name such as MODEL:tone=formal,sentiment=positive, whatever MODEL is.
 
         Steering starts at the first part that has "=" or is an offered attribute or class. So a slip such as
         MODEL:formal is refused later on, and a tag such as llama3.2:latest asks for nothing.
         """
-        own = "|".join(map(re.escape, [self.name, self.name.rpartition("/")[2]]))  # which may have any character
-        model, *parts = re.sub(rf"^(?:{own})(?=:|$)", "", name, flags=re.IGNORECASE).split(":")
-        offered = {fold(word) for key, each in self.catalogue.attributes.items() for word in (key, *each.classes)}
+        our_names = "|".join(map(re.escape, [self.name, self.name.rpartition("/")[2]]))  # these may hold : or =
+        model, *parts = re.sub(rf"^(?:{our_names})(?=:|$)", "", name, flags=re.IGNORECASE).split(":")
+        attributes = self.catalogue.attributes
+        offered = {fold(word) for key in attributes for word in (key, *attributes[key].classes)}
 
         def is_tag(part: str) -> bool:
             return "=" not in part and offered.isdisjoint(map(fold, re.split("[,@]", part)))
@@ -132,17 +131,17 @@ class Service:
     async def generate(
         self, calls: Sequence[tuple[Any, Any]], samples: int = 1, style: str | None = None, **keywords: Any
     ) -> Order:
-        """Start to write for each pair of prompt and steering, or refuse them all. None steers by no `style` either."""
+        """Start to write for each pair of prompt and steering, or refuse them all. With None, `style` is off too."""
         has_schema = keywords.get("schema") is not None
         unsuited = (*FREE_TEXT_SETTINGS, "max_new_tokens") if has_schema else ()
-        operators = {name: value for name, value in self.keywords.items() if name not in unsuited}
-        keywords = operators | {name: value for name, value in keywords.items() if value is not None}
+        from_operator = {name: value for name, value in self.keywords.items() if name not in unsuited}
+        keywords = from_operator | {name: value for name, value in keywords.items() if value is not None}
         keywords |= self._growing_canvas(keywords.get("max_new_tokens", 0)) | {"samples": samples}
 
         def start(prompt: Any, steer: Any) -> tuple[Stream, list[Event]]:
             stream = self.model.stream([prompt], steer=steer, style=None if steer is None else style, **keywords)
-            # These need no model work. Each sample's prompt is encoded anew, so a refusal must not wait for them all.
-            return stream, [_accepted(event, has_schema) for event in islice(stream, samples)]
+            # A sample's first event needs no forward pass. Check each as it comes, since each encodes the prompt.
+            return stream, [_within_limits(event, has_schema) for event in islice(stream, samples)]
 
         order = self._order("generate", len(calls) * samples)
         for stream, first_events in await order.call(lambda: [start(*call) for call in calls]):
@@ -169,23 +168,24 @@ class Service:
 
     def explain(self, error: Exception) -> tuple[int, str]:
         """Return the status and the message that a client gets for an error."""
-        for kind, status in {EndpointError: 502, InputError: 400, BusyError: 429, ClosingError: 503}.items():
-            if isinstance(error, kind):
-                return status, str(error).replace(self.model.name, self.name)
+        if isinstance(error, HTTPException):
+            return error.status_code, error.detail
+        if isinstance(error, InputError):
+            return 502 if isinstance(error, EndpointError) else 400, str(error).replace(self.model.name, self.name)
         _log.error("A request failed.", exc_info=error)
         return 500, "The server failed. Its log says why."
 
     def give_up(self) -> None:
         """Tell each client that is still waiting that no answer will come."""
         for order in self._orders:
-            order.fail(ClosingError())
+            order.fail(HTTPException(503, _SHUTTING_DOWN))
 
     def close(self, seconds: float) -> None:
         """Cancel all work, and wait so long for its threads. One that waits for an endpoint is left behind."""
         deadline = time.monotonic() + seconds
         for order in self._orders:
             order.close()
-        for thread in (thread for order in self._orders for thread in order.threads):
+        for thread in chain.from_iterable(order.threads for order in self._orders):
             thread.join(deadline - time.monotonic())
 
     def _growing_canvas(self, max_tokens: int) -> dict[str, int]:
@@ -200,16 +200,18 @@ class Service:
         return {"block_size": block_size, "lookahead": max(0, usual.max_new_tokens - block_size)}
 
     def _order(self, task: str, outputs: int) -> Order:
+        """Add an order to the queue, unless that is full or closed."""
         if self.is_draining:
-            raise ClosingError
+            raise HTTPException(503, _SHUTTING_DOWN)
         if self.load + outputs > MAX_WAITING:
-            raise BusyError(f"The server has its limit of {MAX_WAITING} outputs waiting. Try again soon.")
+            raise HTTPException(429, f"The server has its limit of {MAX_WAITING} outputs waiting. Try again soon.")
         order = Order(task, outputs, self.metrics)
-        self._orders = [each for each in self._orders if each.is_running] + [order]
+        self._orders = [earlier for earlier in self._orders if earlier.is_running] + [order]
         return order
 
 
-def _accepted(event: Event, has_schema: bool) -> Event:
+def _within_limits(event: Event, has_schema: bool) -> Event:
+    """Return an output's first event, unless it failed or its prompt or canvas is too long."""
     raise_failure(event)
     if event.prompt_tokens > MAX_PROMPT_TOKENS:
         raise InputError(f"This server reads prompts of at most {MAX_PROMPT_TOKENS:,} tokens.")

@@ -20,13 +20,18 @@ from dlmsteer.server.service import check_fits
 
 MAX_CHARACTERS = 20_000_000  # a small workbook or Parquet file can unpack to any size
 MAX_CLASSES = 20
-MAX_REVIEWED_ROWS, MAX_REVIEWED_CHARACTERS = 1000, 400_000  # a browser gives a page 5 MB to keep its review in
-KEPT_UPLOADS, KEPT_CHARACTERS = 256, 200_000_000
-_CELL_CHARACTERS, _CLASS_CHARACTERS = 20, 1_000_000  # what an empty cell counts as, and a class's scores
+MAX_REVIEWED_ROWS = 1000
+MAX_REVIEWED_CHARACTERS = 400_000  # a browser gives a page 5 MB to keep its review in
+KEPT_UPLOADS = 256
+KEPT_CHARACTERS = 200_000_000
+_CELL_CHARACTERS = 20  # the size that an empty cell counts as
+_CLASS_CHARACTERS = 1_000_000  # the size that one class's scores count as
 
 
 @dataclass(frozen=True)
 class Upload:
+    """An attribute, or a table with its rows, that a visitor sent."""
+
     name: str
     key: str  # the same whenever its owner sends it, so that a review outlasts a restart
     size: int  # in characters
@@ -55,7 +60,8 @@ class Upload:
         key = _key(owner, content, path.suffix, table.sheet)
         return cls(name, key, size, None, replace(table, name=name), tuple(rows), content, owner)
 
-    def obvious(self, names: Sequence[str]) -> str | None:
+    def obvious_column(self, names: Sequence[str]) -> str | None:
+        """Return the one column that has one of these names."""
         try:
             return self.table.find(names)
         except InputError:  # several would do, so the visitor picks
@@ -65,8 +71,9 @@ class Upload:
         """Count the table into an attribute, and tell which rows were used and whether they are enough."""
         if text_column == label_column:
             raise InputError("The texts and their labels must be in different columns.")
-        labels = [fold(text) for cell in self._cells(label_column) if (text := cell_text(cell))]
-        if (distinct := len(set(labels))) > MAX_CLASSES:
+        labels = [fold(text) for text in map(cell_text, self._cells(label_column)) if text]
+        distinct = len(set(labels))
+        if distinct > MAX_CLASSES:
             raise InputError(
                 f"{label_column} has {distinct:,} different values in {len(labels):,} rows, so it does not look like "
                 f"labels. Pick a column with 2 to {MAX_CLASSES} classes, each of several texts."
@@ -75,7 +82,7 @@ class Upload:
         # It is never saved or shared, so even a few rows may count in full.
         attribute = fit(table, model, text_column=text_column, label_column=label_column, min_docs=1)
         report = attribute.describe(1)
-        counts = {name: each["texts"] for name, each in report["classes"].items()}
+        counts = {name: stats["texts"] for name, stats in report["classes"].items()}
         by_class = ", ".join(f"{count:,} {name}" for name, count in counts.items())
         warn(f"Used {sum(counts.values()):,} of the {len(self.rows):,} rows of {self.name}: {by_class}.")
         for message in report["warnings"]:
@@ -83,6 +90,7 @@ class Upload:
         return Upload(self.name, _key(self.key, text_column, label_column), len(counts) * _CLASS_CHARACTERS, attribute)
 
     def texts(self, column: str) -> list[str]:
+        """Return a column's texts to review, with their outer spaces."""
         texts = [cell if type(cell) is str else cell_text(cell) for cell in self._cells(column)]
         if len(texts) > MAX_REVIEWED_ROWS or sum(map(len, texts)) > MAX_REVIEWED_CHARACTERS:
             raise InputError(
@@ -97,7 +105,8 @@ class Upload:
             raise InputError(f"{self.name} has {len(self.rows):,} rows, and the review has {len(reviews):,}.")
         suffix = choose(suffix, WRITERS, "format")
         with TemporaryDirectory() as folder:
-            WRITERS[suffix](map(_joined, self.rows, reviews), path := Path(folder, f"reviewed{suffix}"))
+            path = Path(folder, f"reviewed{suffix}")
+            WRITERS[suffix](map(_with_review_columns, self.rows, reviews), path)
             return path.read_bytes()
 
     def _cells(self, column: str) -> list[Any]:
@@ -106,7 +115,7 @@ class Upload:
 
 
 class Uploads:
-    """Only the page that sent an upload knows its key. The one that was used longest ago goes first."""
+    """An LRU cache of uploads. Only the page that sent one knows its key."""
 
     def __init__(self) -> None:
         self._kept: OrderedDict[str, Upload] = OrderedDict()
@@ -114,7 +123,7 @@ class Uploads:
     def add(self, upload: Upload) -> None:
         self._kept[upload.key] = upload
         self._kept.move_to_end(upload.key)
-        while len(self._kept) > KEPT_UPLOADS or sum(each.size for each in self._kept.values()) > KEPT_CHARACTERS:
+        while len(self._kept) > KEPT_UPLOADS or sum(kept.size for kept in self._kept.values()) > KEPT_CHARACTERS:
             self._kept.popitem(last=False)
 
     def __getitem__(self, key: str) -> Upload:
@@ -128,29 +137,33 @@ def _key(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _joined(row: Row, review: Mapping[str, Any]) -> Row:
-    """As in a run file, a column whose name is taken gets the prefix input_."""
-    cells, sources = {}, {}
+def _with_review_columns(row: Row, review: Mapping[str, Any]) -> Row:
+    """Append a review to a row. As in a run file, a column whose name is taken gets the prefix input_."""
+    cells = {}
+    sources = {}
     for name, cell in row.items():
         free = name
         while free in review or free in cells or (free != name and free in row):
             free = f"input_{free}"
-        cells[free], sources[free] = cell, source_of(row, name)
+        cells[free] = cell
+        sources[free] = source_of(row, name)
     return TypedRow({**cells, **review}, sources, getattr(row, "position", 0))
 
 
 @contextmanager
 def _on_disk(name: str, content: bytes) -> Iterator[Path]:
-    """Lend the readers a file. What they say of it has the visitor's name for it, and no parser's own words."""
-    with TemporaryDirectory() as folder, collecting_warnings() as told:
+    """Yield a temporary file with this content. Errors and warnings show `name`, and no path or parser's words."""
+    with TemporaryDirectory() as folder, collecting_warnings() as warnings:
         suffix = re.search(r"\.[a-z]{1,12}\Z", name.lower())
-        (path := Path(folder, f"upload{suffix[0] if suffix else ''}")).write_bytes(content)
+        path = Path(folder, f"upload{suffix[0] if suffix else ''}")
+        path.write_bytes(content)
         try:
             yield path
         except InputError as error:
-            message, cause = str(error), error.__context__
+            message = str(error)
+            cause = error.__context__
             if cause and not isinstance(cause, InputError):
                 message = message.replace(f": {first_line(cause)}", "").replace(f" ({first_line(cause)})", "")
             raise InputError(f"{message.replace(str(path), name).rstrip('.')}.") from None
-    for message in told:
+    for message in warnings:
         warn(message.replace(str(path), name))
