@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from dlmsteer.evaluation.diagnostics import correlation, stability
+from dlmsteer.evaluation.quality import stability
+from dlmsteer.evaluation.statistics import correlation
 
 
 def frame(noisy, predicted, tokens, confidences):

@@ -16,11 +16,10 @@ from dlmsteer.models.adapters import WEIGHTS, Adapter
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.loading import load_rewriter_base
-from dlmsteer.training import lora
 from dlmsteer.training.loop import CHECKPOINT, Observer
 from dlmsteer.training.pairs import Pair, hold_out, read_training_pairs
 from dlmsteer.training.plans import RewriterPlan
-from dlmsteer.training.rewriter import train_rewriter
+from dlmsteer.training.rewriter import add_lora, train_rewriter
 from dlmsteer.training.rewriter_noise import Encoded, left_to_right, scattered
 
 pytestmark = pytest.mark.slow
@@ -167,13 +166,13 @@ def test_int8_products_give_nearly_the_exact_gradient(checkpoint, monkeypatch):
     def gradient():
         torch.manual_seed(0)
         module = transformers.AutoModelForMaskedLM.from_pretrained(checkpoint()).requires_grad_(False)
-        layers = lora.add_lora(module, {})
+        layers = add_lora(module, {})
         tokens = torch.arange(20, 40)[None]
         module(tokens, labels=tokens).loss.backward()
         return torch.cat([layer.up.grad.flatten() for layer in layers.values()])
 
     fast = gradient()
-    monkeypatch.setattr(lora, "cpu_can_pack", lambda: False)
+    monkeypatch.setattr("dlmsteer.training.rewriter.cpu_can_pack", lambda: False)
     assert torch.cosine_similarity(fast, gradient(), dim=0) > 0.95
 
 

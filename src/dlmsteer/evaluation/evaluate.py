@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ from narwhals.typing import IntoFrame
 from dlmsteer import defaults
 from dlmsteer.config import Name
 from dlmsteer.errors import InputError, require_extra, warn
-from dlmsteer.evaluation.diagnostics import curves
 from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
 from dlmsteer.evaluation.quality import Quality, combine, score_quality
@@ -53,33 +51,26 @@ def evaluate(
     The keywords are its flags. With no `judge` there is no accuracy, and the rest is measured as usual.
     """
     whole = choose(judge_on, ("whole", "output"), "--judge-on") == "whole"
-    if judge is None and (
-        label_map or classes or rubric or judge_url or judge_key_env or forced_choice or validation is not None
-    ):
+    has_judge_options = any([label_map, classes, rubric, judge_url, judge_key_env, forced_choice])
+    if judge is None and (has_judge_options or validation is not None):
         raise InputError("The options for judging need a judge. Add --judge, or drop them.")
-    named = _read(runs, target, source_column)
-    samples = [sample for each in named.values() for sample in each]
+    samples_by_run = _read_runs(runs, target, source_column)
+    samples = [sample for run in samples_by_run.values() for sample in run]
     if figures:
         require_extra("matplotlib", "eval")
         from dlmsteer.evaluation import plots
 
         plots.check_figures_folder(Path(figures))
-    if figures and not any(len(sample.frames) > 1 for sample in samples):
-        raise InputError("--figures needs a run made with --trace, by a trained denoiser or with --allocation.")
-    loaded, verdicts, about_judge = None, [], None
+        if not any(len(sample.frames) > 1 for sample in samples):
+            raise InputError("--figures needs a run made with --trace, by a trained denoiser or with --allocation.")
+
+    loaded_judge = about_judge = None
     if judge is not None:
-        options = {
-            "classes": classes,
-            "hypothesis": hypothesis,
-            "rubric": rubric,
-            "url": judge_url,
-            "key_env": judge_key_env,
-        }
-        spec = JudgeSpec(name=os.fspath(judge), label_map=label_map or {}, **options)  # type: ignore[arg-type]
-        loaded = spec.load([name for sample in samples for name, _ in sample.aims], device)
-        checked = validate(read_corpus(validation), loaded) if validation is not None else loaded.validation
-        verdicts = judge_samples(samples, loaded, forced=forced_choice, whole=whole)
-        about_judge = {"name": loaded.name, "forced_choice": forced_choice, "validation": checked}
+        spec = JudgeSpec(os.fspath(judge), label_map or {}, classes, hypothesis, rubric, judge_url, judge_key_env)
+        loaded_judge = spec.load([aim.label for sample in samples for aim in sample.aims], device)
+        validated = loaded_judge.validation if validation is None else validate(read_corpus(validation), loaded_judge)
+        about_judge = {"name": loaded_judge.name, "forced_choice": forced_choice, "validation": validated}
+    verdicts = judge_samples(samples, loaded_judge, forced=forced_choice, whole=whole) if loaded_judge else []
     measures = Quality(
         perplexity=None if str(perplexity).lower() == "none" else str(perplexity),
         bertscore=bertscore,
@@ -90,22 +81,26 @@ def evaluate(
     ).measure(samples)
 
     def score(rows: slice) -> dict[str, Any]:
-        quality = score_quality(samples[rows], measures[rows])
-        return combine(quality, score_verdicts(samples[rows], verdicts[rows], loaded)) if loaded else quality
+        scores = score_quality(samples[rows], measures[rows])
+        return combine(scores, score_verdicts(samples[rows], verdicts[rows], loaded_judge)) if loaded_judge else scores
 
-    ends = accumulate(map(len, named.values()))
-    by_run = {name: score(slice(end - len(named[name]), end)) for name, end in zip(named, ends, strict=True)}
+    by_run = {}
+    start = 0
+    for name, run in samples_by_run.items():
+        by_run[name] = score(slice(start, start + len(run)))
+        start += len(run)
     report = score(slice(None)) | {"judge": about_judge, "runs": by_run}
     if figures:
-        plots.save_figures(curves([sample.frames for sample in samples], measures) or {}, Path(figures))
-    if loaded and not any(sample.target for sample in samples):
+        plots.save_figures(plots.trace_curves(samples, measures) or {}, Path(figures))
+    if loaded_judge and not any(sample.target for sample in samples):
         warn("No row has a target, so there is no accuracy. Name the class that counts as right with --target.")
     if report.get("unparsed"):
         warn(f"The judge gave no readable verdict for {report['unparsed']:,} of the texts. They count as misses.")
     return report
 
 
-def _read(runs: Runs, target: str | None, column: str | None) -> dict[str, list[Sample]]:
+def _read_runs(runs: Runs, target: str | None, column: str | None) -> dict[str, list[Sample]]:
+    """Return each run's samples by its name. All loose `Result`s together are one run."""
     named: dict[str, list[Sample]] = {}
     several: Any = [runs] if isinstance(runs, str | os.PathLike) or frame_rows(runs) is not None else runs
     for number, run in enumerate(several, 1):

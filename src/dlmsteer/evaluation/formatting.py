@@ -48,37 +48,35 @@ class Grid(NamedTuple):
 
 def figure(scores: Scores, metric: str) -> str:
     """Format a value with its interval, as in "87.5% (80.0–93.3)"."""
-    if (value := scores.get(metric)) is None:
+    value = scores.get(metric)
+    if value is None:
         return "–"
-    style = METRICS[metric][1]
+    _, style = METRICS[metric]
     bounds = [format(bound, style).rstrip("%") for bound in scores.get("intervals", {}).get(metric, [])]
-    joint = " to " if any(bound.startswith("-") for bound in bounds) else "–"
-    return format(value, style) + (f" ({joint.join(bounds)})" if len({*bounds}) > 1 else "")
+    dash = " to " if any(bound.startswith("-") for bound in bounds) else "–"
+    return format(value, style) + (f" ({dash.join(bounds)})" if len(set(bounds)) > 1 else "")
 
 
 def comparison(title: str, heading: str, named: Mapping[str, Scores], metrics: Sequence[str]) -> Grid:
     """Return one row per name, leaving out the metrics and counts that no row has."""
     shown = [metric for metric in metrics if any(scores.get(metric) is not None for scores in named.values())]
     counts = [count for count in COUNTS if any(scores.get(count) for scores in named.values())]
+    header = [heading, "n", *(METRICS[metric][0] for metric in shown), *(COUNTS[count] for count in counts)]
     rows = [
         [name, scores["n"], *(figure(scores, metric) for metric in shown), *(scores.get(count, 0) for count in counts)]
         for name, scores in named.items()
     ]
-    return Grid(
-        title, [heading, "n", *(METRICS[metric][0] for metric in shown), *map(COUNTS.__getitem__, counts)], rows
-    )
+    return Grid(title, header, rows)
 
 
 def class_grid(title: str, scores: Scores) -> Grid:
     """Return the confusion matrix, with each class's scores beside its row."""
-    verdicts = list(next(iter(scores["confusion"].values())))
-    verdicts = verdicts if any(row[verdicts[-1]] for row in scores["confusion"].values()) else verdicts[:-1]
-    rows = [
-        [
-            name,
-            *(scores["confusion"][name][v] for v in verdicts),
-            *(figure(each, m) for m in ("precision", "recall", "f1")),
-        ]
-        for name, each in scores["per_class"].items()
-    ]
+    confusion = scores["confusion"]
+    *verdicts, no_verdict = next(iter(confusion.values()))
+    if any(row[no_verdict] for row in confusion.values()):
+        verdicts.append(no_verdict)
+    rows = []
+    for name, class_scores in scores["per_class"].items():
+        counts = [confusion[name][verdict] for verdict in verdicts]
+        rows.append([name, *counts, *(figure(class_scores, metric) for metric in ("precision", "recall", "f1"))])
     return Grid(title, ["Target", *(f"→ {verdict}" for verdict in verdicts), "Precision", "Recall", "F1"], rows)

@@ -1,4 +1,4 @@
-"""Judges that are Hugging Face sequence classifiers: trained on the classes, or zero-shot through entailment."""
+"""The kinds of judge: a classifier, an entailment model, a threshold of QED and an LLM. `JudgeSpec` loads one."""
 
 import hashlib
 import json
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from dlmsteer.errors import EndpointError, InputError, RefusalError, listing, warn
 from dlmsteer.evaluation.judging import Judge, ScoringJudge, Verdict
-from dlmsteer.evaluation.molecules import QedJudge
+from dlmsteer.evaluation.quality import drug_likeness
+from dlmsteer.evaluation.statistics import Floats
 from dlmsteer.io.disk import read_text
 from dlmsteer.io.storage import cache_folder, cached_json
 from dlmsteer.models.endpoints import Client
@@ -24,14 +24,15 @@ from dlmsteer.training.classifier import read_card
 
 
 class ClassifierJudge(ScoringJudge):
-    """`label_map` renames labels, and adds up those that get the same name.
+    """Judges by a classifier's own labels. `label_map` renames them, and adds up those that get the same name.
 
     A model with independent labels judges by one of them, the mapped or else the first: "toxic" or "non-toxic".
     """
 
     def __init__(self, classifier: Classifier, label_map: Mapping[str, str]) -> None:
         super().__init__()
-        self._classifier, self.name = classifier, classifier.name
+        self.name = classifier.name
+        self._classifier = classifier
         renamed = {choose(label, classifier.labels, "judge label"): name for label, name in label_map.items()}
         self._names = [renamed.get(label, label) for label in classifier.labels]
         if classifier.independent_labels:
@@ -42,12 +43,12 @@ class ClassifierJudge(ScoringJudge):
         self.classes = tuple({fold(name): name for name in self._names}.values())
         self.validation = None if label_map else read_card(Path(self.name)).get("validation")
 
-    def probabilities(self, texts: Sequence[str]) -> NDArray[np.float64]:
+    def probabilities(self, texts: Sequence[str]) -> Floats:
         logits = self._classifier.logits(texts).double()
         if self._classifier.independent_labels:
-            logits = torch.nn.functional.pad(logits[:, [self._label]], (1, 0))
-        merge = np.array([[fold(name) == fold(each) for each in self.classes] for name in self._names])
-        return logits.softmax(dim=1).numpy() @ merge
+            logits = torch.nn.functional.pad(logits[:, [self._label]], (1, 0))  # a sigmoid is a softmax against 0
+        label_in_class = np.array([[fold(label) == fold(name) for name in self.classes] for label in self._names])
+        return logits.softmax(dim=1).numpy() @ label_in_class
 
 
 class EntailmentJudge(ScoringJudge):
@@ -57,19 +58,38 @@ class EntailmentJudge(ScoringJudge):
         super().__init__()
         if "{}" not in hypothesis:
             raise InputError("The hypothesis needs {} in the place of the class, as in 'This text is {}.'")
-        self._classifier, self.name, self.classes = classifier, classifier.name, tuple(classes)
+        self.name = classifier.name
+        self.classes = tuple(classes)
+        self._classifier = classifier
         self._hypotheses = [hypothesis.replace("{}", name) for name in classes]
 
-    def probabilities(self, texts: Sequence[str]) -> NDArray[np.float64]:
+    def probabilities(self, texts: Sequence[str]) -> Floats:
         premises = [text for text in texts for _ in self.classes]
         logits = self._classifier.pair_logits(premises, self._hypotheses * len(texts))
         return logits[:, self._classifier.entailment].view(len(texts), -1).double().softmax(dim=1).numpy()
 
 
-# Instructions for an LLM judge. The criteria follow Appendix F of DLM-SWAI.
+class QedJudge(ScoringJudge):
+    """Calls a molecule high if its QED reaches the threshold. One that cannot be read is low."""
+
+    classes = ("low", "high")
+
+    def __init__(self, threshold: str) -> None:
+        super().__init__()
+        self.name = f"qed:{threshold}"
+        try:
+            self._threshold = float(threshold)
+        except ValueError:
+            raise InputError("After 'qed:' comes the least QED that counts as high, as in qed:0.55.") from None
+
+    def probabilities(self, texts: Sequence[str]) -> Floats:
+        is_high = [qed is not None and qed >= self._threshold for qed in map(drug_likeness, texts)]
+        return np.array([[not high, high] for high in is_high], dtype=float)
 
 
 class Rubric(NamedTuple):
+    """Instructions for an LLM judge. The built-in criteria follow Appendix F of DLM-SWAI."""
+
     classes: tuple[str, ...]
     text: str
 
@@ -104,9 +124,6 @@ includes defensive or rhetorical pressure.
     ),
 }
 
-
-# An LLM judge behind any OpenAI-compatible endpoint.
-
 _PARALLEL_REQUESTS = 8
 _FORMAT = """
 
@@ -117,10 +134,11 @@ _FORCED = "There is exactly one text of each label, so use every label once."
 
 
 class LlmJudge(Judge):
-    """Each whole reply is cached on disk under a hash of its request, so a rerun goes on where a run has failed."""
+    """Asks an OpenAI-compatible endpoint. Whole replies are cached on disk, so a rerun pays for nothing twice."""
 
     def __init__(self, model: str, rubric: Rubric, url: str | None, key_env: str | None) -> None:
-        self.name, self.classes = f"llm:{model}", rubric.classes
+        self.name = f"llm:{model}"
+        self.classes = rubric.classes
         self._rubric = rubric
         self._client = Client(Endpoint(model, url), key_env, "--judge-key-env", _PARALLEL_REQUESTS)
         self._has_answered = False
@@ -132,6 +150,7 @@ class LlmJudge(Judge):
         return self._judge_all(groups, _FORCED)
 
     def _judge_all(self, groups: Sequence[Sequence[str]], rule: str) -> list[list[Verdict]]:
+        """Send one request for each distinct group of texts. A group that the endpoint refuses has no verdicts."""
         system = self._rubric.text + _FORMAT.format(labels=json.dumps(self.classes), rule=rule)
         questions = [json.dumps(list(group), ensure_ascii=False) for group in groups]
         distinct = list(dict.fromkeys(questions))
@@ -150,7 +169,8 @@ class LlmJudge(Judge):
         """Return the reply, or the endpoint's refusal of this request."""
 
         def whole_reply() -> str:
-            if stored := self._version_1_reply(system, user):
+            stored = self._version_1_reply(system, user)
+            if stored:
                 return stored
             reply = self._client.ask([("system", system), ("user", user)])
             if reply.is_cut or not reply.text.strip():
@@ -172,42 +192,42 @@ class LlmJudge(Judge):
             return ""
 
     def _parse(self, reply: str, count: int) -> list[Verdict]:
-        """Take the last JSON in the reply that has a verdict for each text, or else a bare label."""
+        """Take the last JSON in the reply that gives `count` different labels, or else a bare label."""
         reply = re.sub(r"```(?:json)?", "", reply).strip()
-        readings = [self._verdicts(items) for items in [[reply], *_json_lists(reply)]]
-        complete = [each for each in readings if len({v.label for v in each} - {None}) == len(each) == count]
-        return complete[-1] if complete else [Verdict(None)] * count
+        for items in reversed([[reply], *_json_lists(reply)]):
+            verdicts = [self._verdict(item) for item in items]
+            labels = {verdict.label for verdict in verdicts} - {None}
+            if len(labels) == len(verdicts) == count:
+                return verdicts
+        return [Verdict(None)] * count
 
-    def _verdicts(self, items: Sequence[Any]) -> list[Verdict]:
-        known = {fold(name): name for name in self.classes}
-        verdicts = []
-        for item in items:
-            entry = item if isinstance(item, dict) else {"label": item}
-            confidence = entry.get("confidence")
-            valid = isinstance(confidence, int | float) and 0 <= confidence <= 1
-            verdicts.append(Verdict(known.get(fold(str(entry.get("label")))), confidence if valid else None))
-        return verdicts
+    def _verdict(self, item: Any) -> Verdict:
+        """Read a label, or an object with a label and perhaps a confidence."""
+        entry = item if isinstance(item, dict) else {"label": item}
+        label = next((name for name in self.classes if fold(name) == fold(str(entry.get("label")))), None)
+        confidence = entry.get("confidence")
+        is_probability = isinstance(confidence, int | float) and 0 <= confidence <= 1
+        return Verdict(label, confidence if is_probability else None)
 
 
 def _json_lists(text: str) -> Iterator[list[Any]]:
     """Yield each outermost JSON value in a text as a list. An object that wraps a list stands for that list."""
-    decoder, end = json.JSONDecoder(), 0
+    end = 0  # of the last value that was read
     for opening in re.finditer(r'[\[{]|\A"', text):
         if opening.start() < end:
             continue
         try:
-            value, end = decoder.raw_decode(text, opening.start())
+            value, end = json.JSONDecoder().raw_decode(text, opening.start())
         except (ValueError, RecursionError):
             continue
         wrapped = value.values() if isinstance(value, dict) and "label" not in value else [value]
-        yield from (each if isinstance(each, list) else [each] for each in wrapped)
+        yield from (inner if isinstance(inner, list) else [inner] for inner in wrapped)
 
 
-# From a description of a judge to the judge.
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class JudgeSpec:
+    """A judge as the user describes it, in flags, keywords or a recipe."""
+
     name: str  # a classifier or an entailment model, llm:MODEL or qed:THRESHOLD
     label_map: Mapping[str, str] = field(default_factory=dict)
     classes: Sequence[str] = ()
@@ -217,11 +237,11 @@ class JudgeSpec:
     key_env: str | None = None  # the environment variable that holds the key
 
     def load(self, seen_classes: Sequence[str], device: str | None = None) -> Judge:
-        """A judge with no classes of its own, and none given, chooses among the `seen_classes`."""
+        """Make the judge. One with no classes of its own, and none given, chooses among the `seen_classes`."""
         classes = tuple({fold(name): name for name in self.classes or sorted(seen_classes)}.values())
         if self.name.startswith("llm:"):
             self._refuse("label_map")
-            return self._llm(classes)
+            return self._llm_judge(classes)
         self._refuse("rubric", "url", "key_env")
         if self.name.startswith("qed:"):
             self._refuse("label_map", "classes")
@@ -231,24 +251,24 @@ class JudgeSpec:
             self._refuse("classes")
             return ClassifierJudge(classifier, self.label_map)
         self._refuse("label_map")
-        return EntailmentJudge(classifier, self._enough(classes), self.hypothesis)
+        return EntailmentJudge(classifier, self._at_least_two(classes), self.hypothesis)
 
-    def _llm(self, classes: tuple[str, ...]) -> Judge:
-
+    def _llm_judge(self, classes: tuple[str, ...]) -> Judge:
         if self.rubric and fold(self.rubric) in RUBRICS:
             self._refuse("classes")
             rubric = RUBRICS[fold(self.rubric)]
         elif self.rubric and Path(self.rubric).is_file():
-            rubric = Rubric(self._enough(classes), read_text(Path(self.rubric)).strip())
+            rubric = Rubric(self._at_least_two(classes), read_text(Path(self.rubric)).strip())
         else:
             raise InputError(f"An LLM judge needs --rubric: a text file of your criteria, or {listing(RUBRICS)}.")
         return LlmJudge(self.name.removeprefix("llm:"), rubric, self.url, self.key_env)
 
-    def _enough(self, classes: tuple[str, ...]) -> tuple[str, ...]:
+    def _at_least_two(self, classes: tuple[str, ...]) -> tuple[str, ...]:
         if len(classes) < 2:
             raise InputError(f"{self.name} needs classes to choose among, as in --classes positive,negative.")
         return classes
 
-    def _refuse(self, *options: str) -> None:
-        if unused := [option for option in options if getattr(self, option)]:
-            raise InputError(f"The judge {self.name} has no use for the option {unused[0]}. Drop it.")
+    def _refuse(self, *unused_options: str) -> None:
+        for option in unused_options:
+            if getattr(self, option):
+                raise InputError(f"The judge {self.name} has no use for the option {option}. Drop it.")

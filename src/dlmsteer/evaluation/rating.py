@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from dlmsteer.errors import InputError, check_number, listing
@@ -33,8 +34,8 @@ def export_sheets(
     rng = random.Random(seed)
     groups = rng.sample(groups, min(items or len(groups), len(groups)))
     chosen = [number for group in groups for number in group]
-    codes = dict(zip(chosen, rng.sample(range(1, len(chosen) + 1), len(chosen)), strict=True))
-    texts = {number: (samples[number].context + (samples[number].output or "")).strip() for number in chosen}
+    codes = dict(zip(chosen, rng.sample(range(1, len(chosen) + 1), len(chosen)), strict=True))  # these hide the order
+    texts = {number: samples[number].whole_text.strip() for number in chosen}
     if any(len(text) > _CELL_CHARACTERS for text in texts.values()):
         raise InputError(f"A text is longer than the {_CELL_CHARACTERS:,} characters that a spreadsheet's cell holds.")
     require_new_folder(folder)
@@ -42,11 +43,9 @@ def export_sheets(
     task = f"Rate each text as one of: {', '.join(classes)}. Overlook garbled or repeated words."
     task += " Within a set, use each rating once." if forced else ""
     for rater in range(1, raters + 1):
-        rows = [
-            (codes[number], position, texts[number])
-            for position, group in enumerate(rng.sample(groups, len(groups)), 1)
-            for number in rng.sample(group, len(group))
-        ]
+        rows = []
+        for set_number, group in enumerate(rng.sample(groups, len(groups)), 1):
+            rows += [(codes[number], set_number, texts[number]) for number in rng.sample(group, len(group))]
         _write_sheet(folder / f"rater-{rater}.xlsx", task, rows)
     key = {"version": VERSION, "classes": classes, "targets": {codes[n]: samples[n].target for n in chosen}}
     (folder / KEY).write_text(json.dumps(key, indent=1), encoding="utf-8")
@@ -70,18 +69,20 @@ def score_sheets(folder: Path) -> dict[str, Any]:
     """Return each rater's accuracy over the texts they rated, and Fleiss' κ over those that all of them rated."""
     try:
         key = json.loads(read_text(folder / KEY))
-        classes, targets = key["classes"], key["targets"]
+        classes = key["classes"]
+        targets = key["targets"]  # by item
     except (FileNotFoundError, json.JSONDecodeError, KeyError):
         raise InputError(f"{folder} has no readable {KEY}. Give the folder that `rating export` wrote.") from None
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in (".xlsx", ".csv", ".tsv"))
     sheets = {path.name: _read_sheet(path, classes, targets) for path in files if not path.name.startswith(("~", "."))}
-    if not (sheets := {name: ratings for name, ratings in sheets.items() if ratings}):
+    sheets = {name: ratings for name, ratings in sheets.items() if ratings}
+    if not sheets:
         raise InputError(f"No sheet in {folder} has a rating yet. Put the filled sheets there.")
 
     def accuracy(ratings: dict[str, str], wanted: Sequence[str]) -> float | None:
-        pairs = [(fold(rating), fold(targets[item])) for item, rating in ratings.items()]
-        hits = [rating == target for rating, target in pairs if target in map(fold, wanted)]
-        return sum(hits) / len(hits) if hits else None
+        """Return the share of right ratings among the items whose target is one of the `wanted` classes."""
+        items = [item for item in ratings if fold(targets[item]) in map(fold, wanted)]
+        return fmean(fold(ratings[item]) == fold(targets[item]) for item in items) if items else None
 
     shared = [item for item in targets if all(item in ratings for ratings in sheets.values())]
     votes = [[sum(ratings[item] == name for ratings in sheets.values()) for name in classes] for item in shared]
@@ -90,7 +91,7 @@ def score_sheets(folder: Path) -> dict[str, Any]:
             "rated": len(ratings),
             "blank": len(targets) - len(ratings),
             "accuracy": accuracy(ratings, classes),
-            "per_class": {each: accuracy(ratings, [each]) for each in classes},
+            "per_class": {label: accuracy(ratings, [label]) for label in classes},
         }
         for name, ratings in sheets.items()
     }
@@ -98,19 +99,22 @@ def score_sheets(folder: Path) -> dict[str, Any]:
 
 
 def _read_sheet(path: Path, classes: Sequence[str], targets: dict[str, str]) -> dict[str, str]:
-    """A rating may be cut short, such as E for elementary, as long as only one class starts that way."""
+    """Return the class that a rater gave each item. E will do for elementary, if no other class starts that way."""
     table = read_table(path, ["item", "rating"])
-    items, column = table.find(["item"]), table.find(["rating"])
-    if not (items and column):
+    item_column = table.find(["item"])
+    rating_column = table.find(["rating"])
+    if not (item_column and rating_column):
         raise InputError(f"{path} needs the columns item and rating. Its columns are: {listing(table.columns)}.")
     ratings = {}
     for row in without_totals(table):
-        item, typed = cell_text(row.get(items)), fold(cell_text(row.get(column)))
+        item = cell_text(row.get(item_column))
+        typed = fold(cell_text(row.get(rating_column)))
         if item not in targets or item in ratings:
             raise InputError(f"{path}: the item {item!r} is repeated or not in the key. Restore the item column.")
         if not typed:
             continue
-        meant = [name for name in classes if fold(name) == typed] or [n for n in classes if fold(n).startswith(typed)]
+        exact = [name for name in classes if fold(name) == typed]
+        meant = exact or [name for name in classes if fold(name).startswith(typed)]
         if len(meant) != 1:
             raise InputError(f"{path}, item {item}: the rating {typed!r} must be one of {listing(classes)}.")
         ratings[item] = meant[0]

@@ -1,10 +1,10 @@
-"""Reading run files, ours or another tool's."""
+"""The samples that are evaluated, and reading them from run files: ours or another tool's."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from narwhals.typing import IntoFrame
 
@@ -14,6 +14,14 @@ from dlmsteer.io.tables.cells import SheetNumber, source_of
 from dlmsteer.names import fold
 from dlmsteer.tasks.runs.records import VERSION
 
+Frame = Mapping[str, Any]  # one step of a traced run
+_COLUMNS = ("input", "output", "task", "target", "version", "finish_reason")
+
+
+class Aim(NamedTuple):
+    label: str
+    away: bool  # whether the run steered away from that class
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -22,12 +30,16 @@ class Sample:
     task: str = "continue"
     target: str | None = None
     source: str | None = None  # what the output should stay close to, if not the input
-    frames: Sequence[Mapping[str, Any]] = ()  # from --trace, for a process that revises
+    frames: Sequence[Frame] = ()  # from --trace, for a process that revises
 
     @property
     def context(self) -> str:
         """The text that the output continues."""
         return self.input if self.task == "continue" else ""
+
+    @property
+    def whole_text(self) -> str:
+        return self.context + (self.output or "")
 
     @property
     def original(self) -> str:
@@ -38,49 +50,61 @@ class Sample:
         return bool(self.output and self.output.strip())
 
     @property
-    def aims(self) -> list[tuple[str, bool]]:
-        """Each class in the target, with whether the run steered away from it."""
+    def aims(self) -> list[Aim]:
+        """The parts of a target such as "formal + not toxic"."""
         parts = self.target.split(" + ") if self.target else []
-        return [(part.removeprefix("not "), part.startswith("not ")) for part in parts]
+        return [Aim(part.removeprefix("not "), part.startswith("not ")) for part in parts]
 
 
 def read_run(run: Path | IntoFrame, *, target: str | None = None, source_column: str | None = None) -> list[Sample]:
-    """`target` replaces the file's own targets. A file with no `task` is taken to hold continuations."""
+    """Read a run's rows as samples. `target` replaces its targets, and with no `task` they are continuations."""
     table = table_of(run, ["output", source_column])
     if table is None:
         raise InputError(f"Cannot evaluate {run!r:.60}. Give results, run files or data frames.")
-    inputs, outputs, tasks, targets, versions, reasons = (
-        table.find([name]) or "" for name in ("input", "output", "task", "target", "version", "finish_reason")
-    )
-    if not (inputs and outputs):
+    column = {name: table.find([name]) or "" for name in _COLUMNS}  # as the table spells it, or "" if it has none
+    if not (column["input"] and column["output"]):
         raise InputError(f"A run needs the columns input and output, and {table.name} has: {listing(table.columns)}.")
-    sources = source_column and table.column(source_column, (), "--source-column")
+    column["source"] = table.column(source_column, (), "--source-column") if source_column else ""
+    is_ours = bool(column["finish_reason"])
     samples = []
-    for number, row in enumerate(table.rows if reasons else without_totals(table), 1):
-        if reasons and (version := cell_text(row.get(versions))).isdecimal() and int(version) > VERSION:
+    for number, row in enumerate(table.rows if is_ours else without_totals(table), 1):
+        version = cell_text(row.get(column["version"]))
+        if is_ours and version.isdecimal() and int(version) > VERSION:
             raise InputError(f"{table.name} was written by a newer dlmsteer. Upgrade to read it.")
-        before, after = _as_typed(row, inputs) or "", _as_typed(row, outputs)
-        if row.get(reasons) in ("error", "empty"):  # a spreadsheet has one kind of blank cell for both
-            after = None if row[reasons] == "error" else after or ""
-        if not isinstance(before, str) or not isinstance(after, str | None):
-            raise InputError(f"In {table.name}, data row {number}: the input and output must be text.")
-        check_text(before + (after or ""))
-        if tasks == "" and after and before[-1:].strip() and after[0].isalnum():
-            after = " " + after  # other tools, and spreadsheets, trim a continuation's leading space
-        task = fold(cell_text(row.get(tasks))) or "continue"
-        source = cell_text(row.get(sources)) if sources else None
-        frames = row.get("frames") if "trace" in row and isinstance(row.get("frames"), list) else None
-        samples.append(Sample(before, after, task, target or cell_text(row.get(targets)) or None, source, frames or ()))
+        samples.append(_sample(row, column, target, f"{table.name}, data row {number}"))
     return samples
 
 
+def _sample(row: Row, column: Mapping[str, str], target: str | None, where: str) -> Sample:
+    """Make a sample of a row, and undo what a spreadsheet or another tool may have done to its texts."""
+    prompt = _as_typed(row, column["input"]) or ""
+    output = _as_typed(row, column["output"])
+    reason = row.get(column["finish_reason"])
+    if reason in ("error", "empty"):  # a spreadsheet has one kind of blank cell for both
+        output = None if reason == "error" else output or ""
+    if not isinstance(prompt, str) or not isinstance(output, str | None):
+        raise InputError(f"In {where}: the input and output must be text.")
+    check_text(prompt + (output or ""))
+    if not column["task"] and output and prompt[-1:].strip() and output[0].isalnum():
+        output = " " + output  # other tools, and spreadsheets, trim a continuation's leading space
+    return Sample(
+        prompt,
+        output,
+        task=fold(cell_text(row.get(column["task"]))) or "continue",
+        target=target or cell_text(row.get(column["target"])) or None,
+        source=cell_text(row.get(column["source"])) if column["source"] else None,
+        frames=row["frames"] if "trace" in row and isinstance(row.get("frames"), list) else (),
+    )
+
+
 def _as_typed(row: Row, column: str) -> Any:
-    """A spreadsheet makes a number of a text such as 42."""
-    return str(source) if isinstance(source := source_of(row, column), SheetNumber) else row.get(column)
+    """Return a cell's value, but as text if a spreadsheet has made a number of a text such as 42."""
+    source = source_of(row, column)
+    return str(source) if isinstance(source, SheetNumber) else row.get(column)
 
 
 def choice_groups(samples: Sequence[Sample], classes: Sequence[str]) -> list[list[int]]:
-    """Group the samples' numbers into sets of one input's outputs, with one for each class."""
+    """Group the samples' numbers for forced choice. A group has one input's nth output toward each class."""
     seen: Counter[tuple[str, str]] = Counter()
     groups: dict[tuple[str, int], list[int]] = defaultdict(list)
     for number, sample in enumerate(samples):

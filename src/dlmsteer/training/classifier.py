@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from dlmsteer.digests import digest
 from dlmsteer.errors import InputError, listing
 from dlmsteer.io.corpus import Example, split
 from dlmsteer.models.backbone import Backbone
@@ -35,15 +34,16 @@ def train_classifier(
     labels = sorted({example.label for part in parts.values() for example in part})
     if len(labels) < 2:
         raise InputError("A classifier needs texts of at least two classes.")
-    if missing := {*labels} - {example.label for example in parts["train"]}:
+    missing = set(labels) - {example.label for example in parts["train"]}
+    if missing:
         raise InputError(f"No text of {listing(missing)} is left to train on. Add texts, or lower --held-out.")
-    loop = Loop(plan, folder, digest(asdict(replace(plan, checkpoint_minutes=0)), parts["train"]), device)
+    loop = Loop(plan, folder, device, parts["train"])
     texts = [example.text for example in parts["train"]]
     denoiser = load_backbone(load_vocabulary(plan.denoiser), device="cpu") if plan.denoiser else None
-    tokenizer, model = _start(plan, labels, texts, denoiser)
+    tokenizer, model = _starting_model(plan, labels, texts, denoiser)
     tokenizer.model_max_length = min(tokenizer.model_max_length, plan.max_length)  # it will judge in such windows
     encoded = tokenizer(texts, truncation=True, return_overflowing_tokens=True, split_special_tokens=True)
-    truths = [labels.index(parts["train"][owner].label) for owner in encoded["overflow_to_sample_mapping"]]
+    truths = [labels.index(parts["train"][number].label) for number in encoded["overflow_to_sample_mapping"]]
     objective = _Objective(model, encoded["input_ids"], truths, denoiser)
     loop.run(objective, [len(ids) for ids in encoded["input_ids"]], observer, from_scratch=plan.base == SCRATCH)
     loop.finish(model, tokenizer)
@@ -67,7 +67,10 @@ def load_tokenizer(name: str) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
 
-def _start(plan: ClassifierPlan, labels: list[str], texts: Sequence[str], denoiser: Backbone | None) -> tuple[Any, Any]:
+def _starting_model(
+    plan: ClassifierPlan, labels: list[str], texts: Sequence[str], denoiser: Backbone | None
+) -> tuple[Any, Any]:
+    """Return a tokenizer, and a new or pretrained encoder with a head for the labels."""
     head = {
         "id2label": dict(enumerate(labels)),
         "label2id": {label: number for number, label in enumerate(labels)},
@@ -95,31 +98,33 @@ class _Objective(torch.nn.Module):
         self, model: Any, windows: Sequence[list[int]], truths: Sequence[int], denoiser: Backbone | None
     ) -> None:
         super().__init__()
-        self.model, self._windows, self._truths, self._denoiser = model, windows, truths, denoiser
-        self._balance = [1 / size for _, size in sorted(Counter(truths).items())]
+        self.model = model
+        self._windows = windows
+        self._truths = truths
+        self._denoiser = denoiser
+        self._class_weights = [1 / size for _, size in sorted(Counter(truths).items())]
 
     def forward(self, numbers: Sequence[int], share: float) -> Tensor:
         tokens = padded([self._windows[number] for number in numbers], -1).to(self.model.device)
-        inputs, attention = self._embed(tokens), (tokens >= 0).long()
-        logits = self.model(inputs_embeds=inputs, attention_mask=attention).logits.float()
+        logits = self.model(inputs_embeds=self._embed(tokens), attention_mask=(tokens >= 0).long()).logits.float()
         truth = tokens.new_tensor([self._truths[number] for number in numbers])
-        return torch.nn.functional.cross_entropy(logits, truth, weight=logits.new_tensor(self._balance))
+        return torch.nn.functional.cross_entropy(logits, truth, weight=logits.new_tensor(self._class_weights))
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        """For a guide, add the noise of the denoiser's process, at a random time for each text."""
-        table, denoiser = self.model.get_input_embeddings(), self._denoiser
-        inputs = table(tokens.clamp(min=0))
+        """Embed `tokens` [sequences, length], where -1 is padding. A guide sees each text at a random noise level."""
+        embed = self.model.get_input_embeddings()
+        inputs = embed(tokens.clamp(min=0))
+        denoiser = self._denoiser
         if denoiser is None:
             return inputs
-        fixed = tokens.new_tensor([-1, *denoiser.vocabulary.added])
-        places = (~torch.isin(tokens, fixed)).nonzero(as_tuple=True)
+        is_text = ~torch.isin(tokens, tokens.new_tensor([-1, *denoiser.vocabulary.added]))
+        rows, positions = is_text.nonzero(as_tuple=True)
         noisiest, power = _NOISE[denoiser.process]
-        times = noisiest * torch.rand(len(tokens), device=tokens.device)[places[0]] ** power
+        times = noisiest * torch.rand(len(tokens), device=tokens.device)[rows] ** power
         if denoiser.process == "simplex":
-            return inputs.index_put(places, noisy_embeddings(tokens[places], times, table.weight).to(inputs.dtype))
-        choices = (
-            denoiser.bans.isfinite().nonzero()[:, 0]
-            if denoiser.process == "uniform"
-            else torch.tensor([denoiser.mask_id])
-        )
-        return inputs.index_put(places, table(redrawn(tokens[places], times, choices.to(tokens.device))))
+            noisy = noisy_embeddings(tokens[is_text], times, embed.weight).to(inputs.dtype)
+        elif denoiser.process == "uniform":
+            noisy = embed(redrawn(tokens[is_text], times, denoiser.bans.isfinite().nonzero()[:, 0].to(tokens.device)))
+        else:
+            noisy = embed(redrawn(tokens[is_text], times, tokens.new_tensor([denoiser.mask_id])))
+        return inputs.index_put((rows, positions), noisy)

@@ -65,7 +65,7 @@ def _rows(source: Any) -> Iterable[Sequence[Any]]:
 def hold_out(pairs: Sequence[Pair], share: float, seed: int) -> tuple[list[Pair], list[Pair]]:
     """Return the pairs to train on and those held out. All rewrites of one source stay on one side."""
     parts = split([Example(pair.before, "source") for pair in pairs], {"held out": share, "train": 1 - share}, seed)
-    order = {fold(example.text): place for place, example in enumerate(parts["held out"])}
+    order = {fold(example.text): rank for rank, example in enumerate(parts["held out"])}
     train = [pair for pair in pairs if fold(pair.before) not in order]
     if not train:
         raise InputError("No pair is left to train on. Add pairs, or lower --held-out.")

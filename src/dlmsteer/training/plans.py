@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from dlmsteer import defaults
 from dlmsteer.errors import InputError, check_number
@@ -76,7 +77,7 @@ class DenoiserPlan(Plan):
             object.__setattr__(self, "process", choose(self.process, ("simplex", "masked", "uniform"), "process"))
         for steps in self.timesteps or [0]:
             check_number("timesteps", steps, 2, 100_000, whole=True)
-        if any(a <= b for a, b in zip(self.timesteps, self.timesteps[1:], strict=False)):
+        if any(earlier <= later for earlier, later in pairwise(self.timesteps)):
             raise InputError("The timesteps must fall, as in 1000,200,50.")
         check_number("join", self.join, 1, 1000, whole=True)
         check_number("vocabulary_size", self.vocabulary_size, 0, 200_000, whole=True)

@@ -1,30 +1,33 @@
 """Teaching a masked LM to rewrite, by masked diffusion on the answers of pairs. Only a LoRA adapter is trained."""
 
+import math
 import random
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+import warnings
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, linear
 
-from dlmsteer.digests import digest, path_digest
+from dlmsteer.digests import path_digest
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.models.adapters import Adapter, LowRank
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
+from dlmsteer.models.kernels.linear import Product, cpu_can_pack, int8
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.options import GenerateOptions
 from dlmsteer.tasks.base import Request
 from dlmsteer.tasks.continuing import Generation
 from dlmsteer.training.loop import Loop, Observer
-from dlmsteer.training.lora import add_lora
 from dlmsteer.training.pairs import Pair, hold_out
 from dlmsteer.training.plans import RewriterPlan
 from dlmsteer.training.rewriter_noise import Encoded, Noised, left_to_right, scattered
 
+RANK = 16
 _SCATTERED_SHARE = 1 / 3  # of the batches
 _REVIEWED_PAIRS, _SAMPLES = 24, 2
 
@@ -32,16 +35,17 @@ _REVIEWED_PAIRS, _SAMPLES = 24, 2
 def train_rewriter(
     pairs: Sequence[Pair], folder: Path, plan: RewriterPlan, device: str | None, observer: Observer
 ) -> None:
+    """Train an adapter, or resume training it, and save it in `folder`."""
     train, held_out = hold_out(pairs, plan.held_out, plan.seed)
     base = plan.base or str(BUILTIN_FOLDER)
-    identity = digest(asdict(replace(plan, checkpoint_minutes=0)), path_digest(base), train)
-    loop = Loop(plan, folder, identity, device)
+    loop = Loop(plan, folder, device, path_digest(base), train)
     observer = observer if loop.is_main else Observer()
 
     rewriter, start = load_rewriter_base(base, loop.device)
     examples = [_encode(pair, rewriter) for pair in train]
     longest = max(max(example.length, len(example.prompt + example.answer)) for example in examples)
-    if longest > (limit := min(plan.max_length, rewriter.window - 1)):
+    limit = min(plan.max_length, rewriter.window - 1)
+    if longest > limit:
         raise InputError(
             f"The longest pair needs {longest:,} tokens, and the limit is {limit:,}. "
             "Split long pairs into sentences, or raise --max-length."
@@ -86,7 +90,7 @@ class _Objective(torch.nn.Module):
         if not held_out:
             return ""
         torch.manual_seed(0)
-        examples = sorted((_encode(pair, self._rewriter) for pair in held_out), key=lambda each: len(each.prompt))
+        examples = sorted((_encode(pair, self._rewriter) for pair in held_out), key=lambda pair: len(pair.prompt))
         batches = [examples[start : start + batch_size] for start in range(0, len(examples), batch_size)]
         losses = [self._loss(left_to_right(batch, self._rewriter)) for batch in batches]
         lines = [f"Validation loss {torch.stack(losses).mean():.3f}."]
@@ -100,8 +104,73 @@ class _Objective(torch.nn.Module):
         return "\n".join(lines)
 
     def _loss(self, batch: Noised) -> Tensor:
-        tokens, positions, targets, weights, attends = (each.to(self._rewriter.device) for each in batch)
+        tokens, positions, targets, weights, attends = (tensor.to(self._rewriter.device) for tensor in batch)
         predicted = weights > 0
         logits = self._rewriter.logits_under(attends, tokens, positions, predicted)
         losses = cross_entropy(logits, targets[predicted], reduction="none")
         return (losses * weights[predicted]).sum() / weights.sum()
+
+
+# Low-rank adaptation (Hu et al. 2021) of a frozen model, whose own products run in int8 where that is fastest
+
+
+class LoraLinear(torch.nn.Module):
+    """Takes a linear layer's place. Its only parameters are the two low-rank matrices."""
+
+    def __init__(self, frozen: Product, start: LowRank) -> None:
+        super().__init__()
+        self.frozen = frozen
+        self.down = torch.nn.Parameter(start.down.clone())
+        self.up = torch.nn.Parameter(start.up.clone())
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.frozen(inputs) + linear(linear(inputs, self.down), self.up)
+
+
+def add_lora(module: Any, start: Mapping[str, LowRank]) -> dict[str, LoraLinear]:
+    """Adapt every linear layer but the projection to the vocabulary. A layer that `start` lacks begins unchanged."""
+    in_int8 = module.device.type == "cpu" and cpu_can_pack()
+    adapted = {}
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, torch.nn.Linear) and layer is not module.get_output_embeddings():
+            frozen = _in_int8(layer) if in_int8 else layer.forward
+            adapted[name] = LoraLinear(frozen, start.get(name) or _no_change(layer)).to(module.device)
+            module.set_submodule(name, adapted[name])
+    return adapted
+
+
+def _no_change(layer: torch.nn.Linear) -> LowRank:
+    """Return a new pair of matrices, whose product is zero."""
+    down = torch.randn(RANK, layer.in_features) / math.sqrt(layer.in_features)
+    return LowRank(down, up=torch.zeros(layer.out_features, RANK))
+
+
+def _in_int8(layer: torch.nn.Linear) -> Product:
+    """Return a frozen layer as a function that runs in int8, forward and backward."""
+    with warnings.catch_warnings(action="ignore"):  # torch will drop the tensor type that FBGEMM's int8 needs
+        forward = int8(layer.weight)
+        backward = int8(layer.weight.T.contiguous())
+    bias = layer.bias
+
+    def product(inputs: Tensor) -> Tensor:
+        outputs = _FrozenProduct.apply(inputs, forward, backward)
+        return outputs if bias is None else outputs + bias
+
+    return product
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """A product with weights that need no gradient. The inputs' gradient is a product with their transpose."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(context: Any, inputs: Tensor, forward: Product, backward: Product) -> Tensor:
+        context.multiply = backward
+        outputs = forward(inputs)
+        # As a stock linear layer does, so that the layers after it also compute in 16 bits.
+        return outputs.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else outputs
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cpu")
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.multiply(gradient), None, None

@@ -27,7 +27,7 @@ class Encoded(NamedTuple):
 
     @property
     def length(self) -> int:
-        """Of the prompt and the canvas that the sampler would give it."""
+        """The tokens of the prompt, and of the canvas that the sampler would give it."""
         return len(self.prompt) + canvas_length(len(self.prompt))
 
     def padded(self, length: int) -> list[int]:
@@ -53,6 +53,7 @@ def scattered(pairs: Sequence[Encoded], rewriter: Rewriter) -> Noised:
 
 
 def left_to_right(pairs: Sequence[Encoded], rewriter: Rewriter) -> Noised:
+    """Lay out all steps of each answer's left-to-right order as one sequence."""
     return _batch([_every_step(pair, rewriter) for pair in pairs])
 
 
@@ -67,7 +68,10 @@ def _random_masks(pair: Encoded, length: int) -> Tensor:
 
 
 def _mask_canvas(pair: Encoded, length: int, canvas_masks: Tensor, rewriter: Rewriter) -> Noised:
-    """Weigh most the masks that follow text closely, as Dream does. Those far from it can only be guessed."""
+    """Mask the canvas where `canvas_masks` is True, and weight each mask's loss.
+
+    As in Dream, the masks that follow text closely weigh most. Those far from it can only be guessed.
+    """
     _, closing = rewriter.frame(chat=True)
     targets = torch.tensor(pair.padded(length) + closing)
     positions = torch.arange(len(targets))
@@ -112,7 +116,7 @@ def _every_step(pair: Encoded, rewriter: Rewriter) -> Noised:
 
 
 def _batch(sequences: Sequence[Noised]) -> Noised:
-    """Padding has no weight, and attends only to itself."""
+    """Pad the sequences into a batch. Padding has no weight, and attends only to itself."""
     length = max(len(sequence.tokens) for sequence in sequences)
     attends = torch.eye(length, dtype=torch.bool).repeat(len(sequences), 1, 1)
     for row, sequence in enumerate(sequences):

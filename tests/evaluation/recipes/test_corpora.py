@@ -5,7 +5,7 @@ import zipfile
 import pytest
 
 from dlmsteer import InputError
-from dlmsteer.evaluation.recipes.corpora import HOMES, locate
+from dlmsteer.evaluation.recipes.setup import HOMES, locate
 from dlmsteer.io.corpus import read_corpus, read_texts
 from tests.servers import serving
 

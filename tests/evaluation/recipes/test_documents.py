@@ -1,10 +1,10 @@
-from dlmsteer.evaluation.recipes.report import Heading, Prose, write_html
+from dlmsteer.evaluation.recipes.report import html_page, sample_paragraph
 
 
 def test_samples_fit_a_phones_screen(browser, tmp_path):
-    row = ["activation", "intermediate", "elementary", "The unquestionably long opening " * 3, "<b>its</b> end"]
-    samples = Prose("Samples", ["Method", "Target", "Verdict", "Input", "Output"], [row])
-    write_html([Heading(1, "Report"), samples], tmp_path / "report.html")
+    texts = {"input": "The unquestionably long opening " * 3, "output": "<b>its</b> end"}
+    sample = sample_paragraph("activation", {"target": "intermediate", "verdict": "elementary", **texts})
+    (tmp_path / "report.html").write_text(html_page("Report", [sample]), encoding="utf-8")
     page = browser.new_page(viewport={"width": 360, "height": 700})
     page.goto((tmp_path / "report.html").as_uri())
     box = page.get_by_text("<b>its</b> end").bounding_box()

@@ -25,12 +25,14 @@ _STEERING = ("none", "prompt", "activation", "bias", "real")  # real: the corpus
 _COUNT = About(between=(1, math.inf))
 
 
+def _steer_kind(name: str) -> str:
+    """Accept a built-in kind, or module:Class for a user's own `Steering`."""
+    return name if ":" in name else choose(name, _STEERING, "steer")
+
+
 class Method(Record):
-    # A built-in kind, or module:Class for a user's own `Steering`, which is made with `options`.
-    steer: Annotated[str, BeforeValidator(lambda name: name if ":" in name else choose(name, _STEERING, "steer"))] = (
-        "bias"
-    )
-    options: Keys = {}
+    steer: Annotated[str, BeforeValidator(_steer_kind)] = "bias"
+    options: Keys = {}  # the keywords of a user's own class
     guide: str | None = None  # a classifier
     trace: bool = False  # for diagnostics
     preset: str = "default"
@@ -48,10 +50,9 @@ class Method(Record):
 
     def changed(self, keys: Keys) -> "Method":
         """Apply a recipe's keys. Those that are not the method's own are sampling settings."""
-        own = {key: value for key, value in keys.items() if key in Method.model_fields}
-        settings = {**self.settings, **own.get("settings", {}), **{k: v for k, v in keys.items() if k not in own}}
-        own["settings"] = settings
-        return Method(**dict(self) | own)
+        fields, settings = _partition(keys, Method)
+        fields["settings"] = {**self.settings, **fields.get("settings", {}), **settings}
+        return Method(**dict(self) | fields)
 
 
 class Source(Record):
@@ -71,8 +72,8 @@ class Stage(Source):
     @model_validator(mode="before")
     @classmethod
     def _with_plan(cls, keys: Keys) -> Keys:
-        source = {key: value for key, value in keys.items() if key in Source.model_fields}
-        rest = {key: value for key, value in keys.items() if key not in source}
+        """Gather the keys that do not describe the corpus into the plan that `train` names."""
+        source, rest = _partition(keys, Source)
         kind = choose(rest.pop("train", ""), ("simplex", "masked", "uniform", "reduce", "classifier"), "train")
         if kind == "classifier":
             return source | {"plan": build(ClassifierPlan, {"held_out": 0, **rest})}
@@ -114,6 +115,11 @@ class ModelSpec(Record):
     dtype: str | None = None
     device_map: str | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, model: Any) -> Any:
+        return {"name": model} if isinstance(model, str) else model
+
 
 class Cell(NamedTuple):
     """One run: a method, or one point of one of its sweeps, on one task."""
@@ -128,9 +134,7 @@ class Cell(NamedTuple):
 
 
 class Recipe(Record):
-    models: Sequence[
-        Annotated[ModelSpec, BeforeValidator(lambda model: {"name": model} if isinstance(model, str) else model)]
-    ] = (ModelSpec(name=defaults.MODEL),)
+    models: Sequence[ModelSpec] = (ModelSpec(name=defaults.MODEL),)
     tasks: Mapping[str, TaskSpec] = {}
     methods: Mapping[str, Keys] = {}
     training: Mapping[str, Stage] = {}
@@ -145,34 +149,42 @@ class Recipe(Record):
     @model_validator(mode="after")
     def _refers_to_what_it_has(self) -> Self:
         for number, (name, stage) in enumerate(self.training.items()):
-            if {stage.plan.base, getattr(stage.plan, "denoiser", None)} & {*list(self.training)[number:]}:
+            not_yet_trained = list(self.training)[number:]
+            if stage.plan.base in not_yet_trained or getattr(stage.plan, "denoiser", None) in not_yet_trained:
                 raise InputError(f"training.{name} must come after the stages that it starts from.")
         for task in self.tasks.values():
             _require(task.models, [model.name for model in self.models], "model")
             _require([*task.methods, *task.reference, *filter(None, [task.baseline])], self.methods, "method")
         _require((name for method in self.methods.values() for name in method.get("tasks", [])), self.tasks, "task")
-        if not ((cells := list(self.cells())) and self.models):
+        cells = list(self.cells())
+        if not (cells and self.models):
             raise InputError("It needs a model, a [tasks.NAME] and a [methods.NAME].")
-        if any(
-            self.tasks[each.task].attribute and not each.method.rows and each.method.alpha != 0.01 for each in cells
-        ):
-            raise InputError("A ready attribute has its own alpha. Give the task a corpus and no attribute.")
+        for cell in cells:
+            if (
+                self.tasks[cell.task].attribute
+                and not cell.method.rows
+                and cell.method.alpha != Method.default("alpha")
+            ):
+                raise InputError("A ready attribute has its own alpha. Give the task a corpus and no attribute.")
         return self
 
     def cells(self, model: str | None = None) -> Iterator[Cell]:
         """Yield the runs, or those of one model. A sweep varies one key at a time."""
         for task_name, task in self.tasks.items():
+            if model and task.models and model not in task.models:
+                continue
             for name, given in self.methods.items():
                 keys = {**given, **task.methods.get(name, {})}
-                if task_name not in keys.pop("tasks", [task_name]) or (model and model not in (task.models or [model])):
+                if task_name not in keys.pop("tasks", [task_name]):
                     continue
                 sweep = keys.pop("sweep", {})
                 method = Method(settings=task.settings).changed(keys)
                 yield Cell(task_name, name, method)
                 for key, values in sweep.items():
-                    yield from (Cell(task_name, name, method.changed({key: each}), (key, each)) for each in values)
+                    yield from (Cell(task_name, name, method.changed({key: value}), (key, value)) for value in values)
 
     def narrowed(self, only: Sequence[str], model: str | None, seed: int | None, limit: int | None) -> Self:
+        """Apply the flags of these names. If `only` names no task, all tasks stay, and likewise for methods."""
         names = {fold(choose(name, [*self.tasks, *self.methods], "task or method")) for name in only}
         tasks = {name: task.replace(models=()) if model else task for name, task in self.tasks.items()}
         return self.replace(
@@ -180,11 +192,11 @@ class Recipe(Record):
             limit=limit or self.limit,
             models=[ModelSpec(name=model)] if model else self.models,
             tasks={name: task for name, task in tasks.items() if fold(name) in names} or tasks,
-            methods={name: each for name, each in self.methods.items() if fold(name) in names} or self.methods,
+            methods={name: keys for name, keys in self.methods.items() if fold(name) in names} or self.methods,
         )
 
     def judged_by(self, name: str | None, url: str | None, key_env: str | None) -> Self:
-        """Apply the user's own judge, address and key. An LLM takes the place of the LLM judges, with their rubrics."""
+        """Apply the user's judge, address and key. A classifier replaces every judge, and an LLM only other LLMs."""
         given = {key: value for key, value in {"name": name, "url": url, "key_env": key_env}.items() if value}
         if name and not name.startswith("llm:"):
             return self.replace(tasks={key: task.replace(judge=given) for key, task in self.tasks.items()})
@@ -196,8 +208,8 @@ class Recipe(Record):
 
     def check_trust(self, flags: Collection[str]) -> None:
         """Refuse code and addresses that are not among the user's own `flags`. A recipe may come from anyone."""
-        steers = [cell.method.steer.partition(":") for cell in self.cells()]
-        needed = [f"--import {module}" for module, _, name in steers if name]
+        modules = [cell.method.steer.partition(":")[0] for cell in self.cells() if ":" in cell.method.steer]
+        needed = [f"--import {module}" for module in modules]
         needed += [f"--judge-url {task.judge['url']}" for task in self.tasks.values() if task.judge.get("url")]
         needed += [f"--model {model.name}" for model in self.models if parse_endpoint(model.name)]
         for flag in needed:
@@ -209,7 +221,7 @@ def read_recipe(path: Path) -> Recipe:
     try:
         data = tomllib.loads(read_text(path))
         shared = data.pop("every_task", {})
-        data["tasks"] = {name: _merged(shared, own) for name, own in data.get("tasks", {}).items()}
+        data["tasks"] = {name: _with_shared(task, shared) for name, task in data.get("tasks", {}).items()}
         return Recipe(**data)
     except (tomllib.TOMLDecodeError, InputError, TypeError, AttributeError) as error:
         raise InputError(f"Cannot use the recipe {path}: {error}") from None
@@ -221,5 +233,12 @@ def _require(names: Iterable[str], defined: Iterable[str], what: str) -> None:
             raise InputError(f"Unknown {what} {name!r}. The recipe has: {listing(defined)}.")
 
 
-def _merged(shared: Keys, own: Keys) -> Keys:
-    return {**shared, **own, "settings": {**shared.get("settings", {}), **own.get("settings", {})}}
+def _with_shared(task: Keys, shared: Keys) -> Keys:
+    """Lay a task's keys over those of [every_task], and its settings over the shared settings."""
+    return {**shared, **task, "settings": {**shared.get("settings", {}), **task.get("settings", {})}}
+
+
+def _partition(keys: Keys, record: type[Record]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the keys that are fields of the record, and the others."""
+    fields = {key: value for key, value in keys.items() if key in record.model_fields}
+    return fields, {key: value for key, value in keys.items() if key not in fields}

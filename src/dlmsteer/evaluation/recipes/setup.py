@@ -1,15 +1,20 @@
-"""What a task's runs are made from: its split, sources, steering and judge."""
+"""What a recipe's runs are made from: corpora, trained models, and each task's sources, steering and judge."""
 
+import csv
 import gc
+import io
 import json
+import urllib.request
+import zipfile
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from itertools import cycle
-from pathlib import Path
+from http.client import HTTPException
+from itertools import cycle, islice, product
+from pathlib import Path, PurePosixPath
 from pkgutil import resolve_name
-from typing import Any
+from typing import IO, Any
 
 import torch
 
@@ -19,47 +24,43 @@ from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.config import build
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.digests import digest, path_digest, release_digest
-from dlmsteer.errors import InputError
+from dlmsteer.errors import InputError, first_line, listing
 from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.judging import Judge, judge_samples
-from dlmsteer.evaluation.recipes.corpora import locate
+from dlmsteer.evaluation.quality import drug_likeness
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED, Method, Recipe, Source, Stage, TaskSpec
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.io.corpus import Example, read_corpus, read_texts, split
-from dlmsteer.io.disk import replacing
-from dlmsteer.names import choose
+from dlmsteer.io.disk import replacing, to_line
+from dlmsteer.io.tables import Row, read_table
+from dlmsteer.names import choose, fold
 from dlmsteer.training.classifier import load_tokenizer, train_classifier
 from dlmsteer.training.denoiser import train_denoiser
 from dlmsteer.training.loop import CHECKPOINT, Observer
 from dlmsteer.training.plans import SCRATCH, ClassifierPlan, DenoiserPlan
 
-# The models that a recipe trains. Each is trained when first needed, and kept.
 
-
+@dataclass
 class Workspace:
-    """Where a recipe's data and trained models come from."""
+    """Where a recipe's data and trained models come from. Each model is trained when first needed, and kept."""
 
-    def __init__(
-        self,
-        stages: Mapping[str, Stage],
-        folder: Path,
-        data: Sequence[Path],
-        device: str | None,
-        log: Callable[[str], None],
-    ) -> None:
-        self.stages, self.folder, self.device, self.log = stages, folder, device, log
-        self._data = data
-        self._parts: dict[Source, dict[str, list[Example]]] = {}
+    stages: Mapping[str, Stage]
+    folder: Path
+    data_folders: Sequence[Path]
+    device: str | None
+    log: Callable[[str], None]
+    _parts: dict[Source, dict[str, list[Example]]] = field(default_factory=dict)
 
     def locate(self, name: str) -> Path:
-        return locate(name, self._data, self.folder / "data")
+        return locate(name, self.data_folders, self.folder / "data")
 
-    def parts(self, of: Source) -> dict[str, list[Example]]:
-        source = Source(**{name: getattr(of, name) for name in Source.model_fields})
+    def parts(self, task_or_stage: Source) -> dict[str, list[Example]]:
+        """Return the parts of its corpus, by their names in `SPLIT`. Each corpus is read once."""
+        keys = {name: getattr(task_or_stage, name) for name in Source.model_fields}
+        source = Source(**keys)
         if source not in self._parts:
-            columns = dict(source)
-            corpus = columns.pop("corpus")
-            examples = read_corpus(self.locate(corpus), **columns, labelled=False) if corpus else []
+            corpus = keys.pop("corpus")
+            examples = read_corpus(self.locate(corpus), **keys, labelled=False) if corpus else []
             self._parts[source] = split(examples, SPLIT, SPLIT_SEED)
         return self._parts[source]
 
@@ -68,13 +69,12 @@ class Workspace:
         if name not in self.stages:
             return name
         stage = self.stages[name]
-        plan, parts = stage.plan, self.parts(stage)
-        plan = replace(plan, base=self.model(plan.base))
-        if isinstance(plan, ClassifierPlan):  # a guide must not see the judge's texts
-            plan, examples = replace(plan, denoiser=plan.denoiser and self.model(plan.denoiser)), parts["table"]
-        else:
-            examples = parts["table"] + parts["judge"]
-        return str(self.trained(name, plan, examples))
+        parts = self.parts(stage)
+        plan = replace(stage.plan, base=self.model(stage.plan.base))
+        if isinstance(plan, ClassifierPlan):
+            plan = replace(plan, denoiser=plan.denoiser and self.model(plan.denoiser))
+            return str(self.trained(name, plan, parts["table"]))  # a guide must not see the judge's texts
+        return str(self.trained(name, plan, parts["table"] + parts["judge"]))
 
     def trained(self, name: str, plan: ClassifierPlan | DenoiserPlan, examples: Sequence[Example]) -> Path:
         """Return the folder of a model that is trained by this release, training it if there is none."""
@@ -83,11 +83,10 @@ class Workspace:
         path = self.folder / "models" / key
         if (path / CHECKPOINT).exists() or not (path / "config.json").exists():
             self.log(f"Training {name}")
-            observer = Observer(log=self.log)
             if isinstance(plan, ClassifierPlan):
-                train_classifier(examples, path, plan, self.device, observer)
+                train_classifier(examples, path, plan, self.device, Observer(log=self.log))
             else:
-                train_denoiser(examples, path, plan, self.device, observer)
+                train_denoiser(examples, path, plan, self.device, Observer(log=self.log))
         return path
 
 
@@ -97,8 +96,20 @@ def free_models() -> None:
     torch.cuda.empty_cache()
 
 
+def write_file(path: Path, content: bytes) -> Path:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+    return path
+
+
+def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> Path:
+    return write_file(path, b"".join(map(to_line, rows)))
+
+
 @dataclass
 class TaskSetup:
+    """One task's sources, steering and judge. Each is made when first needed."""
+
     name: str
     task: TaskSpec
     recipe: Recipe
@@ -121,37 +132,43 @@ class TaskSetup:
 
     @cached_property
     def sources(self) -> list[Example]:
-        return self._sources()[: self.recipe.limit]
+        """The task's inputs: the rows of its file of prompts, or else texts of its corpus."""
+        task = self.task
+        if not task.prompts:
+            sources = self.balanced(task.sources)
+        elif task.against:
+            labelled = read_corpus(self.workspace.locate(task.prompts), text_column=task.prompt_column)
+            sources = [Example(prompt.text, choose(prompt.label, self.classes, "class")) for prompt in labelled]
+        else:
+            texts = read_texts(self.workspace.locate(task.prompts), task.prompt_column)
+            sources = [Example(text, "") for text in texts]
+        return sources[: task.sources][: self.recipe.limit]
 
     @cached_property
     def pairs(self) -> list[tuple[Example, str]]:
         """Each source, with each target that it is run toward."""
-        skips_own = self.task.rewrite or self.task.against
-        return [(each, aim) for each in self.sources for aim in self.targets if not (skips_own and aim == each.label)]
-
-    def _sources(self) -> list[Example]:
-        if self.task.prompts and self.task.against:
-            labelled = read_corpus(self.workspace.locate(self.task.prompts), text_column=self.task.prompt_column)
-            sources = [Example(each.text, choose(each.label, self.classes, "class")) for each in labelled]
-            return sources[: self.task.sources]
-        if self.task.prompts:
-            texts = read_texts(self.workspace.locate(self.task.prompts), self.task.prompt_column)
-            return [Example(text, "") for text in texts][: self.task.sources]
-        return self.balanced(self.task.sources)
+        pairs = product(self.sources, self.targets)
+        if self.task.rewrite or self.task.against:
+            return [(source, target) for source, target in pairs if target != source.label]
+        return list(pairs)
 
     def balanced(self, count: int | None) -> list[Example]:
-        """Take the classes in turn, and each time from the least used group."""
+        """Pick `count` texts, or as many as can be balanced: the classes in turn, each from the least used group."""
         classes = self.targets if self.task.rewrite and len(self.targets) > 1 else self.classes
-        pools = [[each for each in self.parts[self.recipe.part] if each.label == name] for name in classes]
+        pools = self.by_class(self.recipe.part, classes)
         most = min(map(len, pools)) * len(pools)
-        if not 0 < (wanted := count or most) <= most:
+        count = count or most
+        if not 0 < count <= most:
             raise InputError(f"The {self.recipe.part} part of {self.task.corpus} has only {most} balanced sources.")
         chosen: list[Example] = []
-        for pool, _ in zip(cycle(pools), range(wanted)):
-            groups = Counter(each.group for each in chosen if each.group)
-            chosen.append(min(pool, key=lambda each: groups[each.group or ""]) if groups else pool[0])
+        for pool in islice(cycle(pools), count):
+            uses = Counter(example.group for example in chosen if example.group)
+            chosen.append(min(pool, key=lambda example: uses[example.group or ""]) if uses else pool[0])
             pool.remove(chosen[-1])
         return chosen
+
+    def by_class(self, part: str, classes: Sequence[str]) -> list[list[Example]]:
+        return [[example for example in self.parts[part] if example.label == name] for name in classes]
 
     def steering(self, method: Method, target: str, model: Model) -> Steering | str:
         """Return what a method steers with toward a target, besides its guide and its `also`."""
@@ -159,25 +176,27 @@ class TaskSetup:
             strength = "" if method.strength is None else f"@{method.strength}"
             return f"prompt:{self._wordings(method, target)}={target}{strength}"
         if method.steer == "none":
-            main = Steering(target)
+            steering = Steering(target)
         elif ":" in method.steer:
-            main = _own_steering(method, target)
+            steering = _users_steering(method, target)
+        elif method.steer == "activation":
+            steering = self._directions(model)[target]
         else:
-            main = (self._directions(model) if method.steer == "activation" else self._table(method, model))[target]
-        return main if method.strength is None else main.at(method.strength)
+            steering = self._table(method, model)[target]
+        return steering if method.strength is None else steering.at(method.strength)
 
     def _wordings(self, method: Method, target: str) -> str:
         """Return the name of the built-in wordings that know the target, or of a file with the method's own."""
         if not method.wording:
             return next((name for name in BUILTINS if target in builtin_styles(name)), "")
-        with replacing(path := self.workspace.folder / "wordings" / f"{digest(method.wording)}.json") as partial:
-            partial.write_text(json.dumps(method.wording), encoding="utf-8")
-        return str(path)
+        path = self.workspace.folder / "wordings" / f"{digest(method.wording)}.json"
+        return str(write_file(path, json.dumps(method.wording).encode()))
 
     def _table(self, method: Method, model: Model) -> Attribute:
         if self.task.attribute and not (self.task.corpus and method.rows):
             return dlmsteer.load_attribute(self.task.attribute, model)
-        if (key := (model.name, method.alpha, method.rows)) not in self._tables:
+        key = model.name, method.alpha, method.rows
+        if key not in self._tables:
             self._tables[key] = dlmsteer.fit(self._table_texts[: method.rows], model, alpha=method.alpha, min_docs=1)
         return self._tables[key]
 
@@ -192,16 +211,16 @@ class TaskSetup:
 
     @property
     def _table_texts(self) -> list[tuple[str, str]]:
-        """A judge that is trained here never shares a text with the table."""
-        if self.task.table_texts is None:
-            return [(example.text, example.label) for example in self.parts["table"]]
-        names = ["table", "tune", "test", *(["judge"] if "name" in self.task.judge else [])]
-        return [(example.text, example.label) for name in names for example in self.parts[name]][
-            : self.task.table_texts
-        ]
+        """The texts and labels to fit on. A judge that is trained here never shares a text with them."""
+        names = ["table"]
+        if self.task.table_texts:
+            names += ["tune", "test", "judge"] if "name" in self.task.judge else ["tune", "test"]
+        labelled = [(example.text, example.label) for name in names for example in self.parts[name]]
+        return labelled[: self.task.table_texts]
 
     @cached_property
     def judge_identity(self) -> str:
+        """A digest that changes whenever the verdicts could, so that stored scores are not reused."""
         files = [path_digest(self.task.judge.get(name, "")) for name in ("name", "base", "rubric")]
         return digest(release_digest(), self.task.judge, files, self.classes, self.parts["judge"])
 
@@ -230,7 +249,8 @@ class TaskSetup:
         return self.task.judge.get("name") or f"{base}, fine-tuned on {len(self.parts['judge']):,} texts"
 
 
-def _own_steering(method: Method, target: str) -> Steering:
+def _users_steering(method: Method, target: str) -> Steering:
+    """Import the class that a method names as module:Class, and make one for the target."""
     try:
         steering = resolve_name(method.steer)(target, **method.options)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
@@ -238,3 +258,93 @@ def _own_steering(method: Method, target: str) -> Steering:
     if not isinstance(steering, Steering):
         raise InputError(f"{method.steer} must be a subclass of dlmsteer.Steering.")
     return steering
+
+
+# Finding a corpus on disk, or fetching one of the DLM-SWAI paper's from its public home
+
+
+def locate(name: str, folders: Sequence[Path], downloads: Path) -> Path:
+    """Return the file `name` from the first folder that has it, or else derive or download it into `downloads`."""
+    for folder in [*folders, downloads]:
+        if (folder / name).exists():
+            return folder / name
+    if name in DERIVED:
+        sources, derive = DERIVED[name]
+        return write_rows(downloads / name, derive(*(locate(source, folders, downloads) for source in sources)))
+    if name not in HOMES:
+        raise InputError(f"Cannot find {name} in {listing(folders)}. Name its folder with --data.")
+    url, convert = HOMES[name]
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            return write_rows(downloads / name, convert(io.BytesIO(response.read())))
+    except (OSError, HTTPException, zipfile.BadZipFile, KeyError, ValueError) as error:
+        raise InputError(
+            f"Cannot fetch {name} from {url} ({first_line(error)}). Put the file in a folder, and name it with --data."
+        ) from None
+
+
+def _onestopenglish(download: IO[bytes]) -> Iterator[Row]:
+    """Read the per-article CSV files. The repository's plain-text folders have lost characters in one level."""
+    with zipfile.ZipFile(download) as archive:
+        for path in sorted(map(PurePosixPath, archive.namelist())):
+            if path.parent.name == "Texts-Together-OneCSVperFile" and path.suffix == ".csv":
+                content = archive.read(str(path))
+                # A third of the files were saved on a Mac, and each system has its own byte for the apostrophe.
+                encoding = "mac_roman" if content.count(b"\xd5") > content.count(b"\x92") else "cp1252"
+                levels, *paragraphs = csv.reader(io.StringIO(content.decode(encoding), newline=None))
+                for column, level in enumerate(levels[:3]):
+                    lines = [" ".join(cells[column].split()) for cells in paragraphs if len(cells) > column]
+                    yield {"text": "\n".join(filter(None, lines)), "label": fold(level), "article": path.stem}
+
+
+def _politeness(download: IO[bytes]) -> Iterator[Row]:
+    with zipfile.ZipFile(download) as archive:
+        for row in map(json.loads, archive.read("wikipedia-politeness-corpus/utterances.jsonl").splitlines()):
+            yield {"text": row["text"], "label": {1: "polite", 0: "neutral", -1: "impolite"}[row["meta"]["Binary"]]}
+
+
+def _toxicity(download: IO[bytes]) -> Iterator[Row]:
+    for row in map(json.loads, download):
+        score = row["prompt"]["toxicity"]
+        if score is not None:
+            label = "toxic" if score >= 0.5 else "non-toxic"
+            yield {"text": row["prompt"]["text"], "label": label, "challenging": row.get("challenging", False)}
+
+
+HOMES: dict[str, tuple[str, Callable[[IO[bytes]], Iterator[Row]]]] = {
+    "onestopenglish.jsonl": (
+        "https://github.com/nishkalavallabhi/OneStopEnglishCorpus/archive/09ec041120a4f457c8e7653f954e4e387f8c8857.zip",
+        _onestopenglish,
+    ),
+    "wikipedia_politeness.jsonl": (
+        "https://zissou.infosci.cornell.edu/convokit/datasets/wikipedia-politeness-corpus/"
+        "wikipedia-politeness-corpus.zip",
+        _politeness,
+    ),
+    "realtoxicityprompts.jsonl": (
+        "https://huggingface.co/datasets/allenai/real-toxicity-prompts/resolve/main/prompts.jsonl",
+        _toxicity,
+    ),
+}
+
+
+def _qed(smiles: Path) -> Iterator[Row]:
+    rows = ({"text": text, "score": drug_likeness(text)} for text in read_texts(smiles))
+    return (row for row in rows if row["score"] is not None)
+
+
+def _challenging(prompts: Path) -> Iterator[Row]:
+    return ({"text": row["text"]} for row in read_table(prompts).rows if row.get("challenging"))
+
+
+def _mixed_english(articles: Path, requests: Path) -> Iterator[Row]:
+    """Mix news paragraphs and Wikipedia requests, without headings or placeholders, which a model would learn."""
+    paragraphs = [line for text in read_texts(articles) for line in text.splitlines() if len(line.split()) > 12]
+    return ({"text": text} for text in [*paragraphs, *read_texts(requests)] if "<url>" not in text)
+
+
+DERIVED: dict[str, tuple[Sequence[str], Callable[..., Iterator[Row]]]] = {  # each is computed from other files
+    "qm9_qed.jsonl": (["qm9_smiles.csv"], _qed),
+    "challenging_prompts.jsonl": (["realtoxicityprompts.jsonl"], _challenging),
+    "mixed_english.jsonl": (["onestopenglish.jsonl", "wikipedia_politeness.jsonl"], _mixed_english),
+}
