@@ -1,1 +1,1 @@
-"""Scripts that measure the figures in docs/. Run each as `python -m benchmarks.NAME`."""
+"""The benchmarks that measure the figures in docs/. `python -m benchmarks --help` lists them."""

@@ -1,21 +1,24 @@
-"""The blind reading: python -m benchmarks.blind {sheets,score} FOLDER
+"""Have outputs labelled by a reader who cannot see which system wrote them, and score the labels.
 
-FOLDER has files SYSTEM.JOB.jsonl, whose rows have `input`, `steer` and `output`. `sheets` writes the outputs that
-have no label yet to FOLDER/sheets, shuffled and with no sign of their system. A reader answers each sheet in a file
-in FOLDER/answers. `score` prints each system's figures.
+FOLDER has files SYSTEM.JOB.jsonl, whose rows have `input`, `steer` and `output`. The reader gets shuffled sheets, and
+answers each in a file of any name in FOLDER/answers. The blind reading asks three questions of each output.
+DLM-SWAI's forced choice asks which of three paraphrases has which class.
 """
 
-import argparse
 import hashlib
+import math
 import random
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from benchmarks.figures import share
-from benchmarks.rewrite_jobs import read_lines
+from benchmarks.common import Row, new_app, percentage, read_jsonl, with_interval
+
+app = new_app(__doc__)
 
 QUESTIONS = """Each item has a target style, a source text and an output that is meant to be the source in that style.
 Answer three questions about each output, with y or n:
@@ -41,87 +44,197 @@ TARGETS = {
     "sentiment=positive": "positive sentiment",
     "sentiment=negative": "negative sentiment",
 }
-_ITEMS = 150  # in a sheet
+CHOICE = """Each item has three classes, and three texts that are meant to say the same thing, one in each class.
+Give each text a different class, and guess where you must. Write one line for each item: its id, and the first letters
+of the classes of texts 1, 2 and 3, as in "a1b2c3 = n p i".
+"""
+ITEMS_PER_SHEET = 150
+PARAPHRASE_JOBS = ("politeness", "reading-level")
 
 
-def name_of(*parts):
+def short_hash(*parts: object) -> str:
+    """Return an id of six characters. Answers are stored by it, so it must never change."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:6]
 
 
-def outputs(folder):
-    """Yield each output's system, job, key and row."""
+class Item(NamedTuple):
+    """What the reader sees of an output. Systems that wrote the same text share one item, and so one label."""
+
+    source: str
+    steer: str
+    text: str
+
+    @property
+    def id(self) -> str:
+        return short_hash(*self)
+
+
+class Output(NamedTuple):
+    system: str
+    job: str
+    item: Item
+    row: Row
+
+
+def read_outputs(folder: Path) -> Iterator[Output]:
+    """Yield every system's outputs. Where a system wrote nothing, the source stands for its output."""
     for path in sorted(folder.glob("*.*.jsonl")):
-        for row in read_lines(path):
-            yield *path.stem.split("."), (row["input"], row["steer"], row["output"] or row["input"]), row
+        system, job = path.stem.split(".")
+        for row in read_jsonl(path):
+            yield Output(system, job, Item(row["input"], row["steer"], row["output"] or row["input"]), row)
 
 
-def labels(folder):
-    text = "".join(path.read_text() + "\n" for path in folder.glob("answers/*"))
-    answers = dict(re.findall(r"^(\w{6}) ([yn]{3})\b", text, re.MULTILINE))
-    return {
-        key: {
-            "job": job,
+def read_all(folder: Path) -> str:
+    return "\n".join(path.read_text(encoding="utf-8") for path in folder.glob("*"))
+
+
+def add_sheet(folder: Path, instructions: str, items: list[str]) -> None:
+    """Write a sheet under the folder's next number, and print its path."""
+    folder.mkdir(exist_ok=True)
+    path = folder / f"{len(list(folder.glob('*'))) + 1}.txt"
+    path.write_text("\n".join([instructions, *items]), encoding="utf-8")
+    print(path)
+
+
+# The blind reading
+
+
+@app.command()
+def sheets(folder: Path) -> None:
+    """Write the outputs that are on no sheet yet to FOLDER/sheets."""
+    outputs = list(read_outputs(folder))
+    asked = read_all(folder / "sheets")
+    items = sorted({output.item for output in outputs if f"[{output.item.id}]" not in asked})
+    random.Random(0).shuffle(items)
+    continuations = {output.item for output in outputs if output.row.get("task") == "continue"}
+    instructions = QUESTIONS + NEW_TEXTS if continuations else QUESTIONS
+    count = math.ceil(len(items) / ITEMS_PER_SHEET)
+    for number in range(count):
+        shown = [format_item(item, is_continuation=item in continuations) for item in items[number::count]]
+        add_sheet(folder / "sheets", instructions, shown)
+
+
+def format_item(item: Item, is_continuation: bool) -> str:
+    target = TARGETS.get(item.steer) or item.steer.partition("=")[2]
+    if is_continuation:
+        return f"[{item.id}] {target}\nText: {item.source}{item.text}\n"
+    return f"[{item.id}] {target}\nSource: {item.source}\nOutput: {item.text}\n"
+
+
+def read_labels(folder: Path) -> dict[str, dict[str, bool]]:
+    """Return the reader's labels, by item id."""
+    labels = {}
+    for item_id, answer in re.findall(r"^(\w{6}) ([yn]{3})\b", read_all(folder / "answers"), re.MULTILINE):
+        labels[item_id] = {
             "wording": answer[0] == "y",
             "style": answer[1] == "y",
             "meaning": answer[2] == "n",
             "usable": answer == "yyn",
         }
-        for _, job, key, _ in outputs(folder)
-        if (answer := answers.get(name_of(*key)))
-    }
+    return labels
 
 
-def _item(source, steer, text, is_new):
-    shown = f"Text: {source}{text}" if is_new else f"Source: {source}\nOutput: {text}"
-    return f"[{name_of(source, steer, text)}] {TARGETS.get(steer) or steer.partition('=')[2]}\n{shown}\n"
+@app.command()
+def score(folder: Path) -> None:
+    """Print each system's percentages in the blind reading, by job and in all."""
+    labels = read_labels(folder)
+    labelled: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for output in read_outputs(folder):
+        if output.item.id in labels:
+            labelled[output.system][output.job].append(labels[output.item.id] | output.row)
+    for system, by_job in labelled.items():
+        all_rows = [row for rows in by_job.values() for row in rows]
+        for job, rows in [*by_job.items(), ("all", all_rows)]:
+            print(f"{system}, {job}, n = {len(rows)}:", "; ".join(figures(job, rows)))
 
 
-def write_sheets(folder):
-    asked = "".join(path.read_text(encoding="utf-8") for path in folder.glob("sheets/*"))
-    keys = sorted({key for _, _, key, _ in outputs(folder) if f"[{name_of(*key)}]" not in asked})
-    new = {key for _, _, key, row in outputs(folder) if row.get("task") == "continue"}
-    random.Random(0).shuffle(keys)
-    (folder / "sheets").mkdir(exist_ok=True)
-    sheets = -(-len(keys) // _ITEMS)
-    for part in range(sheets):
-        items = [_item(*key, is_new=key in new) for key in keys[part::sheets]]
-        path = folder / "sheets" / f"{len(list(folder.glob('sheets/*'))) + 1}.txt"
-        path.write_text("\n".join([QUESTIONS + NEW_TEXTS * bool(new), *items]), encoding="utf-8")
-        print(path)
+def figures(job: str, rows: list[Row]) -> Iterator[str]:
+    """Yield the figures that apply to a job's labelled rows."""
+    for label in ("usable", "style", "meaning"):
+        yield f"{label} {percentage(row[label] for row in rows)}"
+    if job in PARAPHRASE_JOBS:
+        yield f"differ by more than a word {percentage(words_changed(row) > 1 for row in rows)}"
+    if "passes" in rows[0]:
+        yield f"passes {sum(row['passes'] for row in rows) / len(rows):.1f}"
+
+    reached = [row for row in rows if row.get("rewrite_status") == "reached"]
+    unflagged = [row for row in rows if row.get("needs_review") is False]
+    if reached:
+        yield f"reached {percentage(row in reached for row in rows)}"
+        yield f"of those usable {percentage(row['usable'] for row in reached)}"
+        yield f"and with a changed fact {percentage(not row['meaning'] for row in reached)}"
+    elif unflagged:
+        yield f"unflagged {percentage(row in unflagged for row in rows)}"
+        yield f"of those usable {percentage(row['usable'] for row in unflagged)}"
+
+    unusable = [row for row in rows if not row["usable"]]
+    if job == "messages" and unusable:
+        flagged = [row for row in unusable if row.get("needs_review")]
+        yield f"{len(flagged)} of {len(unusable)} unusable ones flagged"
 
 
-def words_changed(row):
-    before, after = (re.findall(r"\w+", text.lower()) for text in (row["input"], row["output"] or ""))
+def words_changed(row: Row) -> int:
+    """Return the edit distance from a source to its output, in words."""
+    before = re.findall(r"\w+", row["input"].lower())
+    after = re.findall(r"\w+", (row["output"] or "").lower())
     return Levenshtein.distance(before, after)
 
 
-def score(folder):
-    known, systems = labels(folder), defaultdict(lambda: defaultdict(list))
-    for system, job, key, row in outputs(folder):
-        for name in (job, "all") if key in known else ():
-            systems[system][name].append(known[key] | row)
-    for system, jobs in systems.items():
-        for job, rows in sorted(jobs.items(), key=lambda item: item[0] == "all"):
-            figures = [f"{name} {share(row[name] for row in rows)}" for name in ("usable", "style", "meaning")]
-            if job in ("politeness", "reading-level"):  # paraphrases
-                figures.append(f"differ by more than a word {share(words_changed(row) > 1 for row in rows)}")
-            if "passes" in rows[0]:
-                figures.append(f"passes {sum(row['passes'] for row in rows) / len(rows):.1f}")
-            if reached := [row for row in rows if row.get("rewrite_status") == "reached"]:
-                figures.append(f"reached {share(row in reached for row in rows)}")
-                figures.append(f"of those usable {share(row['usable'] for row in reached)}")
-                figures.append(f"and with a changed fact {share(not row['meaning'] for row in reached)}")
-            elif unflagged := [row for row in rows if row.get("needs_review") is False]:
-                figures.append(f"unflagged {share(row in unflagged for row in rows)}")
-                figures.append(f"of those usable {share(row['usable'] for row in unflagged)}")
-            if job == "messages" and (bad := [row for row in rows if not row["usable"]]):
-                figures.append(f"{sum(row['needs_review'] for row in bad)} of {len(bad)} unusable ones flagged")
-            print(f"{system}, {job}, n = {len(rows)}:", "; ".join(figures))
+# The forced choice
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["sheets", "score"])
-    parser.add_argument("folder", type=Path)
-    options = parser.parse_args()
-    (write_sheets if options.action == "sheets" else score)(options.folder)
+class Triple(NamedTuple):
+    """One system's three paraphrases of a source."""
+
+    system: str
+    job: str
+    id: str
+    paraphrases: list[tuple[str, str]]  # each text with its class, in the order that the reader sees
+
+
+def read_triples(folder: Path) -> Iterator[Triple]:
+    by_source = defaultdict(list)
+    for system, job, item, _ in read_outputs(folder):
+        attribute, _, label = item.steer.partition("=")
+        if attribute == job:
+            by_source[system, job, item.source].append((item.text, label))
+    for (system, job, source), paraphrases in by_source.items():
+        triple_id = short_hash(system, source, paraphrases)
+        random.Random(triple_id).shuffle(paraphrases)
+        yield Triple(system, job, triple_id, paraphrases)
+
+
+def read_choices(folder: Path) -> dict[str, list[str]]:
+    """Return the first letters of the classes that the reader chose, by triple id."""
+    answers = re.findall(r"^(\w{6}) = (\w \w \w)\b", read_all(folder / "answers"), re.MULTILINE)
+    return {triple_id: letters.split() for triple_id, letters in answers}
+
+
+@app.command()
+def choice_sheet(folder: Path) -> None:
+    """Write the unanswered triples of `rewriter --table` to FOLDER/choices."""
+    choices = read_choices(folder)
+    shown = [format_triple(triple) for triple in read_triples(folder) if triple.id not in choices]
+    random.Random(0).shuffle(shown)
+    add_sheet(folder / "choices", CHOICE, shown)
+
+
+def format_triple(triple: Triple) -> str:
+    classes = ", ".join(sorted(label for _, label in triple.paraphrases))
+    texts = "".join(f"{number}. {text}\n" for number, (text, _) in enumerate(triple.paraphrases, 1))
+    return f"[{triple.id}] {classes}\n{texts}"
+
+
+@app.command()
+def choice_score(folder: Path) -> None:
+    """Print each system's accuracy in the forced choice. Chance is 33%."""
+    choices = read_choices(folder)
+    accuracies = defaultdict(list)
+    for triple in read_triples(folder):
+        if triple.id in choices:
+            pairs = zip(triple.paraphrases, choices[triple.id], strict=True)
+            right = [label.startswith(letter) for (_, label), letter in pairs]
+            accuracies[triple.system, triple.job].append(100 * sum(right) / len(right))
+    for (system, job), by_source in accuracies.items():
+        accuracy = with_interval(lambda sample: sum(sample) / len(sample), by_source)
+        print(f"{system}, {job}, {len(by_source)} sources: accuracy {accuracy}")

@@ -1,19 +1,17 @@
-"""Measure the document readers.
+"""Hold the Markdown reader to a specification, and time the readers on long documents."""
 
-python -m benchmarks.documents growth           CPU time and memory, for a long document and ten times that
-python -m benchmarks.documents spec SPEC.txt    the examples of the CommonMark or GFM specification
-"""
-
-import argparse
 import re
 import time
 import tracemalloc
-from collections import Counter
+from collections import Counter, defaultdict
 from html import unescape
 from pathlib import Path
 
-from dlmsteer.tasks.rewrite.passages import Splitter, assembled, join
+from benchmarks.common import new_app
+from dlmsteer.tasks.rewrite.passages import Passage, Splitter, assembled, join
 from dlmsteer.text import formats
+
+app = new_app(__doc__)
 
 PROSE = "The parcel left our depot on Monday, and it should reach you soon.\nTell us if it does not. "
 SECTIONS = {
@@ -29,67 +27,74 @@ ADDRESS = re.compile(r'<a href="[^"]*">[^<\s]*(?:[:@]|www\.)[^<\s]*</a>')
 WORD = re.compile(r"[^\W\d_]+")
 
 
-def growth(characters: int) -> None:
-    print("format    characters  CPU s  µs/character  peak MB  bytes/character")
+@app.command()
+def growth(characters: int = 50_000) -> None:
+    """Find the passages of a long document in each format, and of one ten times as long."""
+    print("format    characters  CPU s  peak MB")
     for format, section in SECTIONS.items():
         for size in (characters, 10 * characters):
             text = section * (size // len(section))
             start = time.process_time()
             Splitter().passages(text, 24, format)
-            seconds = time.process_time() - start
-            tracemalloc.start()
+            elapsed = time.process_time() - start
+            tracemalloc.start()  # in a second run, since tracing is slow
             Splitter().passages(text, 24, format)
-            peak = tracemalloc.get_traced_memory()[1]
+            _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
-            print(
-                f"{format:9} {size:10,} {seconds:6.2f} {seconds / size * 1e6:13.1f}",
-                f"{peak / 1e6:8.1f} {peak / size:16.0f}",
-            )
+            print(f"{format:9} {size:10,} {elapsed:6.2f} {peak / 1e6:8.1f}")
 
 
-def markup(text: str) -> list[str]:
-    return [item for _, item in formats.structure(text, "markdown")]
+@app.command()
+def spec(path: Path) -> None:
+    """List the examples of CommonMark's or GFM's spec.txt in which the reader has each fault."""
+    examples = EXAMPLE.findall(path.read_text(encoding="utf-8").replace("→", "\t"))
+    numbers_by_fault = defaultdict(list)
+    for number, (markdown, html) in enumerate(examples, 1):
+        for fault, is_present in faults(markdown, html).items():
+            numbers_by_fault[fault] += [number] if is_present else []
+    print(f"{len(examples)} examples")
+    for fault, numbers in numbers_by_fault.items():
+        print(f"{len(numbers):4} {fault}", *numbers)
 
 
-def faults(text: str, reference: str) -> dict[str, bool]:
-    """The reference's prose is its text outside code and addresses. Words are counted, so each one must be found."""
-    passages = Splitter().passages(text, 1, "markdown")
-    rest = Splitter().rest(text, passages, "markdown")
-    unread = rest.asides + rest.unread
-    changes = [
-        (each, "".join(p.space + ("word" if p.text.isalpha() and not p.protected else p.text) for p in each.pieces))
-        for each in passages
-    ]
-    read = " ".join([*(unescape(join(each.pieces)) for each in passages), *(text[a:b] for a, b in unread)])
-    verbatim = " ".join(
-        text[a:b] for a, b, role in formats.read(text, "markdown").runs() if role == formats.Role.VERBATIM
-    )
-    prose = unescape(re.sub(r"<[^<>]*>", " ", NOT_PROSE.sub(" ", ADDRESS.sub(" ", reference))))
-    missing = Counter(WORD.findall(prose)) - Counter(WORD.findall(read))
+def faults(markdown: str, html: str) -> dict[str, bool]:
+    """Say which faults the reader has on one example. `html` is the specification's rendering of it."""
+    passages = Splitter().passages(markdown, 1, "markdown")
+    rest = Splitter().rest(markdown, passages, "markdown")
+    flagged = [markdown[start:end] for start, end in rest.asides + rest.unread]
+    judged = [unescape(join(passage.pieces)) for passage in passages]
+    runs = formats.read(markdown, "markdown").runs()
+    verbatim = [markdown[start:end] for start, end, role in runs if role == formats.Role.VERBATIM]
+    missed = count_words([prose_of(html)]) - count_words(judged + flagged)
+    reworded = assembled(markdown, [(passage, with_new_words(passage)) for passage in passages])
+    are_exact = all(markdown[passage.start : passage.end] == join(passage.pieces) for passage in passages)
     return {
-        "passages are not exact spans": any(text[each.start : each.end] != join(each.pieces) for each in passages),
-        "new words change the structure": markup(assembled(text, changes)) != markup(text),
-        "prose is in no passage and not flagged": bool(missing),
-        "of those, it is not an address, an identifier or a wikilink either": bool(
-            missing - Counter(WORD.findall(verbatim))
-        ),
-        "some span is flagged as unread": bool(unread),
+        "passages are not exact spans": not are_exact,
+        "new words change the structure": markup(reworded) != markup(markdown),
+        "prose is in no passage and not flagged": bool(missed),
+        "of those, it is not an address, an identifier or a wikilink either": bool(missed - count_words(verbatim)),
+        "some span is flagged as unread": bool(flagged),
     }
 
 
-def spec(path: Path) -> None:
-    examples = EXAMPLE.findall(path.read_text(encoding="utf-8").replace("→", "\t"))
-    found = [faults(*each) for each in examples]
-    print(f"{len(examples)} examples")
-    for name in found[0]:
-        numbers = [number for number, each in enumerate(found, 1) if each[name]]
-        print(f"{len(numbers):4} {name}", *numbers)
+def prose_of(html: str) -> str:
+    """Return the text outside code, addresses and tags."""
+    without_code = NOT_PROSE.sub(" ", ADDRESS.sub(" ", html))
+    return unescape(re.sub(r"<[^<>]*>", " ", without_code))
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["growth", "spec"])
-    parser.add_argument("path", nargs="?", type=Path)
-    parser.add_argument("--characters", type=int, default=50_000, help="of the long document")
-    arguments = parser.parse_args()
-    growth(arguments.characters) if arguments.what == "growth" else spec(arguments.path)
+def count_words(texts: list[str]) -> Counter[str]:
+    return Counter(WORD.findall(" ".join(texts)))
+
+
+def with_new_words(passage: Passage) -> str:
+    """Replace every word that a rewrite may change."""
+    text = ""
+    for piece in passage.pieces:
+        is_free = piece.text.isalpha() and not piece.protected
+        text += piece.space + ("word" if is_free else piece.text)
+    return text
+
+
+def markup(markdown: str) -> list[str]:
+    return [item for _, item in formats.structure(markdown, "markdown")]

@@ -17,7 +17,9 @@ STEERINGS = (None, "sentiment=positive", "sentiment=negative")
 STEPS_SHOWN = 5
 MASK = "▒▒▒"
 BOOSTED = math.log(2)  # a token that the bias made at least twice as likely
-INK, FAINT, ACCENT = "#1f2328", "#8c959f", "#bc4c00"
+INK = "#1f2328"
+FAINT = "#8c959f"
+ACCENT = "#bc4c00"
 
 
 def lines(events: list[dlmsteer.Event]) -> list[tuple[str, list[tuple[str, str]]]]:
@@ -28,10 +30,13 @@ def lines(events: list[dlmsteer.Event]) -> list[tuple[str, list[tuple[str, str]]
     length = sum(end <= len(result.text) for end in accumulate(map(len, last)))  # the rest is past the sentence
 
     def pieces(tokens: list[str | None]) -> list[tuple[str, str]]:
-        return [(PROMPT, FAINT)] + [
-            (f" {MASK}", FAINT) if token is None else (token, ACCENT if place in boosted else INK)
-            for place, token in enumerate(tokens[:length])
-        ]
+        coloured = [(PROMPT, FAINT)]
+        for position, token in enumerate(tokens[:length]):
+            if token is None:
+                coloured.append((f" {MASK}", FAINT))
+            else:
+                coloured.append((token, ACCENT if position in boosted else INK))
+        return coloured
 
     steps = [list(event.tokens) for event in events if any(commit.position < length for commit in event.commits)]
     shown = [(f"step {number}", pieces(tokens)) for number, tokens in enumerate(steps[:STEPS_SHOWN], 1)]
@@ -48,13 +53,16 @@ def write(axes: Axes, row: float, column: int, text: str, colour: str, *, bold: 
 def draw(model: dlmsteer.Model, path: str) -> None:
     figure = Figure()
     axes = figure.add_axes((0, 0, 1, 1))
-    row, width = 0.0, 0
+    row = 0.0
+    width = 0
     for steer in STEERINGS:
         events = list(model.stream(PROMPT, steer=steer, sentences=1, trace=True))
         print(f"{steer or 'unsteered'}: {PROMPT}{events[-1].result.text}")
-        write(axes, row := row + 1.5, 1, f"--steer {steer}" if steer else "unsteered", INK, bold=True)
+        row += 1.5
+        write(axes, row, 1, f"--steer {steer}" if steer else "unsteered", INK, bold=True)
         for label, pieces in lines(events):
-            write(axes, row := row + 1, 3, label, FAINT)
+            row += 1
+            write(axes, row, 3, label, FAINT)
             column = 12
             for text, colour in pieces:
                 write(axes, row, column, text, colour)

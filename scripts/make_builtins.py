@@ -5,6 +5,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 
 from dlmsteer.attributes.fitting import PIECE
@@ -46,8 +47,12 @@ def usual_spellings(texts: Iterable[str]) -> dict[str, str]:
     for text in texts:
         for word in re.findall(r"(?<=[a-z,] )[A-Za-z]+", text):
             seen[word.lower()][word] += 1
-    commonest = {word: counts.most_common(1)[0] for word, counts in seen.items()}
-    return {word: best for word, (best, count) in commonest.items() if count >= max(3, 0.9 * seen[word].total())}
+    usual = {}
+    for word, spellings in seen.items():
+        [(commonest, count)] = spellings.most_common(1)
+        if count >= max(3, 0.9 * spellings.total()):
+            usual[word] = commonest
+    return usual
 
 
 def as_typed(text: str, spellings: Mapping[str, str]) -> str:
@@ -66,24 +71,35 @@ def without_markup(text: str) -> str:
     return re.sub(r" +(?=[.,?!](?: |$))", "", re.sub(r" ?</?[a-z]+>|''+", "", text))
 
 
+def count_words(texts: Iterable[tuple[str, str]], classes: list[str]) -> dict[str, list[int]]:
+    """Return each word's count in each class, from pairs of text and label."""
+    counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(classes))
+    for text, label in texts:
+        # Generated text follows a prompt, so a text's first word gets a space like any other.
+        for word in PIECE.findall(" " + text.strip()):
+            counts[word][classes.index(label)] += 1
+    return counts
+
+
+def as_json(credit: str, classes: list[str], counts: Mapping[str, list[int]]) -> str:
+    """Lay out an attribute's file with one word on each line, the commonest first, so that its diffs can be read."""
+    unmarked = [label for label in classes if label in UNMARKED]
+    header = f'"source": {json.dumps(credit)},\n"classes": {json.dumps(classes)},\n"unmarked": {json.dumps(unmarked)}'
+    ranked = sorted(counts, key=lambda word: (-sum(counts[word]), word))
+    lines = ",\n".join(f"{json.dumps(word)}:{json.dumps(counts[word], separators=(',', ':'))}" for word in ranked)
+    return f'{{{header},\n"words": {{\n{lines}\n}}}}\n'
+
+
 def main(folder: Path) -> None:
-    corpora = {
-        name: list(read_corpus(folder / file, **RATINGS if name == "formality" else {"label_column": "label"}))
-        for name, (file, _, _) in ATTRIBUTES.items()
-    }
+    corpora = {}
+    for name, (file, _, _) in ATTRIBUTES.items():
+        labelling = RATINGS if name == "formality" else {"label_column": "label"}
+        corpora[name] = list(read_corpus(folder / file, **labelling))
     spellings = usual_spellings(example.text for name in AS_TYPED for example in corpora[name])
     for name, (_, classes, credit) in ATTRIBUTES.items():
-        counts: dict[str, list[int]] = {}
-        for example in corpora[name]:
-            text = without_markup(example.text) if name in AS_TYPED else as_typed(example.text, spellings)
-            # Generated text follows a prompt, so a text's first word gets a space like any other.
-            for piece in PIECE.findall(" " + text.strip()):
-                counts.setdefault(piece, [0] * len(classes))[classes.index(example.label)] += 1
-        ranked = sorted(counts.items(), key=lambda item: (-sum(item[1]), item[0]))
-        lines = ",\n".join(f"{json.dumps(word)}:{json.dumps(row, separators=(',', ':'))}" for word, row in ranked)
-        header = f'"source": {json.dumps(credit)},\n"classes": {json.dumps(classes)}'
-        header += f',\n"unmarked": {json.dumps([label for label in classes if label in UNMARKED])}'
-        (DESTINATION / f"{name}.json").write_text(f'{{{header},\n"words": {{\n{lines}\n}}}}\n', encoding="utf-8")
+        clean = without_markup if name in AS_TYPED else partial(as_typed, spellings=spellings)
+        counts = count_words([(clean(example.text), example.label) for example in corpora[name]], classes)
+        (DESTINATION / f"{name}.json").write_text(as_json(credit, classes, counts), encoding="utf-8")
 
 
 if __name__ == "__main__":

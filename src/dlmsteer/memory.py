@@ -1,4 +1,4 @@
-"""Bounds on what native libraries keep, so that a long run's memory levels off. benchmarks/soak.py measures it."""
+"""Bounds on what native libraries keep, so that a long run's memory levels off. The `soak` benchmark measures it."""
 
 import ctypes
 import os

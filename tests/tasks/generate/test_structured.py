@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dlmsteer
-from benchmarks.structured import FLAG, TASKS, TEXT, WHOLE, list_of, record
+from benchmarks.generation import FLAG, TASKS, TEXT, WHOLE, list_of, record
 from dlmsteer import InputError
 from dlmsteer.models.kernels.cache import Query
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from benchmarks.structured import TEXT, WHOLE, record
+from benchmarks.generation import TEXT, WHOLE, record
 from dlmsteer import InputError
 from dlmsteer.options import schema_text
 from dlmsteer.steering.constraints import structures

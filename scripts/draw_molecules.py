@@ -1,6 +1,6 @@
-"""Plot QED against validity over γ, beside the slides: python -m benchmarks.molecule_plot results.json FIGURE.png
+"""Plot QED against validity over γ: python scripts/draw_molecules.py results.json docs/figures/molecules.png
 
-The results come from `recipes/cpu/molecules.toml`.
+The results come from `recipes/cpu/molecules.toml`. Beside them stand the points of TTA-Diffusion's slides.
 """
 
 import json
@@ -17,12 +17,12 @@ SLIDES = {  # by γ: the valid samples, and their mean QED
 }
 
 
-def main() -> None:
-    results, figure = map(Path, sys.argv[1:])
+def draw(results: Path, figure: Path) -> None:
     curves = defaultdict(list)
     for run in json.loads(results.read_text())["runs"]:
         if run["swept"] and run["swept"][0] == "guide_strength":
-            curves[run["method"]].append((f"{run['swept'][1]:g}", run["scores"]))
+            strength = run["swept"][1]
+            curves[run["method"]].append((f"{strength:g}", run["scores"]))
     for method, points in SLIDES.items():
         for strength, (valid, qed) in points.items():
             curves[f"{method}, slides"].append((str(strength), {"valid": valid / SLIDES_SAMPLES, "qed": qed}))
@@ -30,4 +30,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    draw(Path(sys.argv[1]), Path(sys.argv[2]))
