@@ -75,3 +75,9 @@ def test_results_are_evaluated_with_or_without_a_judge(model, checkpoint):
     assert plain["judge"] is None
     assert plain["perplexity"] > 1
     assert judged["by_target"]["positive"]["n"] == 2
+
+
+def test_check_takes_no_option_for_writing(model):
+    for name in ("temperature", "samples", "output"):
+        with pytest.raises(dlmsteer.InputError, match=f"Unknown setting '{name}'"):
+            model.check("Hello", style="kind", **{name: 1})

@@ -96,6 +96,7 @@ class Model:
 
     def __init__(self, name: str, hardware: Mapping[str, Any]) -> None:
         self._vocabulary = load_vocabulary(name, to_write=True)
+        self._name = self._vocabulary.name
         self._hardware = hardware
         self._scheduler = Scheduler()
         self._guides = Guides()
@@ -108,11 +109,11 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the name, so that another process, such as a Ray worker, loads the weights for itself."""
-        return Model, (self.name, self._hardware)
+        return type(self), (self._name, self._hardware)
 
     @property
     def name(self) -> str:
-        return self._vocabulary.name
+        return self._name
 
     @property
     def can_chat(self) -> bool:

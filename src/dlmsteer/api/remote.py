@@ -50,9 +50,6 @@ class RemoteModel(Model):
         # Any tokenizer will do to open an attribute for its classes and their wording.
         self._vocabulary = self.known_vocabulary or load_vocabulary(defaults.MODEL)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteModel, (self._name, self._hardware)
-
     @property
     def name(self) -> str:
         return without_passwords(self._name)

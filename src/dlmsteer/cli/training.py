@@ -25,7 +25,7 @@ Output = Annotated[Path, Option("--output", "-o", help="A new folder for the mod
 _COMMON_FLAGS = {
     "epochs": (float, "Passes over the data, such as 2 or 0.25."),
     "max_minutes": (float, "End sooner, with the schedule fitted to this time."),
-    "learning_rate": (float, "The peak. With no default shown: 1e-4, or 6e-3 from scratch."),
+    "learning_rate": (float, "The peak. For a denoiser or classifier: 1e-4, or 6e-3 from scratch."),
     "batch_size": (int, "Examples per update and process."),
     "max_length": (int, "In tokens. A longer text is cut into windows, and a longer pair is refused."),
     "held_out": (float, "The share kept back for validation."),

@@ -32,7 +32,7 @@ class Metrics:
         self.first_text_seconds = seconds("dlmsteer_first_text_seconds", "From a request to its first text.")
         self.request_seconds = seconds("dlmsteer_request_seconds", "From a request to its last output.")
         self._outputs = Counter("dlmsteer_outputs", "Finished outputs.", ["task", "outcome"], registry=registry)
-        self._prompt = Counter("dlmsteer_prompt_tokens", "Tokens in the prompts of completions.", registry=registry)
+        self._read = Counter("dlmsteer_prompt_tokens", "Tokens in the prompts of completions.", registry=registry)
         self._written = Counter("dlmsteer_completion_tokens", "Tokens in completions.", registry=registry)
 
     def count(self, task: str, event: Event) -> None:
@@ -40,7 +40,7 @@ class Metrics:
             self.last_progress = time.monotonic()
         if event.result:
             self._outputs.labels(task, event.result.rewrite_status or event.result.finish_reason).inc()
-            self._prompt.inc(event.prompt_tokens if event.sample == 0 else 0)
+            self._read.inc(event.prompt_tokens if event.sample == 0 else 0)
             self._written.inc(event.completion_tokens)
 
     def count_failure(self, task: str) -> None:

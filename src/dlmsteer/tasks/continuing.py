@@ -14,7 +14,7 @@ from dlmsteer.engine.sampling import derive, sequence_key, uniform
 from dlmsteer.errors import InputError
 from dlmsteer.io.tables import check_text
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.options import GenerateOptions
+from dlmsteer.options import GenerateOptions, choose_temperature
 from dlmsteer.steering.base import Prompt, TokenContext, until_mask
 from dlmsteer.steering.combined import Controls
 from dlmsteer.steering.grammar_cursor import Cursor
@@ -161,8 +161,9 @@ class Generation(Task):
         if self.options.samples > 1:
             controls = controls.varied
         config = self.config
-        if controls.suited_temperature and "temperature" not in self.options.given:
-            config = config.replace(temperature=min(config.temperature, controls.suited_temperature))
+        if controls.suited_temperature:
+            temperature = choose_temperature(self.options, config.temperature, controls.suited_temperature)
+            config = config.replace(temperature=temperature)
         variant = float(uniform(derive(sequence_key(request.noise), -3)))
         job = Job(
             canvas,
