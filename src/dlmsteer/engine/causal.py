@@ -66,7 +66,7 @@ class BlockCausalSequence(MaskedSequence):
             self._final = len(prefix.tokens)
             self.slot = self._new_slot()
             self.slot.copy_from(prefix.slot, self._final)
-            self._computed = self._columns_to_compute(first=True)
+            self._to_compute = self._columns_to_compute(first=True)
         return super().query()
 
     @property

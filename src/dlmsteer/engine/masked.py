@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import cycle
+from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -94,20 +94,21 @@ def sample(batch: _Batch, unsteered: Tensor, steered: Tensor, chosen: Tensor) ->
     which = slice(None) if batch.commits_all else chosen  # a slice makes no copy
     rescored = batch.controls.rescore(batch.view.at(chosen), steered[which])  # [chosen, vocab]
     tokens = sample_tokens(rescored, batch.config, batch.keys[chosen])
-    results = [chosen, tokens, log_probs(rescored, tokens), log_probs(unsteered[which], tokens)]
-    if batch.config.threshold and not batch.commits_all:
-        results += _over_threshold(batch, unsteered, steered)
-    return _Proposal(batch, unsteered, steered, rescored, results)
+    sampled = [chosen, tokens, log_probs(rescored, tokens), log_probs(unsteered[which], tokens)]
+    has_threshold = batch.config.threshold and not batch.commits_all
+    confident = _over_threshold(batch, unsteered, steered) if has_threshold else []
+    return _Proposal(batch, unsteered, steered, rescored, sampled, confident)
 
 
 def commit(proposals: Sequence[_Proposal]) -> dict[MaskedSequence, Step]:
     """Return what each sequence writes, after its constraints. This is the step's one read from the device."""
-    downloaded = iter(download(*(result for proposal in proposals for result in proposal.results)))
+    downloaded = iter(download(*chain.from_iterable(proposal.sampled + proposal.confident for proposal in proposals)))
     steps = {}
     for proposal in proposals:
-        results = [next(downloaded) for _ in proposal.results]
-        for sequence, samples in _samples_by_sequence(proposal.batch, results).items():
-            steps[sequence] = _checked_step(sequence, samples, proposal, chosen=results[0])
+        sampled = [next(downloaded) for _ in proposal.sampled]
+        confident = [next(downloaded) for _ in proposal.confident]
+        for sequence, samples in _samples_by_sequence(proposal.batch, sampled, confident).items():
+            steps[sequence] = _checked_step(sequence, samples, proposal, chosen=sampled[0])
     return steps
 
 
@@ -120,6 +121,7 @@ class _Batch:
         self.controls = sequences[0].controls
         self.config = sequences[0].job.config
         self.positions = [(sequence, position) for sequence in sequences for position in sequence.masked]
+        # With one mask in each sequence, as for a causal model, there is nothing to rank.
         self.commits_all = all(len(sequence.masked) == 1 and sequence.quotas[0] for sequence in sequences)
 
     @cached_property
@@ -144,8 +146,8 @@ class _Proposal(NamedTuple):
     unsteered: Tensor  # [positions, vocab]
     steered: Tensor  # [positions, vocab]
     rescored: Tensor  # [chosen, vocab], what the tokens were sampled from
-    # The chosen indexes, their tokens, and the steered and unsteered log-probabilities. Then `_over_threshold`'s.
-    results: list[Tensor]
+    sampled: list[Tensor]  # each [chosen]: the indexes, the tokens, and their steered and unsteered log-probabilities
+    confident: list[Tensor]  # each [positions], from `_over_threshold`; empty with no threshold
 
 
 def _rule_out(batch: _Batch, logits: Tensor) -> None:
@@ -179,13 +181,18 @@ def _over_threshold(batch: _Batch, unsteered: Tensor, steered: Tensor) -> list[T
     return [passes, tokens, with_bias, without_bias]
 
 
-def _samples_by_sequence(batch: _Batch, results: Sequence[list[Any]]) -> dict[MaskedSequence, dict[int, Sample]]:
-    """Sort the results by sequence and index. A token over the threshold joins, unless the step has it already."""
+def _samples_by_sequence(
+    batch: _Batch, sampled: Sequence[list[Any]], confident: Sequence[list[Any]]
+) -> dict[MaskedSequence, dict[int, Sample]]:
+    """Return each sequence's samples, by index in the batch.
+
+    A confident token joins them, unless the sequence writes that position or that token in this step already.
+    """
     samples: dict[MaskedSequence, dict[int, Sample]] = {sequence: {} for sequence in batch.sequences}
-    for index, token, steered, unsteered in zip(*results[:4], strict=True):
+    for index, token, steered, unsteered in zip(*sampled, strict=True):
         sequence, position = batch.positions[index]
         samples[sequence][index] = Sample(position, token, steered, unsteered)
-    for index, (passes, token, steered, unsteered) in enumerate(zip(*results[4:], strict=True)):
+    for index, (passes, token, steered, unsteered) in enumerate(zip(*confident, strict=True)):
         sequence, position = batch.positions[index]
         taken = samples[sequence]
         if passes and index not in taken and all(other.token != token for other in taken.values()):
@@ -254,7 +261,7 @@ class MaskedSequence(SequenceState):
         self.quotas = quotas
         self._visible = visible
         self._columns = {position: column for column, position in enumerate(visible)}
-        self._computed = self._columns_to_compute(first=True)
+        self._to_compute = self._columns_to_compute(first=True)
 
     def _write_next(self, position: int) -> None:
         """Make the next step write just this position."""
@@ -282,7 +289,7 @@ class MaskedSequence(SequenceState):
         self.masked = [position for position in self._block if self.tokens[position] is None]
         if self.masked:
             self.quotas = self.quotas[1:]
-            self._computed = self._columns_to_compute(first=False)
+            self._to_compute = self._columns_to_compute(first=False)
         else:
             self._enter_block(self._block_number + 1)
         if self.grammar:
@@ -315,7 +322,7 @@ class MaskedSequence(SequenceState):
 
     @property
     def cost(self) -> int:
-        return len(self._computed) * (2 if self.job.controls.reference else 1)
+        return len(self._to_compute) * (2 if self.job.controls.reference else 1)
 
     @property
     def held(self) -> int:
@@ -345,7 +352,7 @@ class MaskedSequence(SequenceState):
         predicted = [self._columns[position] for position in self.masked]
         reference = self.job.controls.reference
         pull = self._noised_reference(tokens, reference) if reference else None
-        return Query(tokens, predicted, self._computed, self.slot, self.job.controls.shifts, pull=pull)
+        return Query(tokens, predicted, self._to_compute, self.slot, self.job.controls.shifts, pull=pull)
 
     def _noised_reference(self, tokens: Sequence[int], reference: Reference) -> Pull:
         """Build ILRR's second input: the reference text in the output's place, with as large a share of it masked."""
@@ -358,7 +365,7 @@ class MaskedSequence(SequenceState):
         noisy = list(tokens)
         for column, token, chance in zip(output, cycle(reference.tokens), chances, strict=False):
             noisy[column] = mask if chance < masked_share else token
-        query = Query(noisy, [], self._computed, self._reference_slot)
+        query = Query(noisy, [], self._to_compute, self._reference_slot)
         return Pull(query, set(output), reference.weights, reference.reach)
 
     def _is_output(self, position: int) -> bool:

@@ -136,6 +136,7 @@ class Scheduler:
         callers = sorted((caller for caller in self._callers if caller.is_wanted), key=lambda caller: caller.served)
         offers = {caller: self._offer(caller) for caller in callers}
         costs = {caller: sum(sequence.cost for sequence in offer) for caller, offer in offers.items() if offer}
+        # Where each would stand on the clock after its step: its finish tag.
         finishes = {caller: caller.served + _PASS_TOKENS + cost for caller, cost in costs.items()}
         first = min(finishes, key=finishes.__getitem__)
         self._clock = max(self._clock, first.served)
@@ -144,7 +145,8 @@ class Scheduler:
         total = 0
         for caller in sorted(finishes, key=finishes.__getitem__):
             fits = total + costs[caller] <= _STEP_TOKENS
-            if caller is first or (fits and (finishes[caller] <= limit or costs[caller] <= _SLACK)):
+            is_fair = finishes[caller] <= limit or costs[caller] <= _SLACK
+            if caller is first or (fits and is_fair):
                 caller.served = max(caller.served, min(finishes[caller], limit))
                 picked |= dict.fromkeys(offers[caller], caller)
                 total += costs[caller]
@@ -154,11 +156,12 @@ class Scheduler:
         """Return the sequences that the caller would put into a step: its oldest, and new ones while there is room."""
         sequences: list[Schedulable] = []
         cost = 0
-        while not sequences or caller.batch_size or cost < sequences[0].backbone.step_tokens:
-            if len(sequences) == len(caller.started) and not self._start_sequence(caller):
+        while len(sequences) < len(caller.started) or self._start_sequence(caller):
+            sequence = caller.started[len(sequences)]
+            sequences.append(sequence)
+            cost += sequence.cost
+            if not caller.batch_size and cost >= sequence.backbone.step_tokens:
                 break
-            sequences.append(caller.started[len(sequences)])
-            cost += sequences[-1].cost
         return sequences
 
     def _start_sequence(self, caller: _Caller) -> bool:

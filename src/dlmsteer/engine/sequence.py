@@ -257,13 +257,11 @@ def _resample(
                 break
         sampled = sample_tokens(steered, config, distribution.key[None])
         token = int(sampled)
-        sample = Sample(
-            refused.position, token, float(log_probs(steered, sampled)), float(log_probs(unsteered, sampled))
-        )
-        if math.isnan(sample.steered):  # every logit is -inf
+        log_prob = float(log_probs(steered, sampled))
+        if math.isnan(log_prob):  # every logit is -inf
             break
         if allows(token):
-            return sample
+            return Sample(refused.position, token, log_prob, float(log_probs(unsteered, sampled)))
     return None
 
 

@@ -7,6 +7,7 @@ that the step predicts, with the sequences end to end. Last comes revision, whic
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -52,6 +53,8 @@ class Clock(NamedTuple):
 
 
 class Allocation(NamedTuple):
+    """The timesteps of a batch's tokens, and what they were allocated from."""
+
     times: list[list[float]]  # each sequence's t_i/T, by position
     importance: Tensor  # g, [sequences, length]
     view: View  # of the texts that it was found from
@@ -122,9 +125,9 @@ def trace_frames(
     return [
         Frame(
             time=round(clock.time, 4),
-            noisy=_spelt(sequence, noisy[number]),
-            predicted=_spelt(sequence, predicted[number]),
-            tokens=_spelt(sequence, written[number]),
+            noisy=_token_texts(sequence, noisy[number]),
+            predicted=_token_texts(sequence, predicted[number]),
+            tokens=_token_texts(sequence, written[number]),
             times=[round(allocation.times[number][position], 3) for position in sequence.job.editable],
             importance=[round(importance[number][position], 3) for position in sequence.job.editable],
             predicted_confidence=_rounded(predicted_confidence[number]),
@@ -134,7 +137,7 @@ def trace_frames(
     ]
 
 
-def _spelt(sequence: SequenceState, text: Tokens) -> list[str | None]:
+def _token_texts(sequence: SequenceState, text: Tokens) -> list[str | None]:
     """Return the output's tokens as strings, with None for a mask."""
     texts = sequence.backbone.vocabulary.texts
     mask = sequence.backbone.mask_id
@@ -260,25 +263,25 @@ def sample(batch: Batch, unsteered: Tensor, steered: Tensor, config: Config, *, 
     sampled = sample_tokens(steered, config, keys)
     tokens, with_bias, without_bias = download(sampled, log_probs(steered, sampled), log_probs(unsteered, sampled))
 
-    def step_of(sequence: TimedSequence, start: int) -> Step:
-        def distribution(number: int) -> Distribution:
-            return Distribution(steered[start + number], unsteered[start + number], keys[start + number])
+    def distribution(start: int, number: int) -> Distribution:
+        return Distribution(steered[start + number], unsteered[start + number], keys[start + number])
 
+    steps = []
+    start = 0  # the index of a sequence's first position
+    for sequence in batch.sequences:
         samples = [
             Sample(position, tokens[index], with_bias[index], without_bias[index])
             for index, position in enumerate(sequence.positions, start)
         ]
+        step = Step(samples)
         if any(math.isnan(sample.steered) for sample in samples):
-            return Step(error=NAN_ERROR)
-        return enforce_constraints(sequence, samples, distribution, config) if constrain else Step(samples)
-
-    steps = []
-    start = 0
-    for sequence, length in zip(batch.sequences, batch.lengths, strict=True):
-        steps.append(step_of(sequence, start))
-        for index, kept in enumerate(steps[-1].samples, start):
+            step = Step(error=NAN_ERROR)
+        elif constrain:
+            step = enforce_constraints(sequence, samples, partial(distribution, start), config)
+        for index, kept in enumerate(step.samples, start):
             tokens[index] = kept.token  # a constraint may have replaced it
-        start += length
+        steps.append(step)
+        start += len(samples)
     return Sampled(steps, batch.texts_with(tokens))
 
 
@@ -298,7 +301,8 @@ def commit(
     if memories:
         steps = [replace(step, memory=memory) for step, memory in zip(steps, memories, strict=True)]
     if batch.is_traced and noisy is not None:
-        noisy_texts, predicted_texts = map(batch.texts_with, download(noisy, prediction.argmax(dim=1)))
+        noisy_texts = batch.texts_with(noisy.tolist())
+        predicted_texts = batch.texts_with(prediction.argmax(dim=1).tolist())
         frames = trace_frames(batch.sequences, allocation, batch.clock, noisy_texts, predicted_texts, sampled.texts)
         steps = [replace(step, frame=frame) for step, frame in zip(steps, frames, strict=True)]
     return dict(zip(batch.sequences, steps, strict=True))

@@ -35,7 +35,6 @@ class Helpers:
     def __init__(self, device: str | None, dtype: str | None = None) -> None:
         self._device = device
         self._dtype = dtype  # the user's, which the rewriter shares with the model that it is an adapter of
-        self._rewriter: Rewriter | None = None
         self._loaded: dict[object, Any] = {}
         self._locks: dict[object, threading.Lock] = {}  # one for each model, so that none waits for another to load
 
@@ -53,12 +52,10 @@ class Helpers:
     def rewriter(self) -> Rewriter:
         """Return the default model with the adapter that ships in the package."""
         with self._locks.setdefault(BUILTIN_FOLDER, threading.Lock()):
-            if self._rewriter is None:
+            if BUILTIN_FOLDER not in self._loaded:
                 vocabulary = load_vocabulary(str(BUILTIN_FOLDER))
-                loaded = load_backbone(vocabulary, device=self._device, dtype=self._dtype)
-                assert isinstance(loaded, Rewriter)
-                self._rewriter = loaded
-            return self._rewriter
+                self._loaded[BUILTIN_FOLDER] = load_backbone(vocabulary, device=self._device, dtype=self._dtype)
+            return self._loaded[BUILTIN_FOLDER]
 
     def critic(self, name: str) -> Backbone | None:
         def load() -> Backbone:

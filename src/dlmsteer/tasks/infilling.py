@@ -38,7 +38,6 @@ class Gap:
     seed: tuple[int, ...]
     hint: Sequence[int] = ()  # read before the text while writing, but not while measuring the fit
     accepts: Callable[[int], bool] = lambda token: True
-    present: Sequence[int] | None = None  # what stands in the gap now, to be measured as the first candidate
     draws: int = 1  # of each length
 
 
@@ -74,13 +73,11 @@ class Filler:
         owners = []  # the number of each job's gap
         for owner, gap in enumerate(gaps):
             try:
-                self.runner.check_fit(self._canvas(gap, max([len(gap.present or ()), *gap.lengths])))
+                self.runner.check_fit(self._canvas(gap, max(gap.lengths)))
             except InputError as error:
                 errors[owner] = error
                 continue
-            if gap.present is not None:
-                fills[owner].append(Fill(gap.present))
-            if 0 in gap.lengths:
+            if 0 in gap.lengths:  # the gap may be closed
                 fills[owner].append(Fill(()))
             for length, draw in product(filter(None, gap.lengths), range(gap.draws)):
                 jobs.append(self._job(gap, length, draw))
@@ -111,13 +108,15 @@ class Filler:
         inputs = []
         sources = []  # for each input: its gap's candidates, and its fill's index among them
         for gap, candidates in zip(gaps, fills, strict=True):
-            for index, fill in enumerate(candidates if len(candidates) > 1 else ()):
-                before = gap.before[-_FIT_CONTEXT:]
+            if len(candidates) < 2:
+                continue
+            before = gap.before[-_FIT_CONTEXT:]
+            for index, fill in enumerate(candidates):
                 text = [*before, *fill.tokens, *gap.after[:_FIT_CONTEXT]]
                 tokens = [*opening, *(backbone.mask_id if token is None else token for token in text), *closing]
-                for column in (len(before) - 1, len(before) + len(fill.tokens)):
-                    if 0 <= column < len(text) and text[column] is not None:
-                        inputs.append(Blanks(tokens, [len(opening) + column]))
+                for position in (len(before) - 1, len(before) + len(fill.tokens)):
+                    if 0 <= position < len(text) and text[position] is not None:
+                        inputs.append(Blanks(tokens, [len(opening) + position]))
                         sources.append((candidates, index))
         for number, [log_probs] in self.runner.fill(inputs):
             [position] = inputs[number].positions
@@ -225,6 +224,7 @@ class Infilling(Task):
         return unfinished
 
     def _first_gap(self, template: _Template) -> Gap:
+        """Describe a template's next gap. The later ones stay masked while it is filled."""
         first, *later = template.rest
         draws = Ranker.DRAWS if first.length else Ranker.DRAWS // 2
         return Gap(
