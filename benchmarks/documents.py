@@ -35,10 +35,10 @@ def growth(characters: int = 50_000) -> None:
         for size in (characters, 10 * characters):
             text = section * (size // len(section))
             start = time.process_time()
-            Splitter().passages(text, 24, format)
+            Splitter(format=format).passages(text, 24)
             elapsed = time.process_time() - start
             tracemalloc.start()  # in a second run, since tracing is slow
-            Splitter().passages(text, 24, format)
+            Splitter(format=format).passages(text, 24)
             _, peak = tracemalloc.get_traced_memory()
             tracemalloc.stop()
             print(f"{format:9} {size:10,} {elapsed:6.2f} {peak / 1e6:8.1f}")
@@ -59,8 +59,8 @@ def spec(path: Path) -> None:
 
 def faults(markdown: str, html: str) -> dict[str, bool]:
     """Say which faults the reader has on one example. `html` is the specification's rendering of it."""
-    passages = Splitter().passages(markdown, 1, "markdown")
-    rest = Splitter().rest(markdown, passages, "markdown")
+    passages = Splitter(format="markdown").passages(markdown, 1)
+    rest = Splitter(format="markdown").rest(markdown, passages)
     flagged = [markdown[start:end] for start, end in rest.asides + rest.unread]
     judged = [unescape(join(passage.pieces)) for passage in passages]
     runs = formats.read(markdown, "markdown").runs()

@@ -1,13 +1,9 @@
-"""Fitting the weights of rewriting's checks: python -m benchmarks.fit_checks {propose,measure,fit} ...
+"""Fit the logistic regressions that turn the scores of rewriting's checks into probabilities.
 
-1. `propose CORPORA FOLDER` writes candidates for the tuning rows, by several proposers, as FOLDER/PROPOSER.JOB.jsonl.
-2. `python -m benchmarks.blind` has them labelled.
-3. `measure CORPORA FOLDER` runs the checks, and writes their numbers and the labels to check_measures.jsonl.
-4. `fit` needs only that file. It writes the weights, and reports on sources that each fit has not seen.
+`propose` writes candidates for the tuning rows, `blind` has them labelled, and `measure` puts their scores and labels
+in check_measures.jsonl. `fit` needs only that file.
 """
 
-import argparse
-import contextlib
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -18,13 +14,17 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from benchmarks import blind
-from benchmarks.rewrite_jobs import DESCRIBED, JOBS, TEXTS, read_lines, sources, write_lines
-from dlmsteer.tasks.rewrite.checks import log_odds
+from benchmarks.common import TEXTS, Corpora, Folder, Row, new_app, read_jsonl, read_lines, write_jsonl
+from benchmarks.rewriting import DESCRIBED, labelled_sources, sources
+from benchmarks.workbench import Workbench
+from dlmsteer.tasks.rewrite import checks
+
+app = new_app(__doc__)
 
 MEASURES = Path(__file__).with_name("check_measures.jsonl")
-WEIGHTS = Path(__file__).parents[1] / "src/dlmsteer/tasks/rewrite/checks/weights.json"
+WEIGHTS = Path(checks.__file__).with_name("weights.json")
 ROWS = {"soften": 50, "simplify": 40, "clean": 60, "flip": 40, "letter": 30, "playful": 30}
-# The options of each proposer's drafts. The small drafter errs often.
+# The options of each system's drafts. The small drafter errs often.
 DRAFTS = {
     "plain": {},
     "steered": {"steered": True},
@@ -33,151 +33,123 @@ DRAFTS = {
     "small": {"drafter": "HuggingFaceTB/SmolLM2-360M-Instruct", "temperature": 0.5},
 }
 OURS = {"first", "told", "sampled", "edit"}  # "first" is the steered draft, or the plain one where there is no table
-# The weights for when a helper is missing are fitted without its measures.
-WITHOUT = {"verifier": ("follows", "covers"), "reader": ("reader",)}
+# Each regression's check and its scores, which are all that a row must have. `reverses` is 0 where a row lacks it.
+REGRESSIONS = {
+    "source style": ("style", ["score"]),
+    "style": ("style", ["score", "kept"]),
+    "meaning": ("meaning", ["follows", "covers", "reader", "drops", "level"]),
+    "unverified meaning": ("meaning", ["reader", "drops", "level", "reverses"]),
+    "wording": ("wording", ["reader", "same", "drops"]),
+}
 
 
-def propose(bench, corpora, folder, name, job):
-    if (path := folder / f"{name}.{job}.jsonl").exists():
-        return
-    rows = sources(job, corpora, tune=True)[: ROWS[job]]
-    found = bench.edits(rows) if name == "edit" else bench.drafts(rows, **DRAFTS[name])
-    pairs = zip(rows, found, strict=True)
-    write_lines(path, ({"input": row.text, "steer": row.steer, **own} for row, own in pairs if own["output"]))
+@app.command()
+def propose(corpora: Corpora, folder: Folder) -> None:
+    """Write each system's candidates for the tuning rows, as FOLDER/SYSTEM.JOB.jsonl."""
+    bench = Workbench()
+    for system in [*DRAFTS, "edit"]:
+        for job, count in ROWS.items():
+            path = folder / f"{system}.{job}.jsonl"
+            if path.exists():
+                continue
+            rows = sources(job, corpora, tune=True)[:count]
+            outputs = bench.edits(rows) if system == "edit" else bench.drafts(rows, **DRAFTS[system])
+            pairs = zip(rows, outputs, strict=True)
+            write_jsonl(path, [{"input": row.text, "steer": row.steer, **new} for row, new in pairs if new["output"]])
 
 
-def labelled(corpora, folder, job):
-    """Return each item's source, target, rewrite or None, and labels."""
-    if job == "already":
-        return [(row.text, row.steer, None, {"style": row.is_on_target}) for row in sources(job, corpora, tune=True)]
-    if job == "planted":
-        lines = (line.split("\t") for line in (TEXTS / "planted_tune.tsv").read_text(encoding="utf-8").splitlines())
-        return [(source, steer, text, {"meaning": answer == "yes"}) for steer, answer, source, text in lines]
-    return [(*key, label) for key, label in blind.labels(folder).items() if label["job"] == job]
+@app.command()
+def measure(folder: Folder) -> None:
+    """Run the checks on the labelled candidates, on sources alone, and on rewrites with a planted error."""
+    rows: dict[tuple, Row] = defaultdict(lambda: {"by": [], "log_prob": None})  # by source, target and rewrite
+    for source, is_fine in labelled_sources(tune=True).items():
+        rows[*source, None] |= {"job": "already", "truth": {"style": is_fine}}
+    for line in read_lines(TEXTS / "planted_tune.tsv"):
+        steer, answer, source, text = line.split("\t")
+        rows[source, steer, text] |= {"job": "planted", "truth": {"meaning": answer == "yes"}}
+    labels = blind.read_labels(folder)
+    for system, job, item, output in blind.read_outputs(folder):
+        if item.id not in labels:
+            continue
+        row = rows[item]
+        row |= {"job": job, "truth": {check: labels[item.id][check] for check in ("style", "meaning", "wording")}}
+        row["by"].append(system)
+        if system == "steered" or (system == "plain" and job in DESCRIBED):
+            row["by"].append("first")
+        if system not in ("small", "edit"):
+            row["log_prob"] = output["log_prob"]
+    bench = Workbench()
+    for item, row in rows.items():
+        row |= {"source": blind.short_hash(item[0]), "id": blind.short_hash(*item), **bench.measure(*item)}
+    write_jsonl(MEASURES, rows.values())
 
 
-def measure(bench, corpora, folder, job):
-    path = folder / "measures" / f"{job}.jsonl"
-    rows = read_lines(path) if path.exists() else []
-    known = {row["id"] for row in rows}
-    items = [item for item in labelled(corpora, folder, job) if blind.name_of(*item[:3]) not in known]
-    for (source, steer, text, label), found in zip(items, bench.measures([item[:3] for item in items]), strict=True):
-        truth = {name: label[name] for name in ("style", "meaning", "wording") if name in label}
-        names = {"job": job, "source": blind.name_of(source), "id": blind.name_of(source, steer, text)}
-        rows.append({**names, "truth": truth, **found})
-    write_lines(path, rows)
+@app.command()
+def fit() -> None:
+    """Write the weights, and report on sources that each fit has not seen."""
+    rows = read_jsonl(MEASURES)
+    weights = {}
+    held_out = defaultdict(dict)  # by a row's id and a check, the probability that the default helpers would give
+    for name, (check, keys) in REGRESSIONS.items():
+        examples = [row for row in rows if is_example(row, name)]
+        scores = [[row["scores"][check].get(key, 0) for key in keys] for row in examples]
+        weights[name], probabilities = regress(name, examples, keys, scores, [row["truth"][check] for row in examples])
+        for row, probability in zip(examples, probabilities, strict=True):
+            held_out[row["id"]].setdefault(check, probability)
+
+    candidates = [row for row in rows if {*OURS, "plain"} & {*row["by"]} and "meaning" in row["scores"]]
+    chances = {row["id"]: np.prod(list(held_out[row["id"]].values())) for row in candidates}
+    drafts = [row for row in candidates if row["log_prob"] is not None]
+    scores = [[checks.log_odds(chances[row["id"]]), row["log_prob"]] for row in drafts]
+    weights["draft"], probabilities = regress(
+        "draft", drafts, ["checks", "log_prob"], scores, [*map(is_usable, drafts)]
+    )
+    chances |= {row["id"]: probability for row, probability in zip(drafts, probabilities, strict=True)}
+    print_choices(candidates, chances)
+    lines = [f'"{name}": {json.dumps(fitted)}' for name, fitted in weights.items()]
+    WEIGHTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def gather(folder):
-    by, log_probs = defaultdict(list), {}
-    for system, job, key, row in blind.outputs(folder):
-        is_first = system == "steered" or (system == "plain" and job in DESCRIBED)
-        by[name := blind.name_of(*key)].extend([system, *["first"] * is_first])
-        log_probs |= {} if system in ("small", "edit") else {name: row["log_prob"]}
-    rows = (row for path in sorted(folder.glob("measures/*.jsonl")) for row in read_lines(path))
-    write_lines(MEASURES, (row | {"by": by[row["id"]], "log_prob": log_probs.get(row["id"])} for row in rows))
+def is_example(row: Row, regression: str) -> bool:
+    check, keys = REGRESSIONS[regression]
+    scores = row["scores"].get(check, {})
+    if regression == "source style" and "kept" in scores:
+        return False
+    return check in row["truth"] and set(keys) - {"reverses"} <= scores.keys()
 
 
-def examples(rows):
-    """Return, for each set of weights, its rows' sources, measures and labels."""
-    found = defaultdict(list)
-    for row in rows:
-        for part, (model, values) in row["measures"].items():
-            # A source's level is measured, and not fitted.
-            variants = {model: values} if model != "level" and part in row["truth"] else {}
-            for helper, names in WITHOUT.items() if part == "meaning" else ():
-                for name, own in list(variants.items()):
-                    variants[name.replace(f" {helper}", "")] = {k: v for k, v in own.items() if k not in names}
-            for name, own in variants.items():
-                found[name].append((row, own, row["truth"][part]))
-    return found
+def is_usable(row: Row) -> bool:
+    return all(row["truth"].values())
 
 
-def fit(sets):
-    """Return the weights, and each row's probabilities from a fit that did not see its source."""
-    weights, held_out = {}, defaultdict(dict)
-    for name, own in sorted(sets.items()):
-        keys = list(own[0][1])
-        x, y = np.array([[values[key] for key in keys] for _, values, _ in own]), [truth for *_, truth in own]
-        groups, model = [row["source"] for row, *_ in own], LogisticRegression(max_iter=1000)
-        chances = cross_val_predict(model, x, y, groups=groups, cv=GroupKFold(5), method="predict_proba")[:, 1]
-        for (row, *_), chance in zip(own, chances, strict=True):
-            held_out[row["id"]][name] = chance
-        model.fit(x, y)
-        fitted = np.append(model.intercept_, model.coef_).round(3).tolist()
-        weights[name] = dict(zip(["bias", *keys], fitted, strict=True))
-        for kind, is_planted in (("our own", False), ("planted", True)):
-            if len(some := np.flatnonzero([(row["job"] == "planted") == is_planted for row, *_ in own])):
-                print(f"{name}, {kind}: n = {len(some):,}, AUC {roc_auc_score(np.take(y, some), chances[some]):.3f}")
-    return weights, held_out
-
-
-def joined(rows, held_out, without=None):
-    """Return the sets of the last stage, which joins the checks' verdict with the proposer's confidence."""
-    found = defaultdict(list)
-    for row in rows:
-        if {*OURS, "plain"} & {*row["by"]} and "meaning" in row["measures"]:
-            models = {part: model for part, (model, _) in row["measures"].items() if part != without}
-            if without in WITHOUT:
-                models["meaning"] = models["meaning"].replace(f" {without}", "")
-            chance = np.prod([held_out[row["id"]][model] for model in models.values()])
-            values = {"checks": log_odds(chance)} | ({} if row["log_prob"] is None else {"log_prob": row["log_prob"]})
-            values |= {without: 0} if without in values else {}
-            found["edit" if row["log_prob"] is None else "draft"].append((row, values, all(row["truth"].values())))
-    return found
-
-
-def choose(rows, held_out, proposers=OURS, without=None):
-    """Count the sources whose chosen candidate is usable, and the usable share of the likeliest 65% of those."""
-    with contextlib.redirect_stdout(None):
-        _, chances = fit(joined(rows, held_out, without))
-    pools = defaultdict(list)
-    for row in rows:
-        if row["id"] in chances and proposers.intersection(row["by"]):
-            chance = max(chances[row["id"]].values()) * (row["exact"] or without == "exact")
-            pools[row["source"]].append((chance, all(row["truth"].values())))
-    chosen = sorted(map(max, pools.values()), reverse=True)
-    surest = chosen[: round(0.65 * len(chosen))]
-    usable, share = sum(truth for _, truth in chosen), np.mean([truth for _, truth in surest])
-    return f"{usable} of {sum(ROWS.values())}; {share:.0%} of those over {surest[-1][0]:.2f}"
-
-
-def ablate(rows, held_out):
-    print("The plain draft alone:", choose(rows, held_out, {"plain"}))
-    print("The first draft alone:", choose(rows, held_out, {"first"}))
-    print("All proposers and checks:", choose(rows, held_out))
-    print("With the plain draft for the first:", choose(rows, held_out, OURS - {"first"} | {"plain"}))
-    for name in sorted(OURS - {"first"}):
-        print(f"Without {name} candidates:", choose(rows, held_out, OURS - {name}))
-    for name in ("exact", "style", "meaning", "wording", *WITHOUT, "log_prob", "checks"):
-        print(f"Without {name}:", choose(rows, held_out, without=name))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["propose", "measure", "fit"])
-    parser.add_argument("folders", type=Path, nargs="*")
-    options = parser.parse_args()
-    if options.action == "fit":
-        fitted, held_out = fit(examples(rows := read_lines(MEASURES)))
-        weights = json.loads(WEIGHTS.read_text()) | fitted | fit(joined(rows, held_out))[0]
-        ablate(rows, held_out)
-        WEIGHTS.write_text(
-            "{\n" + ",\n".join(f'"{name}": {json.dumps(own)}' for name, own in weights.items()) + "\n}\n"
+def regress(name, rows, keys, scores, truths):
+    """Return a regression's weights, and each row's probability from a fit that did not see its source."""
+    model = LogisticRegression(max_iter=1000)
+    groups = [row["source"] for row in rows]
+    probabilities = cross_val_predict(model, scores, truths, groups=groups, cv=GroupKFold(5), method="predict_proba")[
+        :, 1
+    ]
+    by_kind = defaultdict(list)
+    for row, truth, probability in zip(rows, truths, probabilities, strict=True):
+        is_apart = row["job"] == "planted" or (name, row["job"]) in (
+            ("style", "simplify"),
+            ("unverified meaning", "flip"),
         )
-        return
-    from benchmarks.workbench import Workbench
-
-    bench, (corpora, folder) = Workbench(), options.folders
-    if options.action == "propose":
-        for name in [*DRAFTS, "edit"]:
-            for job in JOBS:
-                propose(bench, corpora, folder, name, job)
-    else:
-        for job in [*JOBS, "already", "planted"]:
-            measure(bench, corpora, folder, job)
-        gather(folder)
+        by_kind[row["job"] if is_apart else "the rest"].append((truth, probability))
+    for kind, pairs in by_kind.items():
+        print(f"{name}, {kind}: n = {len(pairs):,}, AUC {roc_auc_score(*zip(*pairs, strict=True)):.3f}")
+    model.fit(scores, truths)
+    weights = np.append(model.intercept_, model.coef_).round(3).tolist()
+    return dict(zip(["bias", *keys], weights, strict=True)), probabilities
 
 
-if __name__ == "__main__":
-    main()
+def print_choices(candidates: list[Row], chances: dict[str, float]) -> None:
+    """Choose the likeliest of our candidates for each source, and print how many choices are usable."""
+    by_source = defaultdict(list)
+    for row in candidates:
+        if OURS & {*row["by"]}:
+            by_source[row["source"]].append((chances[row["id"]] * row["exact"], is_usable(row)))
+    chosen = [max(pool) for pool in by_source.values()]
+    reached = [usable for chance, usable in chosen if chance >= checks.REACHED]
+    print(f"Usable choices: {sum(usable for _, usable in chosen)} of {sum(ROWS.values())}.")
+    print(f"Over {checks.REACHED}: {len(reached)}, of which {np.mean(reached):.1%} are usable.")

@@ -44,9 +44,7 @@ MODEL_WRITTEN = {  # a job's file of sources, and their target
 
 @app.command(no_args_is_help=True)
 def main(
-    system: Annotated[
-        str, typer.Argument(help="`granite` is the prompted chat model. Any other is the rewriter.")
-    ],
+    system: Annotated[str, typer.Argument(help="`granite` is the prompted chat model. Any other is the rewriter.")],
     corpora: Corpora,
     folder: Folder,
     jobs: Annotated[

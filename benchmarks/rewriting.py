@@ -30,7 +30,7 @@ from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import DRAFTER
 from dlmsteer.models.hardware import pick_device, pick_dtype
 from dlmsteer.tasks.rewrite import prompts
-from dlmsteer.tasks.rewrite.loop import ALREADY
+from dlmsteer.tasks.rewrite.checks import ALREADY
 
 app = new_app(__doc__)
 

@@ -22,7 +22,7 @@ LONG_TEXTS = [
     "[read(each * 20_000) for each in ('`a``', '<code ', '[a](', '<% a ', '{{< a ', 'a.', '<i ')]",
 ]
 IMPORTS = """
-from dlmsteer.text.facts import figures
+from dlmsteer.tasks.rewrite.exact_checks import figures
 from dlmsteer.text.formats import read
 from dlmsteer.text.sentences import sentences
 """

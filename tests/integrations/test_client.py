@@ -19,8 +19,7 @@ from dlmsteer.errors import AnswerError, EndpointError
 from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.names import parse_endpoint
 from dlmsteer.tasks.base import Request
-from dlmsteer.tasks.rewrite.chats import RemoteChat
-from dlmsteer.tasks.rewrite.prompts import Form
+from dlmsteer.tasks.rewrite.chats import Form, RemoteChat
 from tests import servers
 
 ROWS = [f"Row {number}" for number in range(12)]

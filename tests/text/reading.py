@@ -5,7 +5,7 @@ from dlmsteer.text.formats import structure
 
 
 def read(text, format=None):
-    return [shown(each.pieces) for each in Splitter().passages(text, 1, format)]
+    return [shown(each.pieces) for each in Splitter(format=format).passages(text)]
 
 
 def markup(text, format="markdown"):
@@ -13,7 +13,8 @@ def markup(text, format="markdown"):
 
 
 def rest(text, format):
-    return Splitter().rest(text, Splitter().passages(text, 1, format), format)
+    splitter = Splitter(format=format)
+    return splitter.rest(text, splitter.passages(text))
 
 
 def unread(text, format=None):

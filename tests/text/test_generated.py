@@ -55,7 +55,7 @@ def document(format, seed):
 def test_all_prose_is_rewritten_and_nothing_else(format):
     for seed in range(120):
         text = document(format, seed)
-        passages = Splitter().passages(text, 24, format)
+        passages = Splitter(format=format).passages(text, 24)
         changes = [(p, join(spliced(p.pieces, shown(p.pieces).replace("plum", "big green pear")))) for p in passages]
         result = assembled(text, changes)
         assert "plum" not in result, text
@@ -85,7 +85,7 @@ def test_passages_are_exact_spans_of_any_text(format):
     for _ in range(400):
         text, end = "".join(draw.choices(parts, k=draw.randint(0, 30))), 0
         try:
-            passages = Splitter().passages(text, 1, format)
+            passages = Splitter(format=format).passages(text)
         except InputError:
             assert "{" in text  # which MDX needs closed
             continue

@@ -21,8 +21,7 @@ from dlmsteer.tasks.base import Event, Request, Result, failure
 from dlmsteer.tasks.continuing import Generation
 from dlmsteer.tasks.helpers import Helpers, Ranker
 from dlmsteer.tasks.rewrite.checking import Checker
-from dlmsteer.tasks.rewrite.checks import Pair, Verdict
-from dlmsteer.tasks.rewrite.loop import REACHED
+from dlmsteer.tasks.rewrite.checks import REACHED, Pair, Verdict
 
 ROUNDS = 5  # the most, under --checked
 _ALIKE = 90  # the percentage of their characters that two texts share, from which one repeats the other
@@ -56,7 +55,7 @@ class BestOf(Generation):
             self._checker = Checker(
                 None, lambda other: replace(runner, backbone=other), self.vocabulary, checking, helpers
             )
-            if not self._checker.new_panel().reader:
+            if not self._checker.reader:
                 raise InputError("--checked needs a model that reads. Name one with --reader.")
 
     def _defaults(self, backbone: Backbone) -> Values:
@@ -137,9 +136,9 @@ class BestOf(Generation):
             if event.text.strip():
                 prompt = "" if self.chat or self._is_json else request.text
                 target = checker.target(replace(request, steering=[*request.steering, _SENSE]))
-                pairs[number] = Pair(None, prompt + self._prose(event.text), target)
+                pairs[number] = Pair("", prompt + self._prose(event.text), target)
         verdicts = [Verdict(-1, "is empty")] * len(events)
-        for number, assessment in zip(pairs, checker.new_panel().assess([*pairs.values()], whole=True), strict=True):
+        for number, assessment in zip(pairs, checker.assess([*pairs.values()]), strict=True):
             verdicts[number] = assessment.overall
         return verdicts
 

@@ -1,4 +1,4 @@
-"""Finding where English sentences end."""
+"""English sentences: where they end, and how hard they are to read."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from dlmsteer.text.words import WORD
 _HIDDEN = re.compile('["“”\ud800-\udfff]')
 _CLOSERS = re.compile(r"""["”'’)\]*_]*""")
 _LETTER = re.compile(r"\w")
+_BULLET = re.compile(r"^[ \t]*(?:[-*+•]|\d{1,3}[.)])[ \t]+", re.MULTILINE)
 _WINDOW = 4000  # characters
 
 
@@ -20,56 +21,57 @@ def sentence_ends(text: str) -> Iterator[int]:
 
     A sentence may start in lower case only after one that did. Otherwise "approx. five" would be two.
     """
-    first = following = _LETTER.search(text)  # of this sentence, and after the end in hand
-    line_break = -1  # the last one before `following`
+    first_letter = next_letter = _LETTER.search(text)  # of this sentence, and after the possible end
+    line_break = -1  # the last one before `next_letter`
     for end in _possible_ends(_HIDDEN.sub(" ", text)):
-        end = closers.end() if (closers := _CLOSERS.match(text, end)) else end
-        if following and following.start() < end and (following := _LETTER.search(text, end)):
-            line_break = text.rfind("\n", end, following.start())
-        if not (first and following and first.start() < end):
+        if closers := _CLOSERS.match(text, end):
+            end = closers.end()
+        if next_letter and next_letter.start() < end:  # searching only then keeps the time linear
+            next_letter = _LETTER.search(text, end)
+            line_break = text.rfind("\n", end, next_letter.start()) if next_letter else -1
+        if not (first_letter and next_letter and first_letter.start() < end):
             continue
-        is_apart = text[end].isspace() or text[end - 1] in "。！？"
-        if is_apart and (first[0].islower() or not following[0].islower() or line_break >= end):
+        is_spaced = text[end].isspace() or text[end - 1] in "。！？"
+        may_start = first_letter[0].islower() or not next_letter[0].islower() or line_break >= end
+        if is_spaced and may_start:
             yield end
-            first = following
+            first_letter = next_letter
 
 
 def _possible_ends(text: str) -> Iterator[int]:
-    """The splitter's time grows with the square of a paragraph's length, so it reads overlapping windows."""
+    """Yield the ends that `sentencex` finds. Its time is quadratic in a paragraph, so it reads overlapping windows."""
     start = 0
     while start < len(text):
-        found = sentencex.get_sentence_boundaries("en", text[start : start + _WINDOW])
-        ends = [start + each["start_index"] + len(each["text"].rstrip()) for each in found if each["text"].strip()]
+        spans = sentencex.get_sentence_boundaries("en", text[start : start + _WINDOW])
+        ends = [start + span["start_index"] + len(span["text"].rstrip()) for span in spans if span["text"].strip()]
         if start + _WINDOW >= len(text):
             yield from ends
             return
-        sure = [end for end in ends if end <= start + _WINDOW * 3 // 4]  # the rest depend on what follows
-        yield from sure
-        start = max([*sure, start + _WINDOW // 2])
+        certain = [end for end in ends if end <= start + _WINDOW * 3 // 4]  # the rest depend on what follows
+        yield from certain
+        start = max([*certain, start + _WINDOW // 2])
 
 
 def sentences(text: str) -> list[str]:
     return [text[start:end].strip() for start, end in pairwise([0, *sentence_ends(text), len(text)])]
 
 
-# How hard an English text is to read.
-
+# Syllables are runs of vowels. These spellings have one fewer, as "made" has, or one more, as "being" has.
 _SILENT = re.compile(r"[^aeiouy]e$|[^aeiouycgsxzh]es$|[^aeiouytd]ed$|[^aeiouy]e(?:ly|ful|less|ments?|ness)$")
-_BULLET = re.compile(r"^[ \t]*(?:[-*+•]|\d{1,3}[.)])[ \t]+", re.MULTILINE)
 _SPOKEN = re.compile(r"[^aeiouyl]le[sd]?$|[^cgstl]i[aou]|[aeiouy]ing$|[^qg]ua|iet|ism$")
 
 
 def grade_level(text: str) -> float | None:
-    """The Flesch-Kincaid grade (Kincaid et al. 1975), with syllables estimated from spelling."""
+    """Return the Flesch-Kincaid grade (Kincaid et al. 1975), with syllables estimated from spelling."""
     text = _BULLET.sub("\n\n", text)  # each item is a sentence, and its number is no word
-    if not (words := WORD.findall(text.lower())):
+    words = WORD.findall(text.lower())
+    if not words:
         return None
-    sentences = 1 + sum(1 for _ in sentence_ends(text))
-    return 0.39 * len(words) / sentences + 11.8 * sum(map(_syllables, words)) / len(words) - 15.59
+    return 0.39 * len(words) / len(sentences(text)) + 11.8 * sum(map(_syllables, words)) / len(words) - 15.59
 
 
 def word_grade(text: str) -> float:
-    """The same grade, with one syllable for each name."""
+    """Return the same grade with one syllable for each name, since no rewrite can make a name easier."""
     return grade_level(re.sub(r"(?<=[\w,] )(?:[A-Z][\w-]*)", "Al", text)) or 0.0
 
 

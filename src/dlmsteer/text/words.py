@@ -1,4 +1,4 @@
-"""Finding words and phrases in running text."""
+"""Words and phrases in running text: matching them, comparing them, and the few English ones known by name."""
 
 import re
 import unicodedata
@@ -15,9 +15,11 @@ from dlmsteer.errors import InputError, first_line
 WORD = re.compile(r"\w+(?:['’-]\w+)*")
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts with no spaces
 _LETTER = rf"(?!{UNSPACED})[\p{{L}}\p{{M}}\xad]"
-_EDGE = rf"(?!(?<={_LETTER}){_LETTER})"
-_OPENING, _CLOSING = f"{_EDGE}(?:", f"){_EDGE}"
-_SECONDS, _SECONDS_A_CHARACTER = 2, 2e-5  # that a user's pattern may take on one text
+_EDGE = rf"(?!(?<={_LETTER}){_LETTER})"  # anywhere but between two letters
+_OPENING = f"{_EDGE}(?:"
+_CLOSING = f"){_EDGE}"
+_SECONDS = 2  # that a user's pattern may take on one text
+_SECONDS_PER_CHARACTER = 2e-5  # on top of those
 _NOT_PROSE = re.compile(r"^\W*+\d|^[A-Z\W]*+\d[A-Z\d\W]*+$|[@{%]|\w[.:/]++\w")
 _LEAST_ENGLISH = 1e-3  # names and short phrases often fall under 1e-2
 _languages = cache(partial(langid.LanguageIdentifier.from_model_file, langid.MODEL_FILE, norm_probs=True))
@@ -41,8 +43,9 @@ def is_foreign(text: str) -> bool:
 
 def literal(phrases: Iterable[str]) -> str:
     """Return a regular expression for any of the phrases, with any spacing and either apostrophe."""
-    ordered = sorted(phrases, key=len, reverse=True)
-    return "|".join(re.sub("['’]", "['’]", r"\s+".join(map(re.escape, tidy(each).split()))) for each in ordered)
+    longest_first = sorted(phrases, key=len, reverse=True)
+    expressions = [r"\s+".join(map(re.escape, tidy(phrase).split())) for phrase in longest_first]
+    return re.sub("['’]", "['’]", "|".join(expressions))
 
 
 def word_pattern(expression: str) -> regex.Pattern[str]:
@@ -61,7 +64,7 @@ def word_pattern(expression: str) -> regex.Pattern[str]:
 
 def match_spans(pattern: regex.Pattern[str], text: str) -> list[tuple[int, int]]:
     """Find a user's `word_pattern`, which may backtrack without end, within a time limit."""
-    seconds = _SECONDS + _SECONDS_A_CHARACTER * len(text)
+    seconds = _SECONDS + _SECONDS_PER_CHARACTER * len(text)
     try:
         return [match.span() for match in pattern.finditer(text, timeout=seconds)]
     except (TimeoutError, MemoryError):
@@ -73,38 +76,32 @@ def match_spans(pattern: regex.Pattern[str], text: str) -> list[tuple[int, int]]
 
 
 def word_changes(before: str, after: str) -> Iterator[tuple[str, str | None]]:
-    """Yield stretches of text, each "removed", "added" or None. Lines that correspond are compared one by one."""
-    lines = [text.splitlines(keepends=True) for text in (before, after)]
-    for pair in zip(*lines, strict=True) if len(lines[0]) == len(lines[1]) else [(before, after)]:
-        old, new = (re.findall(r"\s*+(?:[\w'’]+|\S)|\s+", line) for line in pair)
-        for same, run in groupby(Levenshtein.opcodes(old, new), key=lambda step: step.tag == "equal"):
+    """Yield a diff by words: stretches of text, each "removed", "added" or None. Matching lines go one by one."""
+    old_lines = before.splitlines(keepends=True)
+    new_lines = after.splitlines(keepends=True)
+    for lines in zip(old_lines, new_lines, strict=True) if len(old_lines) == len(new_lines) else [(before, after)]:
+        old, new = (re.findall(r"\s*+(?:[\w'’]+|\S)|\s+", line) for line in lines)  # words, with the space before
+        for is_equal, run in groupby(Levenshtein.opcodes(old, new), key=lambda step: step.tag == "equal"):
             steps = list(run)
-            gone = "".join(old[steps[0].src_start : steps[-1].src_end])
-            come = "".join(new[steps[0].dest_start : steps[-1].dest_end])
-            if same:
-                yield gone, None
-                continue
-            if gone.strip() == come.strip():  # only the spaces differ, and so they are shown
-                yield from ((gone, "removed"), (come, "added"))
-                continue
-            spaces = [text.removesuffix(text.lstrip()) for text in (gone, come) if text]
-            yield max(spaces, key=lambda space: "\n" in space), None
-            yield from ((text.strip(), kind) for text, kind in ((gone, "removed"), (come, "added")) if text)
+            removed = "".join(old[steps[0].src_start : steps[-1].src_end])
+            added = "".join(new[steps[0].dest_start : steps[-1].dest_end])
+            changes = [(removed, "removed"), (added, "added")]
+            if is_equal:
+                yield removed, None
+            elif removed.strip() == added.strip():  # only the spaces differ, and so they are shown
+                yield from changes
+            else:
+                leading_spaces = [text.removesuffix(text.lstrip()) for text, _ in changes if text]
+                yield max(leading_spaces, key=lambda space: "\n" in space), None
+                yield from ((text.strip(), kind) for text, kind in changes if text)
 
 
 def words_kept(source: str, output: str) -> float | None:
-    """The longest common subsequence of words, over the length of the longer text."""
-    first, second = WORD.findall(source.lower()), WORD.findall(output.lower())
-    return LCSseq.normalized_similarity(first, second) if first or second else None
+    """Return the length of the longest common subsequence of words, over that of the longer text."""
+    old = WORD.findall(source.lower())
+    new = WORD.findall(output.lower())
+    return LCSseq.normalized_similarity(old, new) if old or new else None
 
-
-def phrases(text: str) -> set[str]:
-    """Return each run of three words, in lower case."""
-    words = WORD.findall(text.lower().replace("’", "'"))
-    return {" ".join(words[start : start + 3]) for start in range(len(words) - 2)}
-
-
-# The few English words that need to be known by name: negations and grammar words.
 
 NEGATION = word_pattern(
     r"\b\w{1,9}n['’]t|(?:ca|do|does|did|is|was|are|were|wo|would|could|should|has|have|ai)nt"

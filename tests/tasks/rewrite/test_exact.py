@@ -5,9 +5,8 @@ import random
 import pytest
 
 from dlmsteer.models.scorers import Relation
-from dlmsteer.tasks.rewrite.checks import Meaning, Pair, Verdict
-from dlmsteer.tasks.rewrite.panel import Assessment
-from dlmsteer.tasks.rewrite.target import Target
+from dlmsteer.tasks.rewrite.checking import Assessment
+from dlmsteer.tasks.rewrite.checks import Pair, Target, Verdict, check_meaning
 from dlmsteer.text import formats
 
 MARKUP = "changes a link, code or other markup"
@@ -184,8 +183,8 @@ def test_a_contradiction_in_one_sentence_of_many_is_refused():
 
     source = "We got your note. The fee excludes tax. Read the terms."
     texts = [source.replace("Read", "Please read"), source.replace("excludes", "includes")]
-    same, changed = Meaning(None, verifier)([Pair(source, each, Target([], [])) for each in texts])
-    assert (same.probability > 0.5, changed) == (True, Verdict(0, "contradicts the source"))
+    same, changed = check_meaning(None, verifier, [Pair(source, each, Target([], [], None)) for each in texts])
+    assert (same.probability > 0.5, changed.probability, changed.reason) == (True, 0, "contradicts the source")
 
 
 def test_a_changed_fact_is_named_before_a_missed_style(rewrite, chat):

@@ -1,4 +1,4 @@
-"""Propose, check, choose, with a scripted drafter and reader."""
+"""Draft, check, choose, with a scripted drafter and reader."""
 
 import json
 from pathlib import Path
@@ -9,9 +9,9 @@ import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.engine.jobs import Commit
 from dlmsteer.tasks.rewrite import prompts
-from dlmsteer.tasks.rewrite.checks import Verdict
-from dlmsteer.tasks.rewrite.loop import REACHED, Candidate
-from dlmsteer.tasks.rewrite.panel import Assessment
+from dlmsteer.tasks.rewrite.checking import Assessment
+from dlmsteer.tasks.rewrite.checks import REACHED, Verdict
+from dlmsteer.tasks.rewrite.loop import Candidate
 
 CURT = "We won't send the 3 lamps to Oslo before the end of the month. Your plan is rubbish."
 KIND = "We won't send the 3 lamps to Oslo before the end of the month. Your plan has flaws."

@@ -3,13 +3,13 @@
 import pytest
 
 from dlmsteer.tasks.rewrite.checks import Pair
-from dlmsteer.tasks.rewrite.exact_checks import exact
-from dlmsteer.tasks.rewrite.passages import join, passages, protected_phrases, shown, spliced
+from dlmsteer.tasks.rewrite.exact_checks import check_copied
+from dlmsteer.tasks.rewrite.passages import Splitter, join, protected_phrases, shown, spliced
 from dlmsteer.text.words import literal, tidy, word_pattern
 
 
 def cut(text, keep=(), format=None):
-    return passages(text, [word_pattern(each) for each in keep], format=format)
+    return Splitter(keep, format).passages(text)
 
 
 def free(text, keep=()):
@@ -90,7 +90,7 @@ def test_kept_phrases_reach_the_check_whole():
     source, phrases = shown(passage.pieces), protected_phrases(passage.pieces)
     assert phrases == ("Go. Now", "C++", "sour milk", ":-)", "->")
     rewrites = [source, source.replace("sour milk", "milk, sour"), source.replace("C++", "C")]
-    verdicts = exact([Pair(source, each, None, phrases) for each in rewrites])
+    verdicts = check_copied([Pair(source, each, None, phrases) for each in rewrites])
     assert [each.reason for each in verdicts] == ["", "loses 'sour milk'", "loses 'C++'"]
 
 

@@ -1,10 +1,9 @@
-"""The one shape in which a chat model is called, wherever it runs."""
+"""A chat model that writes drafts and answers yes-or-no questions, on this machine or behind an endpoint."""
 
 import re
-from collections.abc import Generator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Protocol
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from rapidfuzz.distance import Prefix
 
@@ -18,92 +17,98 @@ from dlmsteer.names import Endpoint
 from dlmsteer.options import GenerateOptions
 from dlmsteer.tasks.base import Event, Request, Result, result_of
 from dlmsteer.tasks.continuing import Generation
-from dlmsteer.tasks.rewrite.prompts import Form, Turns
 
-Answers = Sequence[float] | InputError  # for each blank, the log-odds of Yes over No
+Turns = tuple[tuple[str, str], ...]  # the role and content of each message
+Answers = Sequence[float] | InputError  # for each blank of a form, the log-odds of Yes over No
 
-
-class Chat(Protocol):
-    digest: str  # what a run knows it by
-
-    def expect(self, history: Turns, lead: str) -> None:
-        """Get ready for requests that begin so. They hold none of the user's texts."""
-        return
-
-    def write(self, requests: Sequence[Request], temperature: float) -> Generator[Event, None, list[Result]]:
-        """Answer each request, and yield the text as it is written where that is possible."""
-
-    def read(self, form: Form, questions: Sequence[str]) -> list[Answers]:
-        """Fill in the form for each question. One that fails has its error in place of answers."""
+_PLAIN_YES = 4.0  # the log-odds of a Yes from an endpoint that gives no log-probabilities
+_SPARE_TOKENS = 256  # that an endpoint may write, over one for each character of the source
+# A Yes or No that no word follows. It is an answer only at the start of a line, or after a label.
+_YES_OR_NO = re.compile(r"(?P<start>^\W*|:\W*)?\b(?P<word>yes|no)\b(?![ /-]?\w)", re.IGNORECASE | re.MULTILINE)
 
 
-# A chat model on this machine, causal or diffusion, whose logits we can steer and read.
+class Form(NamedTuple):
+    """Questions that the reader answers together: a line for each blank, which ends in Yes or No."""
+
+    history: Turns
+    blanks: Sequence[str] = ("",)
+    lead: str = ""  # how every question begins
+    is_builtin: bool = True  # whether its history and lead hold none of a user's words, and so may be cached on disk
 
 
-@dataclass
 class LocalChat:
-    runner: Runner  # which traces, since a draft's own probabilities count in its verdict
-    options: GenerateOptions  # the user's settings, if they are meant for this model
+    """A chat model on this machine, causal or diffusion, whose logits can be steered and read."""
 
-    def __post_init__(self) -> None:
-        self.digest = self.runner.backbone.digest
+    def __init__(self, runner: Runner, options: GenerateOptions) -> None:
+        self.runner = replace(runner, trace=True)  # a draft's own log-probability counts in its verdict
+        self.options = options
+        self.backbone = runner.backbone
+        self.digest = runner.backbone.digest
 
-    def expect(self, history: Turns, lead: str) -> None:
-        backbone = self.runner.backbone
-        tokens = backbone.vocabulary.encode_chat(lead, history[0][1], history[1:])
-        backbone.public_prompts.add(tuple(tokens))
-        backbone.expect(tokens)
+    def cache_prefix(self, history: Turns, lead: str) -> None:
+        """Get ready for prompts that begin so. The prefix may be cached on disk, so it must hold no user's text."""
+        (_, system), *examples = history
+        tokens = self.backbone.vocabulary.encode_chat(lead, system, examples)
+        self.backbone.public_prompts.add(tuple(tokens))
+        self.backbone.expect(tokens)
 
     def write(self, requests: Sequence[Request], temperature: float) -> Generator[Event, None, list[Result]]:
-        defaults = {"floor": 0.0, **self.runner.backbone.rounding}
+        """Answer each request, and yield the canvas as it is filled."""
+        defaults = {"floor": 0.0, **self.backbone.rounding}
         writer = Generation(self.runner, self.options.replace(temperature=temperature), defaults)
-        sized = [replace(each, length=self._length(each)) for each in requests]
+        requests = [replace(request, length=self._length(request)) for request in requests]
         results = {}
-        for request, event in writer.answer(sized):
+        for request, event in writer.answer(requests):
             if event.tokens:
                 yield replace(event, text="", result=None)
             if event.result:
                 results[id(request)] = event.result
         release_free_memory()
-        return [results[id(request)] for request in sized]
-
-    def read(self, form: Form, questions: Sequence[str]) -> list[Answers]:
-        """One pass reads all blanks of a form. A causal model reads each as if Yes stood in those before it."""
-        backbone, vocabulary = self.runner.backbone, self.runner.backbone.vocabulary
-        (_, system), *examples = form.history
-        lead, *prompts = (vocabulary.encode_chat(question, system, examples) for question in (form.lead, *questions))
-        if form.is_builtin:
-            backbone.public_prompts.add(tuple(lead))
-        lines, places, choices = [], [], self._spellings[" " if form.blanks[0] else ""]
-        for number, blank in enumerate(form.blanks):
-            lines += [*vocabulary.encode("\n" * bool(number) + blank), choices[0]]
-            places.append(len(lines) - 1)
-        if not backbone.block:  # a two-way model has learnt to put its end token last, which would be the last blank
-            ending = vocabulary.end_of_turn
-            lines += vocabulary.encode(ending.text) if ending.token is None else [ending.token]
-        fitting = [number for number, prompt in enumerate(prompts) if len(prompt) + len(lines) <= backbone.window]
-        asked = [
-            Blanks([*prompt, *lines], [len(prompt) + place for place in places], Prefix.similarity(prompt, lead))
-            for prompt in map(prompts.__getitem__, fitting)
-        ]
-        answers: list[Answers] = [InputError(f"The text is too long for {vocabulary.name} to read.")] * len(prompts)
-        for number, log_probs in self.runner.fill(asked):
-            answers[fitting[number]] = (log_probs[:, choices[0]] - log_probs[:, choices[1]]).tolist()
-        release_free_memory()
-        return answers
-
-    @cached_property
-    def _spellings(self) -> dict[str, list[int]]:
-        """The first tokens in which Yes and No differ, by what stands before them."""
-        found = {
-            space: self.runner.backbone.vocabulary.encode_all([f"{space}Yes", f"{space}No"]) for space in ("", " ")
-        }
-        return {space: [ids[Prefix.similarity(*pair)] for ids in pair] for space, pair in found.items()}
+        return [results[id(request)] for request in requests]
 
     def _length(self, request: Request) -> int | None:
         if "max_new_tokens" in self.options.given or request.source is None:
             return None
-        return room_for_rewrite(request.source, self.runner.backbone)
+        return room_for_rewrite(request.source, self.backbone)
+
+    def read(self, form: Form, questions: Sequence[str]) -> list[Answers]:
+        """Fill in the form for each question, from the logits of Yes and No at its blanks in one forward pass."""
+        vocabulary = self.backbone.vocabulary
+        (_, system), *examples = form.history
+        prefix = vocabulary.encode_chat(form.lead, system, examples)
+        if form.is_builtin:
+            self.backbone.public_prompts.add(tuple(prefix))
+        space = " " if form.blanks[0] else ""
+        spellings = vocabulary.encode_all([f"{space}Yes", f"{space}No"])
+        yes, no = (tokens[Prefix.similarity(*spellings)] for tokens in spellings)  # the first tokens that differ
+        reply, offsets = self._reply(form, yes)
+
+        asked = {}
+        for number, question in enumerate(questions):
+            prompt = vocabulary.encode_chat(question, system, examples)
+            if len(prompt) + len(reply) <= self.backbone.window:
+                positions = [len(prompt) + offset for offset in offsets]
+                asked[number] = Blanks([*prompt, *reply], positions, Prefix.similarity(prompt, prefix))
+        numbers = list(asked)
+        answers: list[Answers] = [InputError(f"The text is too long for {vocabulary.name} to read.")] * len(questions)
+        for index, log_probs in self.runner.fill(list(asked.values())):  # [blanks, vocabulary]
+            answers[numbers[index]] = (log_probs[:, yes] - log_probs[:, no]).tolist()
+        release_free_memory()
+        return answers
+
+    def _reply(self, form: Form, yes: int) -> tuple[list[int], list[int]]:
+        """Return a filled form's tokens, and each blank's offset. A causal model sees Yes in earlier blanks."""
+        vocabulary = self.backbone.vocabulary
+        tokens: list[int] = []
+        offsets = []
+        for blank in form.blanks:
+            tokens += vocabulary.encode(f"\n{blank}" if tokens else blank)
+            offsets.append(len(tokens))
+            tokens.append(yes)
+        if not self.backbone.block:  # a bidirectional model puts its end token last, which would be the last blank
+            ending = vocabulary.end_of_turn
+            tokens += vocabulary.encode(ending.text) if ending.token is None else [ending.token]
+        return tokens, offsets
 
 
 def room_for_rewrite(source: str, backbone: Backbone) -> int:
@@ -112,24 +117,22 @@ def room_for_rewrite(source: str, backbone: Backbone) -> int:
     return 2 * tokens + 40 if backbone.block else int(1.4 * tokens) + 8
 
 
-# A chat model behind an OpenAI-compatible endpoint, such as Ollama, vLLM or llama.cpp. It cannot be steered.
+class RemoteChat:
+    """A chat model behind an OpenAI-compatible endpoint, such as Ollama, vLLM or llama.cpp. It cannot be steered."""
 
-_SURE = 4.0  # the log-odds of a plain Yes, from an endpoint that gives no log-probabilities
-_ROOM = 256  # tokens, over the characters of a source
-# A Yes or No that no word follows. It is an answer only at the start of a line, or after a label.
-_YES_OR_NO = re.compile(r"(^\W*|:\W*)?\b(yes|no)\b(?![ /-]?\w)", re.IGNORECASE | re.MULTILINE)
-
-
-class RemoteChat(Chat):
     def __init__(self, endpoint: Endpoint, key_env: str | None) -> None:
         self._client = Client(endpoint, key_env, "--key-env")
         self.digest = digest(endpoint.model, self._client.url)
 
     def write(self, requests: Sequence[Request], temperature: float) -> Generator[Event, None, list[Result]]:
+        """Answer each request, and yield an empty event as each one ends, so that the caller can cancel."""
+
         def answer(request: Request) -> Result:
-            fields = {"max_tokens": (request.length or 0) + _ROOM, "seed": int(digest(request.noise), 16) % 2**31}
+            messages = (*request.history, ("user", request.text))
+            max_tokens = (request.length or 0) + _SPARE_TOKENS
+            seed = int(digest(request.noise), 16) % 2**31
             try:
-                reply = self._client.ask((*request.history, ("user", request.text)), temperature=temperature, **fields)
+                reply = self._client.ask(messages, temperature=temperature, max_tokens=max_tokens, seed=seed)
             except AnswerError as error:
                 return result_of(request, "chat", None, "error", error=str(error))
             return result_of(request, "chat", reply.text.strip(), "length" if reply.is_cut else "stop")
@@ -141,30 +144,39 @@ class RemoteChat(Chat):
         return results
 
     def read(self, form: Form, questions: Sequence[str]) -> list[Answers]:
+        """Fill in the form for each question. A reply that is cut off or unclear gives an error in place of answers."""
+
         def answer(question: str) -> Answers:
             messages = (*form.history, ("user", question))
             try:
-                reply = self._client.ask(messages, temperature=0, max_tokens=_ROOM, logprobs=True)
+                reply = self._client.ask(messages, temperature=0, max_tokens=_SPARE_TOKENS, logprobs=True)
             except AnswerError as error:
                 return error
-            found = list(_YES_OR_NO.finditer(reply.text))
+            matches = list(_YES_OR_NO.finditer(reply.text))
             labels = [reply.text.find(blank) for blank in form.blanks]
-            is_clear = len(found) == len(labels) and labels == sorted(labels) and None not in [m[1] for m in found]
-            if reply.is_cut or not is_clear:
+            is_in_order = len(matches) == len(labels) and labels == sorted(labels)
+            if reply.is_cut or not is_in_order or any(match["start"] is None for match in matches):
                 return AnswerError(f"{self._client.name} gave no whole answer of Yes or No.")
-            return _log_odds(reply, [match[2].lower() for match in found])
+            return _log_odds(reply, [match["word"].lower() for match in matches])
 
         return list(self._client.map(answer, questions))
 
 
-def _log_odds(reply: Reply, answers: Sequence[str]) -> list[float]:
-    """Return the log-odds of each answer. A word that is not listed is at most as likely as the last one that is."""
-    tokens = [(token.strip().lower(), top) for token, top in reply.logprobs if len(top) > 1]
-    tokens = [(word, top) for word, top in tokens if word in ("yes", "no")]
-    if [word for word, _ in tokens] != answers:
-        return [_SURE if word == "yes" else -_SURE for word in answers]
-    log_odds = []
-    for _, top in tokens:
-        best = {token.strip().lower(): top[token] for token in sorted(top, key=top.__getitem__)}
-        log_odds.append(best.get("yes", min(top.values())) - best.get("no", min(top.values())))
-    return log_odds
+def _log_odds(reply: Reply, words: list[str]) -> list[float]:
+    """Return the log-odds of Yes over No at each of a reply's `words`, from its top log-probabilities, if any."""
+    listed = [(_word(token), top) for token, top in reply.logprobs if len(top) > 1 and _word(token) in ("yes", "no")]
+    if [word for word, _ in listed] != words:
+        return [_PLAIN_YES if word == "yes" else -_PLAIN_YES for word in words]
+    return [_log_prob("yes", top) - _log_prob("no", top) for _, top in listed]
+
+
+def _log_prob(word: str, top: Mapping[str, float]) -> float:
+    """Take a word's likeliest spelling. One that is not listed is at most as likely as the last token that is."""
+    return max((log_prob for token, log_prob in top.items() if _word(token) == word), default=min(top.values()))
+
+
+def _word(token: str) -> str:
+    return token.strip().lower()
+
+
+Chat = LocalChat | RemoteChat

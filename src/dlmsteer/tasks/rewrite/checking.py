@@ -1,10 +1,11 @@
-"""The models and checks of one call, which `rewrite` and `check` share."""
+"""Running all the checks of one call, which `rewrite`, `check` and `generate --checked` share."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from dlmsteer import defaults
 from dlmsteer.digests import object_digest
@@ -14,150 +15,239 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import parse_endpoint
 from dlmsteer.options import CheckOptions, GenerateOptions
-from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.base import Checked, Finding, Request
 from dlmsteer.tasks.helpers import Helpers
+from dlmsteer.tasks.rewrite import checks, exact_checks
 from dlmsteer.tasks.rewrite.chats import Chat, LocalChat, RemoteChat
-from dlmsteer.tasks.rewrite.checks import Pair, Reader, Verdict
-from dlmsteer.tasks.rewrite.loop import REACHED, alone
-from dlmsteer.tasks.rewrite.panel import PASSES, Assessment, Panel
-from dlmsteer.tasks.rewrite.passages import (
-    PLACEHOLDER,
-    Passage,
-    Span,
-    Splitter,
-    gaps,
-    placeholders,
-    protected_phrases,
-    shown,
-)
-from dlmsteer.tasks.rewrite.target import Target
+from dlmsteer.tasks.rewrite.checks import PASSES, REACHED, Check, Pair, Target, Verdict, all_of
+from dlmsteer.tasks.rewrite.passages import Passage, Span, Splitter, gaps, placeholders, protected_phrases, shown
+from dlmsteer.tasks.rewrite.prompts import Reader
 
-_UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
-_NO_PROSE = Verdict(0, "has no prose to judge, only figures, links, code or symbols")
 _PASSAGE_PIECES = 24  # a passage takes sentences until it has so many words and marks, so that a jab can be dropped
+_DOUBTFUL = 0.2  # from here, a rewrite whose meaning or style is in doubt is offered for review: most such are usable
+_HOPELESS = 0.02  # a candidate whose probability has fallen to this is not worth checking further
+_UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
+_NOT_REWRITTEN = Verdict(0, "may not be in the style")
+_NO_PROSE = Verdict(0, "has no prose to judge, only figures, links, code or symbols")
 
-Part = tuple[Assessment, Span]
+
+class Assessment(NamedTuple):
+    """The verdicts of all the checks on one text."""
+
+    style: Verdict = Verdict(1)
+    meaning: Verdict = Verdict(1)
+    wording: Verdict = Verdict(1)
+    doubts: Verdict = Verdict(1)  # of a fact, a name or a link
+    user: Verdict = Verdict(1)  # of the user's own checks
+
+    @property
+    def overall(self) -> Verdict:
+        """The chance that a person would use the text as it is. A changed fact is named before a missed style."""
+        verdict = all_of(self)
+        if verdict.reason == self.style.reason and self.facts.probability <= PASSES:
+            return verdict._replace(reason=self.facts.reason)
+        return verdict
+
+    @property
+    def facts(self) -> Verdict:
+        return all_of([self.meaning, self.doubts])
+
+    @property
+    def passes_all(self) -> bool:
+        return all(verdict.probability > PASSES for verdict in self)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether the text is fit to be offered, perhaps for review."""
+        style, meaning, *others = (verdict.probability for verdict in self)
+        return min(style, meaning) >= _DOUBTFUL and min(others) >= PASSES
 
 
 @dataclass
 class Checker:
-    own: Runner | None  # the user's model, if it chats
+    """Holds one call's reader and verifier, and judges texts with them."""
+
+    chat_runner: Runner | None  # the user's model, if it chats
     runner_of: Callable[[Backbone], Runner]  # how any other model runs
     vocabulary: Vocabulary  # that the steering was made for
     options: CheckOptions
     helpers: Helpers
+    is_taught: bool = False  # whether the style was taught to a rewriter. No reader knows it, so no source passes
 
     def __post_init__(self) -> None:
-        self._splitter, self._targets = Splitter(self.options.keep), dict[tuple[Steering, ...], Target]()
-        reader = self.options.reader or defaults.DRAFTER  # for which the checks are calibrated, whoever drafts
-        is_own = self.own and reader == self.own.backbone.vocabulary.name
-        self._reader = self.chat("reader", None if is_own else reader)
-        self._verifier = self.helpers.verifier(self.options.verifier or defaults.VERIFIER)
+        self.splitter = Splitter(self.options.keep, self.options.format)
+        name = self.options.reader or defaults.DRAFTER  # for which the checks are calibrated, whoever drafts
+        is_loaded = self.chat_runner and name == self.chat_runner.backbone.vocabulary.name
+        self.reader = self.chat("reader", None if is_loaded else name)
+        self.verifier = self.helpers.verifier(self.options.verifier or defaults.VERIFIER)
 
     def chat(self, job: str, name: str | None) -> Chat | None:
         """Return the chat model of this name. By default it is the user's own model, if that chats."""
-        key_env = self.options.key_env
-        if name is None and self.own:
-            return LocalChat(
-                replace(self.own, trace=True), GenerateOptions(preset=self.options.preset, **self.options.given)
-            )
-        if endpoint := parse_endpoint(name := name or defaults.DRAFTER):
-            return self.helpers.get(job, f"{name} {key_env}", lambda: RemoteChat(endpoint, key_env))
+        options = self.options
+        if name is None and self.chat_runner:
+            return LocalChat(self.chat_runner, GenerateOptions(preset=options.preset, **options.given))
+        name = name or defaults.DRAFTER
+        if endpoint := parse_endpoint(name):
+            return self.helpers.get(job, f"{name} {options.key_env}", lambda: RemoteChat(endpoint, options.key_env))
         backbone = self.helpers.chat(job, name)
-        return LocalChat(replace(self.runner_of(backbone), trace=True), GenerateOptions()) if backbone else None
+        return LocalChat(self.runner_of(backbone), GenerateOptions()) if backbone else None
 
     def identity(self) -> dict[str, Any]:
+        """Return all that shapes the verdicts, apart from the texts."""
         options = self.options
         return {
-            "keep": self._splitter.expressions,
+            "keep": self.splitter.expressions,
             "flip": options.flip,
             "describe": options.describe,
             "format": options.format,
             "examples": options.examples,
-            "checks": [object_digest(each) for each in options.checks],
-            "reader_weights": self._reader and self._reader.digest,
-            "verifier_weights": self._verifier and self._verifier.digest,
+            "checks": [object_digest(check) for check in options.checks],
+            "reader_weights": self.reader and self.reader.digest,
+            "verifier_weights": self.verifier and self.verifier.digest,
         }
 
     def target(self, request: Request) -> Target:
-        if (steering := tuple(request.steering)) not in self._targets:
-            if not steering and not self.options.checks:
-                raise InputError("Say what to aim at, with --steer or --style.")
-            self._targets[steering] = Target.of(steering, self.vocabulary, self.options)
-        return self._targets[steering]
+        if not (request.steering or self.options.checks or self.is_taught):
+            raise InputError("Say what to aim at, with --steer or --style.")
+        return Target.of(request.steering, self.vocabulary, self.options)
+
+    def can_judge(self, target: Target) -> bool:
+        """Say whether more than word counts judge this target."""
+        return bool(self.reader) or not any(checks.is_read(style, method) for style, method in target.aims)
 
     def passages(self, text: str) -> list[Passage]:
-        return self._splitter.passages(text, _PASSAGE_PIECES, self.options.format)
+        return self.splitter.passages(text, _PASSAGE_PIECES)
 
-    def rest(self, request: Request, passages: Sequence[Passage]) -> list[Part]:
-        """Judge the asides of a text, such as its title, and fail each part of it that cannot be judged."""
+    def assess(self, pairs: Sequence[Pair], *, stop_early: bool = False) -> list[Assessment]:
+        """Run the checks on pairs that all have a source, or all have none. `stop_early` drops a hopeless text."""
+        have_sources = any(pair.source for pair in pairs)
+        at_first = Assessment(user=_NOT_REWRITTEN) if self.is_taught and not have_sources else Assessment()
+        assessments = [at_first] * len(pairs)
+        remaining = list(range(len(pairs)))
+        for part, check in self._checks(have_sources):
+            if not remaining:
+                break
+            verdicts = check([pairs[number] for number in remaining])
+            for number, verdict in zip(list(remaining), verdicts, strict=True):
+                so_far = assessments[number]
+                assessments[number] = so_far._replace(**{part: all_of([getattr(so_far, part), verdict])})
+                overall = assessments[number].overall
+                if stop_early and overall.probability <= _HOPELESS:
+                    assessments[number] = Assessment(meaning=overall._replace(probability=0))
+                    remaining.remove(number)
+        return assessments
+
+    def _checks(self, have_sources: bool) -> list[tuple[str, Check]]:
+        """Return the checks, the cheap ones first, each with the part of an `Assessment` that it counts toward."""
+        reader = Reader(self.reader) if self.reader else None
+        of_any_text: list[tuple[str, Check]] = [("user", partial(_ask_user, check)) for check in self.options.checks]
+        of_any_text.append(("style", partial(checks.check_style, reader)))
+        if not have_sources:
+            return of_any_text
+        return [
+            ("meaning", exact_checks.check_copied),
+            ("doubts", exact_checks.check_doubts),
+            ("meaning", partial(exact_checks.check_names, reader)),
+            *of_any_text,
+            ("meaning", partial(checks.check_meaning, reader, self.verifier)),
+            ("wording", partial(checks.check_wording, reader)),
+        ]
+
+    def assess_rest(self, request: Request, passages: Sequence[Passage]) -> list[tuple[Span, Assessment]]:
+        """Judge what is in no passage: a text's asides, such as its title, and each part that cannot be read."""
         text = request.text
-        rest = self._splitter.rest(text, passages, self.options.format)
+        rest = self.splitter.rest(text, passages)
         if rest.lacks_prose:
-            return [(Assessment(_NO_PROSE), (0, len(text)))]
-        pairs = [Pair(None, text[start:end], self.target(request), may_be_formula=True) for start, end in rest.asides]
-        asides = zip(self.new_panel().assess(pairs, whole=True), rest.asides, strict=True)
-        return [*asides, *((Assessment(_UNREADABLE), span) for span in rest.unread)]
-
-    def new_panel(self) -> Panel:
-        return Panel(Reader(self._reader) if self._reader else None, self._verifier, self.options.checks)
-
-    def reads(self, target: Target) -> bool:
-        """Say whether more than word counts judge this target."""
-        return bool(self._reader) or all(aim.style.grade or aim.steering.is_guide for aim in target.aims)
+            return [((0, len(text)), Assessment(_NO_PROSE))]
+        target = self.target(request)
+        asides = self.assess([Pair("", text[start:end], target, may_be_greeting=True) for start, end in rest.asides])
+        return [*zip(rest.asides, asides, strict=True), *((span, Assessment(_UNREADABLE)) for span in rest.unread)]
 
     def check(
         self, requests: Sequence[Request], sources: Sequence[str] | None, threshold: float | None
     ) -> list[Checked]:
         """Judge each passage of each text, or each whole text beside its source."""
-        if not all(self.reads(self.target(request)) for request in requests):
+        if not all(self.can_judge(self.target(request)) for request in requests):
             raise InputError("Word counts alone cannot judge a style. Name a chat model with --reader.")
-        least = threshold if threshold is not None else PASSES if sources is None else REACHED
-        cut = [(request, self.passages(request.text)) for request in requests]
-        parts = [self._parts(request, own, sources[request.index] if sources else None) for request, own in cut]
-        found = iter(self.new_panel().assess([pair for own in parts for pair, _ in own], whole=True))
-        assessed = [[(next(found), span) for _, span in own] for own in parts]
-        return [
-            _checked(request, self.rest(request, passages), own, bool(sources), least)
-            for (request, passages), own in zip(cut, assessed, strict=True)
-        ]
+        if threshold is None:
+            threshold = PASSES if sources is None else REACHED
+        documents = []
+        for request in requests:
+            passages = self.passages(request.text)
+            target = self.target(request)
+            if sources:
+                pairs = {(0, len(request.text)): self._pair(sources[request.index], request.text, passages, target)}
+            else:
+                pairs = {(passage.start, passage.end): alone(passage, target) for passage in passages}
+            documents.append((request, passages, pairs))
 
-    def _parts(self, request: Request, passages: list[Passage], source: str | None) -> list[tuple[Pair, Span]]:
-        target = self.target(request)
-        if source is None:
-            return [(alone(each, target), (each.start, each.end)) for each in passages]
-        old = self.passages(source)
+        assessments = iter(self.assess([pair for _, _, pairs in documents for pair in pairs.values()]))
+        results = []
+        for request, passages, pairs in documents:
+            parts = [(span, next(assessments)) for span in pairs]
+            meaning = parts[0][1].meaning.probability if sources else None
+            parts = self.assess_rest(request, passages) + parts
+            on_target = min((assessment.style.probability for _, assessment in parts), default=1.0)
+            findings = _findings(parts, threshold)
+            results.append(
+                Checked(index=request.index, text=request.text, on_target=on_target, meaning=meaning, findings=findings)
+            )
+        return results
+
+    def _pair(self, source: str, text: str, passages: Sequence[Passage], target: Target) -> Pair:
+        """Pair two whole texts. They share their placeholders, so that a changed link or command shows."""
+        source_passages = self.passages(source)
         labels = defaultdict[str, str](placeholders().__next__)
-        before, after = _masked(source, old, labels), _masked(request.text, passages, labels)
-        protected = [phrase for each in old for phrase in protected_phrases(each.pieces)]
-        judged = " ".join(each.judged(each.pieces) for each in passages)
-        return [(Pair(before, after, target, protected, judged=judged), (0, len(request.text)))]
+        return Pair(
+            _masked(source, source_passages, labels) or " ",  # an empty source is still a source
+            _masked(text, passages, labels),
+            target,
+            protected=[phrase for passage in source_passages for phrase in protected_phrases(passage.pieces)],
+            unmasked=" ".join(passage.judged(passage.pieces) for passage in passages),
+        )
+
+
+def alone(passage: Passage, target: Target) -> Pair:
+    """Return a passage as it is checked with no source."""
+    unmasked = passage.judged(passage.pieces)
+    return Pair("", shown(passage.pieces), target, unmasked=unmasked, may_be_greeting=passage.is_short_line)
 
 
 def _masked(text: str, passages: Sequence[Passage], labels: dict[str, str]) -> str:
-    """Show a whole text with a placeholder for all that is not prose. The same content gets the same one."""
+    """Show a whole text with a placeholder for all that is not prose. `labels` gives equal content the same one."""
     parts = []
     for (start, end), passage in zip_longest(gaps(text, passages), passages):
-        gap = " ".join(text[start:end].split())
-        parts += [labels[gap]] if gap else []
-        pieces = passage.pieces if passage else []
-        parts.append(shown([replace(p, shown=labels[p.text]) if PLACEHOLDER.fullmatch(p.shown) else p for p in pieces]))
-    return " ".join(filter(None, parts))
+        if gap := " ".join(text[start:end].split()):
+            parts.append(labels[gap])
+        if passage:
+            pieces = [replace(p, shown=labels[p.text]) if p.is_placeholder else p for p in passage.pieces]
+            parts.append(shown(pieces))
+    return " ".join(parts)
 
 
-def _checked(request: Request, rest: list[Part], parts: list[Part], is_rewrite: bool, least: float) -> Checked:
+def _findings(parts: list[tuple[Span, Assessment]], threshold: float) -> tuple[Finding, ...]:
+    """Report the parts of a text that fall under the threshold, in their order."""
     findings = []
-    for assessment, (start, end) in sorted(rest + parts, key=lambda part: part[1]):
-        probability, reason, error = assessment.overall
+    for (start, end), assessment in sorted(parts, key=lambda part: part[0]):
+        probability, reason, error, _ = assessment.overall
         if error:
             raise error
-        if probability < least:
+        if probability < threshold:
             findings.append(Finding(start=start, end=end, probability=probability, reason=f"The text {reason}."))
-    return Checked(
-        index=request.index,
-        text=request.text,
-        on_target=min((each.style.probability for each, _ in rest + parts), default=1.0),
-        meaning=parts[0][0].meaning.probability if is_rewrite else None,
-        findings=tuple(findings),
-    )
+    return tuple(findings)
+
+
+def _ask_user(check: Callable[..., Any], pairs: Sequence[Pair]) -> list[Verdict]:
+    """Run a user's check. It takes sources and texts, and gives each a probability, alone or with a reason."""
+    default_reason = f"fails the check {getattr(check, '__name__', type(check).__name__)}"
+    answers = check([pair.source or None for pair in pairs], [pair.text for pair in pairs])
+    try:
+        with_reasons = [answer if isinstance(answer, tuple) else (answer, default_reason) for answer in answers]
+        verdicts = [Verdict(float(probability), str(reason)) for probability, reason in with_reasons]
+    except (TypeError, ValueError):
+        verdicts = []
+    if len(verdicts) != len(pairs) or not all(0 <= verdict.probability <= 1 for verdict in verdicts):
+        raise InputError(
+            f"A check must return a number from 0 to 1 for each text. For {len(pairs)} it gave {answers!r:.60}."
+        )
+    return verdicts

@@ -1,120 +1,202 @@
-"""Checks of what a rewrite must copy: figures with their units, names, marks, placeholders and kept phrases."""
+"""Checks by rule of what a rewrite must copy: figures with their units, names, markup and kept phrases.
 
+A figure is compared as it is spelt, and never parsed.
+"""
+
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib.resources import files
+from typing import NamedTuple
 
 import regex
 
 from dlmsteer.errors import InputError
-from dlmsteer.tasks.rewrite.checks import QUESTIONS, Pair, Reader, Verdict, joined
+from dlmsteer.tasks.rewrite.checks import PASSES, Pair, Verdict, all_of
 from dlmsteer.tasks.rewrite.passages import MARK, content_words, enclosed
-from dlmsteer.text.facts import Figure, figures, possible_names
-from dlmsteer.text.words import WORD, phrases
+from dlmsteer.tasks.rewrite.prompts import QUESTIONS, Reader
+from dlmsteer.text.words import WORD, is_grammar
 
 _SYMBOL = regex.compile(r"""[^\p{L}\p{M}\p{N} .,;:!?'"‘’“”()/…–—-]""")  # which could be markup, or invisible
-_DOUBT = 0.5  # such a rewrite is sound, but is worth another try, or a look
+_CAPITALISED = regex.compile(r"\b\p{Lu}\p{L}+")
+_CAPITAL_RATIO = 4  # how many times a name is written with a capital, for each time without
+# Characters between spaces, less the sentence's punctuation. A lone sign, as in "< 5", goes with its digits.
+_TERM = regex.compile(
+    r"""(?:[-+−]?[\p{Sc}\p{Sm}]\ (?=\d))? (?:[^\s.,;:!?"“”'‘()\[\]—…] | [.,:'](?=\w)(?<!\.\.)(?<![\d][.,:](?=\D)))++""",
+    regex.VERBOSE,
+)
+_DISGUISED_WORD = regex.compile(r"\p{L}++(?:\d\p{Ll}++)++")  # as in "id1ot"
+_NUMBER_WORD = regex.compile(
+    r"\b(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|(?:twen|thir|four|for|fif|six|seven|eigh|nine)"
+    r"(?:teen|ty)|hundred|thousand|[mb]illion|trillion)\b",
+    regex.IGNORECASE,
+)
 
 
-def exact(pairs: Sequence[Pair]) -> list[Verdict]:
-    """Refuse a rewrite that changes a figure, a mark or a kept phrase."""
-    faults = (next(_faults(pair.source or "", pair.text, pair.protected), "") for pair in pairs)
-    return [Verdict(float(not fault), fault) for fault in faults]
+def check_copied(pairs: Sequence[Pair]) -> list[Verdict]:
+    """Refuse a rewrite that changes a figure, markup or a kept phrase."""
+    faults = [next(_faults(pair), "") for pair in pairs]
+    return [Verdict(0 if fault else 1, fault) for fault in faults]
 
 
-def doubts(pairs: Sequence[Pair]) -> list[Verdict]:
+def check_doubts(pairs: Sequence[Pair]) -> list[Verdict]:
     """Doubt a rewrite that may have changed a fact, or that repeats the text before it, as with a second apology."""
-    reasons = (next(_doubts(pair), "") for pair in pairs)
-    return [Verdict(_DOUBT if reason else 1, reason) for reason in reasons]
+    doubts = [next(_doubts(pair), "") for pair in pairs]
+    return [Verdict(PASSES if doubt else 1, doubt) for doubt in doubts]
 
 
-def names(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
+def check_names(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
     """Refuse a rewrite that loses a name, and doubt one that adds one. The reader tells a name from an insult."""
-    changes = (_changed_names(pair.source or "", pair.text) for pair in pairs)
-    return [joined([_if_name(reader, word, verdict) for word, verdict in own]) for own in changes]
+
+    def if_name(word: str, verdict: Verdict) -> Verdict:
+        if not reader:
+            return Verdict(PASSES, verdict.reason)
+        [answer] = reader.styles([(QUESTIONS["name"], word)])
+        if isinstance(answer, InputError):
+            return Verdict(0, error=answer)
+        return verdict if answer[0] > 0 else Verdict(1)
+
+    return [all_of([if_name(word, verdict) for word, verdict in _changed_names(pair)]) for pair in pairs]
 
 
-def _if_name(reader: Reader | None, word: str, verdict: Verdict) -> Verdict:
-    if not reader:
-        return Verdict(_DOUBT, verdict.reason)
-    [answer] = reader.styles([(QUESTIONS["name"], word)])
-    if isinstance(answer, InputError):
-        return Verdict(0, error=answer)
-    return verdict if answer[0] > 0 else Verdict(1)
-
-
-def _changed_names(source: str, text: str) -> Iterator[tuple[str, Verdict]]:
-    """Yield each possible name that only one side has, with the verdict if it is a name."""
-    capitalised = {word.title() for word in regex.findall(r"\b\p{Lu}\p{L}+", text)}
-    said = set(re.findall(r"\w+", source.lower()))
-    for word in possible_names(source):
-        if word.title() not in capitalised:
-            yield word, Verdict(0, f"loses {word!r}")
-    for word in possible_names(text):
-        if word.lower() not in said:
-            yield word, Verdict(_DOUBT, f"adds the name {word!r}")
-
-
-def _faults(source: str, text: str, protected: Sequence[str]) -> Iterator[str]:
-    if not WORD.search(text):
+def _faults(pair: Pair) -> Iterator[str]:
+    """Yield each reason to refuse a rewrite. Only the first is read, so a later test may rely on the earlier ones."""
+    if not WORD.search(pair.text):
         yield "has no words"
-    for phrase in protected:
-        edge = r"(?!(?<=[^\W_])[^\W_])" * phrase.isascii()  # not inside a word
-        if not re.search(edge + re.escape(phrase) + edge, text, re.I):
+    for phrase in pair.protected:
+        edge = r"(?!(?<=[^\W_])[^\W_])" if phrase.isascii() else ""  # not inside a word
+        if not re.search(edge + re.escape(phrase) + edge, pair.text, re.IGNORECASE):
             yield f"loses {phrase!r}"
-    yield from _figure_faults(figures(MARK.sub(" ", source)), figures(MARK.sub(" ", text)))
-    adds_symbols = Counter(_SYMBOL.findall(text)) - Counter(_SYMBOL.findall(source))
-    if adds_symbols or MARK.findall(source) != MARK.findall(text) or _moves_marks(source, text):
+
+    new = figures(pair.text)
+    required = _required(figures(pair.source), new)
+    old_counts = Counter(figure.text for figure in required)
+    new_counts = Counter(figure.text for figure in new)
+    yield from (f"loses {text!r}" for text in old_counts - new_counts)
+    yield from (f"invents {text!r}" for text in new_counts - old_counts)
+    for was, now in zip(required, new, strict=True):
+        if was.text != now.text:
+            yield f"swaps {was.text} and {now.text}"
+        if was.units and now.units and was.units[0] not in now.units and now.units[0] not in was.units:
+            yield f"changes the unit of '{was.text} {was.units[0]}'"
+
+    added_symbols = Counter(_SYMBOL.findall(pair.text)) - Counter(_SYMBOL.findall(pair.source))
+    if added_symbols or MARK.findall(pair.source) != MARK.findall(pair.text) or _moves_marks(pair.source, pair.text):
         yield "changes a link, code or other markup"
 
 
-def _figure_faults(old: list[Figure], new: list[Figure]) -> Iterator[str]:
-    """A number in words may go, as it does with a jab. Any other figure stays, in its order and with its unit."""
-    kept = _kept(old, new)
-    before = [each.text for each in kept]
-    after = [each.text for each in new]
-    yield from (f"loses {each!r}" for each in Counter(before) - Counter(after))
-    yield from (f"invents {each!r}" for each in Counter(after) - Counter(before))
-    for was, now in zip(kept, new, strict=True):
-        if was.text != now.text:
-            yield f"swaps {was.text} and {now.text}"
-        is_shared = {*was.following[:1]} & {*now.following} or {*now.following[:1]} & {*was.following}
-        if was.following and now.following and not is_shared:
-            yield f"changes the unit of '{was.text} {was.following[0]}'"
-
-
-def _kept(old: list[Figure], new: list[Figure]) -> list[Figure]:
-    said = {each.text for each in new}
-    return [each for each in old if each.text in said or not each.is_spelt]
-
-
 def _moves_marks(source: str, text: str) -> bool:
-    """Say whether a pair of marks, as of a link or of emphasis, no longer encloses the same part."""
-    now = enclosed(text)
-    for number, was in enclosed(source).items():
-        if number not in now:
+    """Say whether a word has moved into or out of a pair of marks, such as those of a link or of emphasis."""
+    now_enclosed = enclosed(text)
+    for number, part in enclosed(source).items():
+        if number not in now_enclosed:
             return True
-        inside = [content_words(was), content_words(now[number])]
-        outside = [content_words(source) - inside[0], content_words(text) - inside[1]]
-        if (inside[0] - inside[1]) & (outside[1] - outside[0]) or (inside[1] - inside[0]) & (outside[0] - outside[1]):
+        was_inside = content_words(part)
+        is_inside = content_words(now_enclosed[number])
+        was_outside = content_words(source) - was_inside
+        is_outside = content_words(text) - is_inside
+        if was_inside & is_outside or was_outside & is_inside:
             return True
     return False
 
 
 def _doubts(pair: Pair) -> Iterator[str]:
-    source = pair.source or ""
-    old = figures(MARK.sub(" ", source))
-    new = figures(MARK.sub(" ", pair.text))
-    kept = _kept(old, new)
-    for was, now in zip(kept, new, strict=False):
-        if was.following[:1] != now.following[:1]:
+    """Yield each reason to have a person look at a rewrite."""
+    old = figures(pair.source)
+    new = figures(pair.text)
+    required = _required(old, new)
+    for was, now in zip(required, new, strict=False):
+        if was.units[:1] != now.units[:1]:
             yield f"may change the unit of {was.text!r}"
-    if len(kept) < len(old) and not any(style.drops for style in pair.target.styles):
-        yield f"loses {next(each.text for each in old if each not in kept)!r}"
-    capitalised = [dict.fromkeys(regex.findall(r"\b\p{Lu}\p{L}+", each)) for each in (source, pair.text)]
-    shared = {word for word in capitalised[0] if word in capitalised[1] and content_words(word)}
-    for first, second in zip(*([word for word in each if word in shared] for each in capitalised), strict=True):
+    if not pair.target.drops:
+        yield from (f"loses {figure.text!r}" for figure in old if figure not in required)
+
+    old_names = dict.fromkeys(filter(content_words, _CAPITALISED.findall(pair.source)))
+    new_names = dict.fromkeys(filter(content_words, _CAPITALISED.findall(pair.text)))
+    old_order = [name for name in old_names if name in new_names]
+    new_order = [name for name in new_names if name in old_names]
+    for first, second in zip(old_order, new_order, strict=True):
         if first != second:
             yield f"may swap {first} and {second}"
-    repeated = (phrases(pair.text) & phrases(pair.before)) - phrases(source)
-    yield from (f"says {each!r} again" for each in sorted(repeated))
+
+    repeated = (_trigrams(pair.text) & _trigrams(pair.before)) - _trigrams(pair.source)
+    yield from (f"says {trigram!r} again" for trigram in sorted(repeated))
+
+
+def _trigrams(text: str) -> set[str]:
+    words = WORD.findall(text.lower().replace("’", "'"))
+    return {" ".join(words[start : start + 3]) for start in range(len(words) - 2)}
+
+
+class Figure(NamedTuple):
+    text: str  # as it stands, with its sign and symbol: "-$40", "03/04/2027", "5pm" or "three"
+    units: list[str]  # the words after it that may be its unit: up to two, until a grammar word
+    has_digits: bool
+
+
+def figures(text: str) -> list[Figure]:
+    """Find each term that has a digit or a number word."""
+    text = MARK.sub(" ", text)
+    terms = list(_TERM.finditer(text))
+    in_text = []
+    for number, term in enumerate(terms):
+        has_digits = bool(regex.search(r"\p{N}", term[0])) and not _DISGUISED_WORD.fullmatch(term[0])
+        if has_digits or _NUMBER_WORD.search(term[0]):
+            units = _units(text, term.end(), terms[number + 1 : number + 3])
+            in_text.append(Figure(term[0] if has_digits else term[0].lower(), units, has_digits))
+    return in_text
+
+
+def _units(text: str, end: int, terms: list[regex.Match[str]]) -> list[str]:
+    """Return those of the `terms` after a figure that may be its unit. The figure ends at the offset `end`."""
+    units = []
+    for term in terms:
+        word = term[0]
+        if word.isupper() and len(word) > 3:  # shouted, unlike "MB"
+            word = word.lower()
+        may_be_unit = word != word.lower() or word == "am" or not is_grammar(word)
+        if not may_be_unit or word == "I" or not text[end : term.start()].isspace():
+            break
+        units.append(word)
+        end = term.end()
+    return units
+
+
+def _required(old: list[Figure], new: list[Figure]) -> list[Figure]:
+    """Return the old figures, less the numbers in words that the rewrite has dropped, as it may with a jab."""
+    new_texts = {figure.text for figure in new}
+    return [figure for figure in old if figure.has_digits or figure.text in new_texts]
+
+
+def _changed_names(pair: Pair) -> Iterator[tuple[str, Verdict]]:
+    """Yield each possible name that only one side has, with the verdict if it is a name."""
+    capitalised = {word.title() for word in _CAPITALISED.findall(pair.text)}
+    for word in _possible_names(pair.source):
+        if word.title() not in capitalised:
+            yield word, Verdict(0, f"loses {word!r}")
+    source_words = set(re.findall(r"\w+", pair.source.lower()))
+    for word in _possible_names(pair.text):
+        if word.lower() not in source_words:
+            yield word, Verdict(PASSES, f"adds the name {word!r}")
+
+
+def _possible_names(text: str) -> Iterator[str]:
+    """Yield the words that have a capital inside a sentence, or are seldom written without one, as "Dimwit" is."""
+    counts = _spelling_counts()
+    inside_sentence = regex.findall(r"(?<=[\w,] )\p{Lu}\p{Ll}++\b", text)
+    for word in regex.findall(r"\b\p{Lu}\p{L}++\b(?!'t)", text):
+        if word in inside_sentence or max(counts[word], counts[word.title()]) >= _CAPITAL_RATIO * counts[word.lower()]:
+            yield word
+
+
+@cache
+def _spelling_counts() -> Counter[str]:
+    """Count each spelling of each word in the corpora of the built-in attributes."""
+    counts = Counter[str]()
+    for path in (files("dlmsteer.attributes") / "builtin").iterdir():
+        if path.name.endswith(".json"):
+            words = json.loads(path.read_bytes())["words"]
+            counts.update({word.strip(): sum(by_class) for word, by_class in words.items() if word[0] == " "})
+    return counts

@@ -1,21 +1,27 @@
-"""Propose, check, choose. This loop knows no style, and spends more only on the passages that still need it."""
+"""The loop of rewriting: draft candidates for each passage, check them, choose, and report how it went.
+
+The loop knows no style, and spends more only on the passages that still need it.
+"""
 
 import math
+import re
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import accumulate
+from urllib.parse import unquote
 
 from dlmsteer.engine.jobs import Commit
 from dlmsteer.errors import InputError
-from dlmsteer.tasks.base import Event, Request
-from dlmsteer.tasks.rewrite.checks import FOREIGN, WEIGHTS, Measures, Pair, Verdict, log_odds
-from dlmsteer.tasks.rewrite.panel import Assessment, Panel
-from dlmsteer.tasks.rewrite.passages import Passage, Piece, protected_phrases, shown
-from dlmsteer.tasks.rewrite.target import Target
+from dlmsteer.tasks.base import Attempt, Event, Outcome, Request, extend_trace, failure, result_of
+from dlmsteer.tasks.rewrite.checking import Assessment, Checker, alone
+from dlmsteer.tasks.rewrite.checks import ALREADY, FOREIGN, PASSES, REACHED, Pair, Target, Verdict, calibrated, log_odds
+from dlmsteer.tasks.rewrite.passages import Passage, Piece, assembled, join, protected_phrases, shown
+from dlmsteer.text.formats import structure
+from dlmsteer.text.words import tidy
 
-ALREADY: float = WEIGHTS["thresholds"]["already"]  # a source that is so likely to be on target is left alone
-REACHED: float = WEIGHTS["thresholds"]["reached"]  # a rewrite that is so likely to be usable needs no review
-IN_VIEW = 2  # how many earlier passages a passage is rewritten and checked beside
+CONTEXT = 2  # how many earlier passages a passage is rewritten and checked beside
+_LINK_FRAGMENT = re.compile(r"""(?:\]\(|\]:|href=["']?|\[\[)[ <]?[^\s#()"'\[\]]*+#([^\n)"'>|\]]++)""")
 
 
 @dataclass(eq=False)
@@ -23,36 +29,35 @@ class Candidate:
     pieces: Sequence[Piece]
     origin: str  # edit or draft
     trace: Sequence[Commit] = ()
-    assessment: Assessment | None = None  # a proposer sets this only where it knows of a fault
+    assessment: Assessment | None = None  # a drafter sets this only where it knows of a fault
 
     def reject(self, reason: str) -> None:
         self.assessment = Assessment(wording=Verdict(0, reason))
 
     @property
     def log_prob(self) -> float:
-        return sum(math.log(max(each.probability, 1e-6)) for each in self.trace)
+        return sum(math.log(max(commit.probability, 1e-6)) for commit in self.trace)
 
     @property
     def verdict(self) -> Verdict:
-        """The checks' verdict, with a drafter's own confidence: one that hesitated has more often gone wrong."""
-        found = self.assessment.overall if self.assessment else Verdict(0)
-        if not (found.probability and self.trace):
-            return found
-        own = {"log_prob": self.log_prob} if self.origin == "draft" else {}
-        return Measures(self.origin, {"checks": log_odds(found.probability), **own}, found.reason).verdict()
+        """The checks' verdict, joined with a local drafter's confidence: one that hesitated has more often erred."""
+        verdict = self.assessment.overall if self.assessment else Verdict(0)
+        if self.origin != "draft" or not self.trace or verdict.probability == 0:
+            return verdict
+        return calibrated("draft", {"checks": log_odds(verdict.probability), "log_prob": self.log_prob}, verdict.reason)
 
 
 @dataclass(eq=False)
-class Work:
-    """One passage, and what has been proposed for it."""
+class PassageState:
+    """One passage, and the candidates that have been drafted for it."""
 
     passage: Passage
     target: Target
     request: Request  # with the passage's own noise
-    earlier: Sequence["Work"] = ()  # the passages just before it
-    as_it_is: Verdict = field(default=Verdict(0))  # on the source
+    earlier: Sequence["PassageState"] = ()  # the passages just before it
+    source_verdict: Verdict = field(default=Verdict(0))  # on the passage as it was given
     candidates: list[Candidate] = field(default_factory=list)
-    given_up: str = ""  # why no rewrite is possible, as a proposer has found
+    given_up: str = ""  # why no rewrite is possible
     error: InputError | str | None = None
 
     @property
@@ -60,69 +65,229 @@ class Work:
         return shown(self.passage.pieces)
 
     @property
-    def text(self) -> str:
-        """The passage as it now stands."""
-        return shown(best.pieces) if (best := self.best) else self.source
-
-    def pair(self, candidate: Candidate) -> Pair:
-        protected, before = protected_phrases(self.passage.pieces), " ".join(each.text for each in self.earlier)
-        judged = self.passage.judged(candidate.pieces)
-        return Pair(self.source, shown(candidate.pieces), self.target, protected, before, judged)
+    def pieces(self) -> Sequence[Piece]:
+        """The passage as it now stands: the best candidate, or else the source."""
+        return (self.best or self.passage).pieces
 
     @property
     def best(self) -> Candidate | None:
         """Of the candidates that pass, the one that is likeliest to be usable."""
-        passed = [each for each in self.candidates if each.assessment and self.passes(each.assessment)]
-        return max(passed, key=lambda each: each.verdict.probability, default=None)
+        return likeliest([candidate for candidate in self.candidates if self.passes(candidate)])
 
-    def passes(self, found: Assessment) -> bool:
-        """It must be sound, and nearer to the style than the source is."""
-        return found.is_sound and found.style.probability > self.as_it_is.probability
+    def passes(self, candidate: Candidate) -> bool:
+        """Say whether a candidate is sound, and nearer to the style than the source is."""
+        assessment = candidate.assessment
+        if not (assessment and assessment.is_sound):
+            return False
+        return assessment.style.probability > self.source_verdict.probability
+
+    def has_reached(self, probability: float) -> bool:
+        """Say whether the best candidate passes every check, and is at least so likely to be usable."""
+        best = self.best
+        return bool(best and best.assessment and best.assessment.passes_all and best.verdict.probability >= probability)
 
     @property
     def status(self) -> str:
-        if self.as_it_is.probability >= ALREADY:
+        if self.source_verdict.probability >= ALREADY:
             return "already"
-        if not ((best := self.best) and best.assessment):
-            return "kept"
-        return "reached" if best.verdict.probability >= REACHED and best.assessment.passes_all else "closer"
+        if self.has_reached(REACHED):
+            return "reached"
+        return "closer" if self.best else "kept"
+
+    def pair(self, candidate: Candidate) -> Pair:
+        return Pair(
+            self.source,
+            shown(candidate.pieces),
+            self.target,
+            protected=protected_phrases(self.passage.pieces),
+            before=" ".join(shown(state.pieces) for state in self.earlier),
+            unmasked=self.passage.judged(candidate.pieces),
+        )
 
 
-# It adds candidates to each work, and may see why the earlier ones failed.
-Proposer = Callable[[Sequence[Work]], Generator[Event, None, list[tuple[Work, Candidate]]]]
+def likeliest(candidates: Sequence[Candidate]) -> Candidate | None:
+    return max(candidates, key=lambda candidate: candidate.verdict.probability, default=None)
 
 
-def alone(passage: Passage, target: Target) -> Pair:
-    """Return a passage as it is checked with no source."""
-    judged = passage.judged(passage.pieces)
-    return Pair(None, shown(passage.pieces), target, judged=judged, may_be_formula=passage.is_short_line)
+# A drafter maps passages to candidates, and yields events as it writes. It may see why earlier candidates failed.
+Drafts = Generator[Event, None, list[tuple[PassageState, Candidate]]]
+Drafter = Callable[[Sequence[PassageState]], Drafts]
 
 
-def rewrite_all(works: Sequence[Work], rounds: Sequence[Proposer], panel: Panel, enough: float) -> Iterator[Event]:
-    """Go through the rounds, until a passage has a candidate whose chance of being usable is `enough`.
+def rewrite_all(
+    states: Sequence[PassageState], drafters: Sequence[Drafter], checker: Checker, enough: float
+) -> Iterator[Event]:
+    """Try the drafters in order on each passage that is off target, until a candidate's probability is `enough`.
 
     Neighbours take turns, so that each sees what became of those before it. Passages further apart share batches.
     """
-    sources = panel.assess([alone(work.passage, work.target) for work in works], whole=True)
-    for work, found in zip(works, sources, strict=True):
-        work.as_it_is, work.error = found.overall, found.overall.error
-        if work.as_it_is.reason == FOREIGN:
-            work.given_up = f"The text {FOREIGN}."
-    for turn, propose in product(range(IN_VIEW + 1), rounds):
-        wanting = [work for work in works if work.request.part % (IN_VIEW + 1) == turn and _wants_more(work, enough)]
-        new = []
-        for work, candidate in (yield from propose(wanting)) if wanting else []:
-            if not candidate.assessment and shown(candidate.pieces) == work.source:
-                candidate.reject("changes nothing")
-            if shown(candidate.pieces) not in [shown(each.pieces) for each in work.candidates]:
-                work.candidates.append(candidate)
-                new += [] if candidate.assessment else [(work, candidate)]
-        pairs = [work.pair(candidate) for work, candidate in new]
-        for (work, candidate), assessment in zip(new, panel.assess(pairs), strict=True):
-            candidate.assessment, work.error = assessment, work.error or assessment.overall.error
+    assessments = checker.assess([alone(state.passage, state.target) for state in states])
+    for state, assessment in zip(states, assessments, strict=True):
+        state.source_verdict = assessment.overall
+        state.error = state.source_verdict.error
+        if state.source_verdict.reason == FOREIGN:
+            state.given_up = f"The text {FOREIGN}."
+
+    for turn in range(CONTEXT + 1):
+        pending = [state for state in states if state.request.part % (CONTEXT + 1) == turn]
+        pending = [state for state in pending if state.status != "already"]
+        for drafter in drafters:
+            pending = [state for state in pending if not (state.has_reached(enough) or state.error or state.given_up)]
+            if pending:
+                drafts = yield from drafter(pending)
+                _add_and_check(drafts, checker)
 
 
-def _wants_more(work: Work, enough: float) -> bool:
-    best = work.best
-    is_good = best and best.assessment and best.assessment.passes_all and best.verdict.probability >= enough
-    return not (work.status == "already" or is_good or work.error or work.given_up)
+def _add_and_check(drafts: Sequence[tuple[PassageState, Candidate]], checker: Checker) -> None:
+    """Give each passage those of its drafts that are new, and check them in one batch."""
+    unchecked = []
+    for state, candidate in drafts:
+        text = shown(candidate.pieces)
+        if any(text == shown(earlier.pieces) for earlier in state.candidates):
+            continue
+        state.candidates.append(candidate)
+        if text == state.source and not candidate.assessment:
+            candidate.reject("changes nothing")
+        if not candidate.assessment:
+            unchecked.append((state, candidate))
+    assessments = checker.assess([state.pair(candidate) for state, candidate in unchecked], stop_early=True)
+    for (state, candidate), assessment in zip(unchecked, assessments, strict=True):
+        candidate.assessment = assessment
+        state.error = state.error or assessment.overall.error
+
+
+def final_event(request: Request, states: Sequence[PassageState], checker: Checker, *, traced: bool) -> Event:
+    """Put a text's chosen candidates together, and say whether a person should review the result."""
+    target = checker.target(request)
+    rest = [assessment.overall for _, assessment in checker.assess_rest(request, [state.passage for state in states])]
+    for error in [state.error for state in states] + [verdict.error for verdict in rest]:
+        if error:
+            return failure(request, "rewrite", error)
+    _add_doubts(request.text, states, is_judged=checker.can_judge(target))
+    _reject_changes_of_markup(request.text, states, checker.options.format)
+    text = _text(request.text, states)
+    if banned := target.banned_in(tidy(text)):
+        cause = "it is protected, or no rewrite without it passed the checks. Lift the ban, or edit it by hand."
+        return failure(request, "rewrite", f"Cannot remove the banned {banned[0]!r}: {cause}")
+
+    faults_elsewhere = [f"The text {verdict.reason}." for verdict in rest if verdict.probability < PASSES]
+    status = _overall_status([state.status for state in states] + ["kept"] * len(faults_elsewhere))
+    reasons = [_review_reason(state) for state in sorted(states, key=_facts_kept)] + faults_elsewhere
+    if status == "reached" and math.prod(state.best.verdict.probability for state in states if state.best) < REACHED:
+        status = "closer"
+        reasons.append("Each change passed the checks, but among so many, one may well be wrong.")
+    if not checker.can_judge(target):
+        reasons.append("No model read this text, so only word counts have judged its style.")
+    reason = next(filter(None, reasons), None)
+    details: dict[str, object] = {"rewrite_status": status, "needs_review": bool(reason), "review_reason": reason}
+    if traced:
+        details |= _explanation(states)
+    return Event.of(result_of(request, "rewrite", text, "stop" if text.strip() else "empty", **details))
+
+
+def _text(source: str, states: Sequence[PassageState]) -> str:
+    return assembled(source, [(state.passage, join(state.pieces)) for state in states])
+
+
+def _overall_status(statuses: Sequence[str]) -> str:
+    """Return a text's status: that of its off-target passages if they all agree, and otherwise "closer"."""
+    off_target = set(statuses) - {"already"}
+    if not off_target:
+        return "already"
+    return off_target.pop() if len(off_target) == 1 else "closer"
+
+
+def _facts_kept(state: PassageState) -> float:
+    """Return the chance that a passage's facts are unchanged, by which the doubt that matters most is named first."""
+    best = state.best
+    return best.assessment.facts.probability if best and best.assessment else 1.0
+
+
+def _review_reason(state: PassageState) -> str | None:
+    if state.status in ("already", "reached"):
+        return None
+    if state.best:
+        return f"The checks have a doubt: the rewrite {state.best.verdict.reason}."
+    if state.given_up:
+        return state.given_up
+    if nearest := likeliest(state.candidates):
+        return f"No rewrite passed the checks. The best one {nearest.verdict.reason}."
+    return f"The text {state.source_verdict.reason}. No rewrite was proposed."
+
+
+def _add_doubts(source: str, states: Sequence[PassageState], is_judged: bool) -> None:
+    """Doubt each rewrite of a heading that a link points to, and each one that only word counts have judged."""
+    links = {_anchor(unquote(fragment)): fragment for fragment in _LINK_FRAGMENT.findall(source)}
+    for state in states:
+        heading = join(
+            [piece for piece in state.passage.pieces if piece.text[0] not in "<]"]
+        )  # less tags and addresses
+        link = links.get(_anchor(heading))
+        doubt = Verdict(PASSES, f"breaks the link to #{link}" if link else "was judged by word counts alone")
+        for candidate in state.candidates:
+            if candidate.assessment and (link or (candidate.assessment.passes_all and not is_judged)):
+                candidate.assessment = candidate.assessment._replace(doubts=doubt)
+
+
+def _anchor(heading: str) -> str:
+    """Keep only a heading's letters, on which all ways of making an anchor agree."""
+    return re.sub(r"[\W\d_]", "", heading.lower())
+
+
+def _reject_changes_of_markup(source: str, states: Sequence[PassageState], format: str | None) -> None:
+    """Reject each rewrite that is sound alone but changes the markup around it, as by opening a list.
+
+    One parse of the whole text finds them all. The next best candidates take their places, and are tested in turn.
+    """
+    old_markup = _markup(source, [state.passage.end for state in states], format)
+    while any(state.best for state in states):
+        chosen = [state.best for state in states]
+        growth = accumulate(len(join(state.pieces)) - len(join(state.passage.pieces)) for state in states)
+        ends = [state.passage.end + grown for state, grown in zip(states, growth, strict=True)]
+        try:
+            new_markup = _markup(_text(source, states), ends, format)
+        except InputError:  # the rewrites have made the document invalid
+            new_markup = [["invalid"]] * len(old_markup)
+        if new_markup == old_markup:
+            return
+        last_change = next(filter(None, chosen))  # which is blamed for a difference that follows it
+        for candidate, old, new in zip([*chosen, None], old_markup, new_markup, strict=True):
+            last_change = candidate or last_change
+            if old != new:
+                last_change.reject("changes the markup")
+
+
+def _markup(text: str, ends: list[int], format: str | None) -> list[list[str]]:
+    """Return a text's markup up to each of the offsets `ends`, and after the last."""
+    parts: list[list[str]] = [[] for _ in range(len(ends) + 1)]
+    for offset, markup in structure(text, format):
+        parts[bisect_right(ends, offset)].append(markup)
+    return parts
+
+
+def _explanation(states: Sequence[PassageState]) -> dict[str, object]:
+    """Return the fields of a traced result: the chosen commits, every candidate, and each passage's outcome."""
+    trace: list[Commit] = []
+    attempts = []
+    outcomes = []
+    for state in states:
+        best = state.best
+        source = join(state.passage.pieces)
+        extend_trace(trace, best.trace if best else ())
+        for candidate in state.candidates:
+            reason = "passed, but another is better" if state.passes(candidate) else candidate.verdict.reason
+            attempt = Attempt(
+                source=source,
+                text=join(candidate.pieces),
+                origin=candidate.origin,
+                verdict="chosen" if candidate is best else reason,
+                chance=round(candidate.verdict.probability, 3),
+            )
+            attempts.append(attempt)
+        text = join(state.pieces)
+        outcomes.append(
+            Outcome(
+                source=source, text=text, status=state.status, reason=_review_reason(state), start=state.passage.start
+            )
+        )
+    return {"trace": tuple(trace), "attempts": tuple(attempts), "passages": tuple(outcomes)}

@@ -1,85 +1,116 @@
-"""The conversations in which a chat model drafts and reads. Their words are in `prompts.toml` and in each style."""
+"""What a chat model is asked when it drafts and when it reads. The words are in `prompts.toml` and in each style."""
 
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from itertools import chain, zip_longest
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
-from dlmsteer.attributes.style import Style
-
-Turns = tuple[tuple[str, str], ...]  # the role and content of each message
+from dlmsteer.attributes.style import Style, read_styles
+from dlmsteer.tasks.rewrite.chats import Answers, Chat, Form, Turns
 
 _WORDS = tomllib.loads((files(__package__) / "prompts.toml").read_text(encoding="utf-8"))
+QUESTIONS = read_styles(Path(__file__).with_name("questions.toml"))
 POINTLESS: str = _WORDS["draft"]["pointless"]
-_MOST_EXAMPLES = 9
+_MAX_EXAMPLES = 9
 _FRAGMENT = re.compile(r"(\S+ ){0,4}\S*[^.!?]")  # such as a heading, or an item of a list
-
-
-class Form(NamedTuple):
-    """Questions that the reader answers together: a line for each blank, which ends in Yes or No."""
-
-    history: Turns
-    blanks: Sequence[str] = ("",)
-    lead: str = ""  # how every question begins
-    is_builtin: bool = True  # whether its history and lead hold none of a user's words
-
-    def filled(self, answers: Sequence[bool]) -> str:
-        lines = zip(self.blanks, answers, strict=True)
-        return "\n".join(f"{blank} {'Yes' if answer else 'No'}".strip() for blank, answer in lines)
 
 
 def drafting(
     styles: Sequence[Style], text: str, reason: str = "", earlier: Sequence[tuple[str, str]] = ()
 ) -> tuple[Turns, str]:
-    """Return the earlier messages and the last. The examples show that a text is to be reworded, never obeyed.
+    """Return the few-shot history and the last message, which ask for a draft. `reason` is why an earlier one failed.
 
     `earlier` passages and their rewrites come as turns too. Quoted in the last message, they would be rewritten again.
     """
     words = _WORDS["draft"]
-    own = [
-        [(style.description, *pair) for pair in _alternating(style.examples, [(t, POINTLESS) for t in style.pointless])]
-        for style in styles
-    ]
-    examples, advice = _alternating(*own)[:_MOST_EXAMPLES], [style.advice for style in styles]
+    advice = [style.advice for style in styles]
+    examples = _interleave(*map(_draft_examples, styles))[:_MAX_EXAMPLES]
     if not examples:
-        examples, advice = words["examples"], [*advice, words["advice"]]
+        examples = list(words["examples"])
+        advice.append(words["advice"])
     description = ", and also ".join(style.description for style in styles) or "the same"
-    examples = [*examples, *((description, *pair) for pair in earlier)]
-    shown = [(words["ask"].format(description=name, again="", text=old), new) for name, old, new in examples]
+    examples += [(description, old, new) for old, new in earlier]
+    shots = [(words["ask"].format(description=name, again="", text=old), new) for name, old, new in examples]
     again = words["again"].format(reason=reason) if reason else ""
     system = " ".join(filter(None, [words["system"], *advice]))
-    return _turns(system, shown), words["ask"].format(description=description, again=again, text=text)
+    return _few_shot(system, shots), words["ask"].format(description=description, again=again, text=text)
 
 
-def style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
-    """Return the form, and its question about each text."""
+def _draft_examples(style: Style) -> list[tuple[str, str, str]]:
+    """Return the style's description with each of its texts and that text's rewrite."""
+    pointless = [(text, POINTLESS) for text in style.pointless]
+    return [(style.description, old, new) for old, new in _interleave(style.examples, pointless)]
+
+
+class Reader:
+    """Puts yes-or-no questions to a chat model. Several checks go by the same answers, so each is asked only once."""
+
+    def __init__(self, chat: Chat) -> None:
+        self._chat = chat
+        self._answers: dict[tuple[Any, Any], Answers] = {}
+
+    def styles(self, asked: Sequence[tuple[Style, str]]) -> list[Answers]:
+        """Ask whether each text is in its style."""
+        return self._ask(_style_form, asked)
+
+    def comparisons(self, asked: Sequence[tuple[bool, tuple[str, str]]]) -> list[Answers]:
+        """Ask whether each rewrite keeps the meaning, and is well written. The flag is for a reversed opinion."""
+        return self._ask(_comparison_form, asked)
+
+    def _ask(self, form_of: Callable[..., tuple[Form, list[str]]], asked: Sequence[tuple[Any, Any]]) -> list[Answers]:
+        """Answer each (kind, subject). Subjects of one kind share a form, and so a batch and a cached prefix."""
+        new: dict[Any, list[Any]] = {}
+        for kind, subject in dict.fromkeys(asked):
+            if (kind, subject) not in self._answers:
+                new.setdefault(kind, []).append(subject)
+        for kind, subjects in new.items():
+            form, questions = form_of(kind, subjects)
+            for subject, answers in zip(subjects, self._chat.read(form, questions), strict=True):
+                self._answers[kind, subject] = answers
+        return [self._answers[key] for key in asked]
+
+
+def _style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
+    """Return the form on a style, and its question about each text."""
     words = _WORDS["style"]
     question = style.question or words["question"].format(description=style.description)
-    yes, no = style.yes or [after for _, after in style.examples], style.no or [before for before, _ in style.examples]
-    examples = _alternating([(question, each, False) for each in no], [(question, each, True) for each in yes]) or [
-        (words["question"].format(description=name), *rest) for name, *rest in words["examples"]
-    ]
-    shown = [
-        (words["ask"].format(question=asked, text=text), Form(()).filled([is_on])) for asked, text, is_on in examples
-    ]
-    texts = [words["fragment"].format(each) if style.drops and _FRAGMENT.fullmatch(each) else each for each in texts]
-    lead, *questions = (words["ask"].format(question=question, text=each) for each in ("", *texts))
-    return Form(_turns(words["system"], shown), lead=lead.rstrip(), is_builtin=style.is_builtin), questions
+    off_target = [(question, text, False) for text in style.no or [old for old, _ in style.examples]]
+    on_target = [(question, text, True) for text in style.yes or [new for _, new in style.examples]]
+    examples = _interleave(off_target, on_target)
+    if not examples:
+        examples = [(words["question"].format(description=name), text, yes) for name, text, yes in words["examples"]]
+    shots = [(words["ask"].format(question=asked, text=text), _filled([""], [yes])) for asked, text, yes in examples]
+    if style.drops:
+        texts = [words["fragment"].format(text) if _FRAGMENT.fullmatch(text) else text for text in texts]
+    lead = words["ask"].format(question=question, text="").rstrip()
+    form = Form(_few_shot(words["system"], shots), lead=lead, is_builtin=style.is_builtin)
+    return form, [words["ask"].format(question=question, text=text) for text in texts]
 
 
-def pair_form(reverses: bool, pairs: Sequence[tuple[str, str]]) -> tuple[Form, list[str]]:
-    """Return the form on meaning and on wording, and its question about each pair of source and rewrite."""
+def _comparison_form(reverses: bool, pairs: Sequence[tuple[str, str]]) -> tuple[Form, list[str]]:
+    """Return the form on meaning and wording, and its question about each pair of a source and a rewrite."""
     words = _WORDS["reversed_pair" if reverses else "pair"]
-    ask, form = words["ask"].format, Form((), words["blanks"], words["ask"].partition("{")[0].rstrip())
-    shown = [(ask(source=source, text=text), form.filled(answers)) for source, text, *answers in words["examples"]]
-    return form._replace(history=_turns(words["system"], shown)), [ask(source=old, text=new) for old, new in pairs]
+    ask = words["ask"].format
+    shots = [(ask(source=old, text=new), _filled(words["blanks"], answers)) for old, new, *answers in words["examples"]]
+    form = Form(_few_shot(words["system"], shots), words["blanks"], lead=words["ask"].partition("{")[0].rstrip())
+    return form, [ask(source=old, text=new) for old, new in pairs]
 
 
-def _turns(system: str, examples: Sequence[tuple[str, str]]) -> Turns:
-    return ("system", system), *(turn for pair in examples for turn in zip(("user", "assistant"), pair, strict=True))
+def _filled(blanks: Sequence[str], answers: Sequence[bool]) -> str:
+    lines = [f"{blank} {'Yes' if yes else 'No'}".strip() for blank, yes in zip(blanks, answers, strict=True)]
+    return "\n".join(lines)
 
 
-def _alternating(*lists: Sequence[tuple]) -> list[tuple]:
-    return [each for each in chain(*zip_longest(*lists)) if each]
+def _few_shot(system: str, shots: Sequence[tuple[str, str]]) -> Turns:
+    turns = [("system", system)]
+    for question, answer in shots:
+        turns += [("user", question), ("assistant", answer)]
+    return tuple(turns)
+
+
+def _interleave(*lists: Sequence[tuple]) -> list[tuple]:
+    """Take an item from each list in turn, until all are used up."""
+    return [item for item in chain(*zip_longest(*lists)) if item]

@@ -1,12 +1,12 @@
-"""The task of rewriting: which models propose and check, and how a text is cut up for them."""
+"""The two tasks behind `rewrite`: our checked rewriting, and DLM-SWAI's paraphrasing, in which nothing is checked."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import accumulate, pairwise
 from typing import Any
 
 from dlmsteer import defaults
-from dlmsteer.config import LENGTH_SETTINGS, REWRITING
+from dlmsteer.config import LENGTH_SETTINGS, PARAPHRASING, REWRITING
+from dlmsteer.engine.jobs import Commit
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import CancelledError
 from dlmsteer.errors import InputError
@@ -14,120 +14,196 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.names import fold
 from dlmsteer.options import GenerateOptions, RewriteOptions
-from dlmsteer.tasks.base import Event, Request, Task, failure
+from dlmsteer.steering.baselines import PromptSteering
+from dlmsteer.tasks.base import Event, Request, Result, Task, extend_trace, failure, result_of
+from dlmsteer.tasks.continuing import Generation
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.infilling import Filler
-from dlmsteer.tasks.rewrite.chats import Chat, LocalChat
+from dlmsteer.tasks.rewrite.chats import Chat, LocalChat, room_for_rewrite
 from dlmsteer.tasks.rewrite.checking import Checker
-from dlmsteer.tasks.rewrite.loop import IN_VIEW, Proposer, Work, rewrite_all
-from dlmsteer.tasks.rewrite.outcome import final_event
-from dlmsteer.tasks.rewrite.paraphrasing import Paraphrasing
-from dlmsteer.tasks.rewrite.proposers import DiffusionDrafter, Drafter, Editor, taught_style
+from dlmsteer.tasks.rewrite.drafters import ChatDrafter, Editor, taught_style
+from dlmsteer.tasks.rewrite.loop import CONTEXT, Drafter, PassageState, final_event, rewrite_all
+from dlmsteer.tasks.rewrite.passages import Passage, Splitter, assembled, unmasked
+
+PARAPHRASE = (
+    "Say what the user's message says in other words. Give only that paraphrase: no reply to it, and no additions."
+)
+# A passage takes sentences until it has so many words and marks, so that its paraphrase fits an output.
+_CHAT_PIECES = 60
+_REWRITER_PIECES = 30
 
 
 def rewriting(runner: Runner, options: RewriteOptions, helpers: Helpers) -> Task:
-    """Return the task that a mode stands for. On a chat model, `paper` always paraphrases."""
-    backbone, mode = runner.backbone, options.mode
+    """Return the task that a mode stands for. On a chat model, the `paper` preset always paraphrases."""
+    backbone = runner.backbone
+    name = backbone.vocabulary.name
+    is_papers = options.chosen_preset.published and backbone.vocabulary.has_chat_template
     if backbone.process != "masked":
         raise InputError(f"Rewriting needs a masked model, and this one uses the {backbone.process} process.")
     if options.simplex:
         raise InputError("Rewriting uses the masked process. Drop --simplex.")
-    if backbone.block and mode == "edit":
-        raise InputError(f"{backbone.vocabulary.name} reads from left to right, so it cannot edit in place.")
-    if isinstance(backbone, Rewriter) and mode == "edit":
-        raise InputError(f"{backbone.vocabulary.name} writes whole rewrites, so it cannot edit in place. Drop --mode.")
-    if options.chosen_preset.published and backbone.vocabulary.has_chat_template:
-        if mode == "edit":
+    if options.mode == "edit":
+        if backbone.block:
+            raise InputError(f"{name} reads from left to right, so it cannot edit in place.")
+        if isinstance(backbone, Rewriter):
+            raise InputError(f"{name} writes whole rewrites, so it cannot edit in place. Drop --mode.")
+        if is_papers:
             raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
-        mode = "paraphrase"
-    if mode == "edit":
         options.refuse(("style", "examples"), "The mode edit only replaces the words that a table counts against")
-    if mode != "paraphrase":
+    if options.mode != "paraphrase" and not is_papers:
         return Rewriting(runner, options, helpers)
     unused = ("keep", "describe", "examples", "checks", "drafter", "reader", "verifier", "flip")
     options.refuse(unused, "The mode paraphrase has one fixed instruction and checks nothing")
-    if _is_default_model(backbone):
+    if fold(name) == fold(defaults.MODEL):
         runner = replace(runner, backbone=helpers.rewriter())
     return Paraphrasing(runner, options)
 
 
-def _is_default_model(backbone: Backbone) -> bool:
-    return fold(backbone.vocabulary.name) == fold(defaults.MODEL)
-
-
 class Rewriting(Task):
+    """Cuts each text into passages, and has them drafted and checked."""
+
     name = "rewrite"
 
     def __init__(self, runner: Runner, options: RewriteOptions, helpers: Helpers) -> None:
         super().__init__(runner, options, {**REWRITING, **runner.backbone.rounding})
+        self._mode = options.mode
+        is_rewriter = isinstance(self.backbone, Rewriter)
         drafts_itself = self.vocabulary.has_chat_template and options.drafter is None
+        edits_only = options.mode == "edit" or (self.preset.published and options.drafter is None)
+        by_rewriter = fold(options.drafter or "") == defaults.DIFFUSION or (is_rewriter and drafts_itself)
         if not drafts_itself or options.mode == "edit":
             options.refuse(LENGTH_SETTINGS, "A rewrite takes its length from its source")
-        is_rewriter = isinstance(self.backbone, Rewriter)
-        edits_only = options.mode == "edit" or (self.preset.published and options.drafter is None)
-        by_diffusion = fold(options.drafter or "") == defaults.DIFFUSION or (is_rewriter and drafts_itself)
-
-        checked = options.replace(drafter=None) if by_diffusion else options
-        if by_diffusion and is_rewriter:
-            checked = checked.replace(checks=(*options.checks, _is_rewritten))
-        own = self.runner if drafts_itself and not is_rewriter else None
-        self._checker = Checker(
-            own, lambda backbone: replace(runner, backbone=backbone), self.vocabulary, checked, helpers
+        self.checker = Checker(
+            self.runner if drafts_itself and not is_rewriter else None,
+            lambda backbone: replace(runner, backbone=backbone),
+            self.vocabulary,
+            options,
+            helpers,
+            is_taught=by_rewriter and is_rewriter,
         )
 
-        numbers = [range(*span) for span in pairwise(accumulate(self.preset.drafts, initial=0))]
-        temperature = self.config.temperature
-        self._drafter: Chat | None = None
+        self._chat: Chat | None = None
         self._rewriter: Rewriter | None = None
-        self._rounds: list[Proposer] = []
-        if by_diffusion and not edits_only:
+        if by_rewriter and not edits_only:
             options.refuse(("examples",), "The diffusion rewriter learns from pairs only by training")
-            rewriter = runner.backbone if isinstance(runner.backbone, Rewriter) else helpers.rewriter()
+            self._rewriter = runner.backbone if isinstance(runner.backbone, Rewriter) else helpers.rewriter()
             settings = GenerateOptions(preset="fast" if self.preset.approximate else "default", **options.given)
-            chat = LocalChat(replace(runner, backbone=rewriter, trace=True), settings)
-            self._rounds += [DiffusionDrafter(rewriter, chat, each, temperature, not is_rewriter) for each in numbers]
-            self._drafter = chat
-            self._rewriter = rewriter
+            self._chat = LocalChat(replace(runner, backbone=self._rewriter), settings)
         elif not edits_only:
-            self._drafter = self._checker.chat("drafter", options.drafter)
-            if self._drafter:
-                self._rounds += [Drafter(self._drafter, each, temperature, not drafts_itself) for each in numbers]
+            self._chat = self.checker.chat("drafter", options.drafter)
+
+        self.drafters: list[Drafter] = []
+        if self._chat:
+            is_helper = not (drafts_itself or self.checker.is_taught)
+            first = 0
+            for count in self.preset.drafts:
+                numbers = range(first, first + count)
+                self.drafters.append(
+                    ChatDrafter(self._chat, numbers, self.config.temperature, is_helper, self._rewriter)
+                )
+                first += count
         if not (self.backbone.block or is_rewriter):
-            self._rounds.append(Editor(Filler(self.runner, self.config)))
+            self.drafters.append(Editor(Filler(self.runner, self.config)))
 
     def _gains_by_packing(self, backbone: Backbone) -> bool:
-        """A model that only edits does little of the work, and its helpers need the memory."""
+        """Pack only a model that drafts. One that only edits does little of the work, and helpers need the memory."""
         return backbone.vocabulary.has_chat_template
 
     def identity(self) -> dict[str, Any]:
-        drafter = {"drafter_weights": self._drafter and self._drafter.digest, "mode": self.options.mode}  # type: ignore[attr-defined]
-        return super().identity() | self._checker.identity() | drafter
+        drafting = {"drafter_weights": self._chat and self._chat.digest, "mode": self._mode}
+        return super().identity() | self.checker.identity() | drafting
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
-        checker = self._checker
         for window in self.runner.windows(requests, batches=1):
-            texts: list[tuple[Request, Sequence[Work]]] = []
+            documents = []
             for request in window:
                 if self._rewriter:
-                    taught_style(self._rewriter, request.steering)  # a mistake here fails the call
+                    taught_style(self._rewriter, request.steering)  # a mistake here fails the call, not only the row
                 try:
-                    texts.append((request, self._works(request)))
+                    documents.append((request, self._states(request)))
                 except InputError as error:
                     yield failure(request, self.name, error)
-            works = [work for _, own in texts for work in own]
-            for event in rewrite_all(works, self._rounds, checker.new_panel(), self.preset.enough):
+            all_states = [state for _, states in documents for state in states]
+            for event in rewrite_all(all_states, self.drafters, self.checker, self.preset.enough):
                 if self.runner.cancelled.is_set():  # an endpoint's work does not pass through the scheduler
                     raise CancelledError
                 yield event
-            yield from (final_event(request, own, checker, traced=self.runner.trace) for request, own in texts)
+            for request, states in documents:
+                yield final_event(request, states, self.checker, traced=self.runner.trace)
 
-    def _works(self, request: Request) -> list[Work]:
-        target, works = self._checker.target(request), list[Work]()
-        for part, passage in enumerate(self._checker.passages(request.text)):
-            works.append(Work(passage, target, replace(request, part=part), works[-IN_VIEW:]))
-        return works
+    def _states(self, request: Request) -> list[PassageState]:
+        target = self.checker.target(request)
+        states: list[PassageState] = []
+        for part, passage in enumerate(self.checker.passages(request.text)):
+            states.append(PassageState(passage, target, replace(request, part=part), states[-CONTEXT:]))
+        return states
 
 
-def _is_rewritten(sources: Sequence[str | None], texts: Sequence[str]) -> list[tuple[float, str]]:
-    """No reader knows a style that was taught. So every source is rewritten, and the checks judge the rest."""
-    return [(float(source is not None), "may not be in the style") for source in sources]
+class Paraphrasing(Task):
+    """Has a chat model or a rewriter paraphrase every passage under steering."""
+
+    name = "rewrite"
+
+    def __init__(self, runner: Runner, options: RewriteOptions) -> None:
+        settings = {**PARAPHRASING, **runner.backbone.rounding}
+        super().__init__(runner, options, settings)
+        if not self.vocabulary.has_chat_template:
+            raise InputError(f"{self.vocabulary.name} has no chat template, so it cannot paraphrase. Drop --mode.")
+        self._rewriter = runner.backbone if isinstance(runner.backbone, Rewriter) else None
+        system = None if self._rewriter else PARAPHRASE
+        writing = GenerateOptions(preset=options.preset, system=system, samples=options.samples, **options.given)
+        self._writer = Generation(runner, writing, settings)
+        self._splitter = Splitter(format=options.format)
+        self._sizes_answers = not self.preset.published and "max_new_tokens" not in options.given
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"mode": "paraphrase"}
+
+    def run(self, requests: Iterable[Request]) -> Iterator[Event]:
+        for window in self.runner.windows(requests, batches=2):
+            documents = []
+            asked = []
+            for request in window:
+                try:
+                    passages = self._splitter.passages(
+                        request.text, _REWRITER_PIECES if self._rewriter else _CHAT_PIECES
+                    )
+                except InputError as error:
+                    yield failure(request, self.name, error)
+                    continue
+                documents.append((request, passages))
+                asked += [self._request(request, part, passage) for part, passage in enumerate(passages)]
+            answers = {}
+            for request, event in self._writer.answer(asked):
+                yield replace(event, text="", result=None)
+                if event.result:
+                    answers[request.index, request.sample, request.part] = event.result
+            for request, passages in documents:
+                results = [answers[request.index, request.sample, part] for part in range(len(passages))]
+                yield self._final_event(request, passages, results)
+
+    def _request(self, request: Request, part: int, passage: Passage) -> Request:
+        """Ask for one passage's paraphrase. Code and links are not masked, since no check would see them come back."""
+        request = replace(request, text=unmasked(passage.pieces), part=part)
+        if not self._rewriter:
+            return replace(
+                request, length=room_for_rewrite(request.text, self.backbone) if self._sizes_answers else None
+            )
+        # A style in words becomes the instruction. A table never does, since the paper's prompt names no class.
+        in_words = [method for method in request.steering if isinstance(method, PromptSteering)]
+        others = [method for method in request.steering if method not in in_words]
+        return replace(request, steering=others, history=[("system", taught_style(self._rewriter, in_words))])
+
+    def _final_event(self, request: Request, passages: list[Passage], results: list[Result]) -> Event:
+        trace: list[Commit] = []
+        for result in results:
+            if result.error:
+                return failure(request, self.name, result.error)
+            extend_trace(trace, result.trace or ())
+        paraphrases = [(result.text or "").strip() for result in results]
+        text = assembled(request.text, zip(passages, paraphrases, strict=True))
+        ending = "length" if any(result.finish_reason == "length" for result in results) else "stop"
+        details: dict[str, Any] = {"needs_review": True, "review_reason": "A free paraphrase is not checked."}
+        if self.runner.trace:
+            details["trace"] = tuple(trace)
+        return Event.of(result_of(request, self.name, text, ending if text.strip() else "empty", **details))

@@ -1,4 +1,4 @@
-"""One reader for each format, and what is asked of them all."""
+"""Finding the prose in a document, with one reader for each format."""
 
 import re
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from pathlib import Path
 
 from dlmsteer.errors import InputError, listing
 from dlmsteer.text.formats import html, markdown, mdx, placeholders, plain
-from dlmsteer.text.formats.reading import Reading, Role
+from dlmsteer.text.formats.reading import Reading, Role, Span
 
-__all__ = ["FORMATS", "MOST_CHARACTERS", "Reading", "Role", "format_of", "read", "structure"]
+__all__ = ["FORMATS", "MOST_CHARACTERS", "Reading", "Role", "Span", "format_of", "read", "structure"]
 
 # A reader marks the roles. It gets the text with its placeholders masked.
 FORMATS: dict[str, Callable[[Reading, str], None]] = {
@@ -62,14 +62,15 @@ def structure(text: str, format: str | None = None) -> list[tuple[int, str]]:
     return reading.outline + unchanging
 
 
-def _switched_off(reading: Reading) -> list[tuple[int, int]]:
+def _switched_off(reading: Reading) -> list[Span]:
     """Return the spans from each comment `dlmsteer off` to the next that names dlmsteer, however it spells `on`."""
     spans = []
-    since = None
+    off_since = None
     for start, end in sorted(reading.comments):
         switch = _SWITCH.fullmatch(reading.text, start, end)
-        if switch and since is not None:
-            spans.append((since, start))
-        if switch:
-            since = end if switch[1].lower() == "off" else None
-    return spans if since is None else [*spans, (since, len(reading.text))]
+        if not switch:
+            continue
+        if off_since is not None:
+            spans.append((off_since, start))
+        off_since = end if switch[1].lower() == "off" else None
+    return spans if off_since is None else [*spans, (off_since, len(reading.text))]

@@ -6,9 +6,9 @@ from html import unescape
 from html.parser import HTMLParser
 from itertools import accumulate
 
-from dlmsteer.text.formats.reading import Reading, Role
+from dlmsteer.text.formats.reading import Reading, Role, Span
 
-BLOCK_TAGS = {
+_BLOCK_TAGS = {
     *("address", "article", "aside", "blockquote", "body", "br", "button", "caption", "center", "dd", "details"),
     *("dialog", "div", "dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "h1", "h2", "h3", "h4", "h5"),
     *("h6", "head", "header", "hr", "html", "label", "legend", "li", "link", "main", "meta", "nav", "noscript", "ol"),
@@ -35,7 +35,7 @@ def read(reading: Reading, source: str) -> None:
 
 
 def mark_tags(reading: Reading, source: str) -> None:
-    """`source` is as long as the text, and blank wherever a tag would only be quoted."""
+    """Mark the tags and what they hide. `source` is as long as the text, and blank wherever a tag is only quoted."""
     parser = _Parser(reading, _without_unclosed(source))
     parser.feed(parser.source)
     parser.close()
@@ -43,6 +43,7 @@ def mark_tags(reading: Reading, source: str) -> None:
 
 
 def mark_entities(reading: Reading) -> None:
+    """Mark the entities in the prose. One that is unknown, or stands for several characters, is verbatim."""
     for match in _ENTITY.finditer(reading.text):
         if set(reading.roles[match.start() : match.end()]) == {Role.PROSE}:
             reading.mark(*match.span(), Role.ENTITY if len(unescape(match[0])) == 1 else Role.VERBATIM)
@@ -56,28 +57,30 @@ def _without_unclosed(source: str) -> str:
 
 
 class _Parser(HTMLParser):
-    """An element hides its content only if it closes, so a lone <var> does not swallow the page."""
+    """Marks each tag. Code and quoted mail hide their content only if they close, so a lone <var> hides nothing."""
 
     RCDATA_CONTENT_ELEMENTS = ()  # type: ignore[misc]
 
     def __init__(self, reading: Reading, source: str) -> None:
         super().__init__()
-        self.reading, self.source = reading, source
-        self._lines = list(accumulate((len(line) + 1 for line in source.split("\n")), initial=0))
+        self.reading = reading
+        self.source = source
+        self._line_starts = list(accumulate((len(line) + 1 for line in source.split("\n")), initial=0))
         self._last_closing = {match[1].lower(): match.start() for match in re.finditer(r"(?i)</(script|style)", source)}
         self._open = defaultdict[str, list[tuple[int, Role | None]]](list)  # where, and the role of what it hides
         self._hidden: list[tuple[int, int, Role]] = []
 
-    def _span(self, closing: str = ">") -> tuple[int, int]:
+    def _span(self) -> Span:
+        """Return the span from where the parser stands to the next ">"."""
         line, column = self.getpos()
-        start = self._lines[line - 1] + column
-        return start, max(start, self.source.find(closing, start) + len(closing))
+        start = self._line_starts[line - 1] + column
+        return start, max(start, self.source.find(">", start) + 1)
 
     def _role(self, tag: str) -> Role:
-        return Role.LAYOUT if tag in BLOCK_TAGS else Role.VERBATIM
+        return Role.LAYOUT if tag in _BLOCK_TAGS else Role.VERBATIM
 
     def handle_startendtag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        start = self._span()[0]
+        start, _ = self._span()
         end = start + len(self.get_starttag_text() or "")
         self.reading.mark(start, end, self._role(tag))
         self.reading.note_markup(start, end)
@@ -86,10 +89,12 @@ class _Parser(HTMLParser):
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.handle_startendtag(tag, attrs)
-        start, values = self._span()[0], dict(attrs)
+        start, _ = self._span()
+        values = dict(attrs)
         is_mail = values.get("type") == "cite" or _MAIL_CLASSES.search(values.get("class") or "")
-        self._open[tag].append((start, Role.LAYOUT if is_mail else self._role(tag) if tag in _NOT_PROSE else None))
-        closes = self._last_closing.get(tag, -1) > start
+        hidden_role = self._role(tag) if tag in _NOT_PROSE else None
+        self._open[tag].append((start, Role.LAYOUT if is_mail else hidden_role))
+        closes = self._last_closing.get(tag, -1) > start  # a script that never closes would swallow the page
         self.CDATA_CONTENT_ELEMENTS = _RAW if closes else ()  # type: ignore[misc]
 
     def handle_endtag(self, tag: str) -> None:
@@ -112,10 +117,12 @@ class _Parser(HTMLParser):
 
     def handle_pi(self, data: str) -> None:
         self.reading.mark(*self._span(), Role.LAYOUT)
-        self.reading.doubt(*self._span())
+        self.reading.note_unread(*self._span())
 
     def finish(self) -> None:
-        reading, text = self.reading, self.reading.text
+        """Mark what the elements hide, once the whole source has been parsed."""
+        reading = self.reading
+        text = reading.text
         # Code that opens a block and never closes may run to the end, or may not.
         unclosed = [start for tag in _CODE_BLOCKS for start, _ in self._open[tag]]
         opens_block = [at for at in unclosed if text[max(0, at - 80) : at].rstrip(" \t")[-1:] in ("", "\n", ">")]
@@ -125,7 +132,8 @@ class _Parser(HTMLParser):
         covered = 0
         for start, end, role in sorted(self._hidden):
             if end > covered:
-                start, covered = max(start, covered), end
-                if role == Role.VERBATIM and re.search(r"\n\r?\n", text[start:end]):  # two strays, perhaps
-                    reading.doubt(start, end)
+                start = max(start, covered)
+                covered = end
+                if role == Role.VERBATIM and re.search(r"\n\r?\n", text[start:end]):  # perhaps two stray tags
+                    reading.note_unread(start, end)
                 reading.mark(start, end, role)

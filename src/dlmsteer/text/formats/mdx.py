@@ -8,8 +8,8 @@ from markdown_it.rules_block import StateBlock
 from markdown_it.rules_inline import StateInline
 
 from dlmsteer.errors import InputError
-from dlmsteer.text.formats import inline, markdown
-from dlmsteer.text.formats.reading import Reading, Role
+from dlmsteer.text.formats import markdown
+from dlmsteer.text.formats.reading import Reading
 
 _MODULE = re.compile(r"(?:import|export)[ {*]")
 _OPENING = re.compile(r"\{|</?(?:>|[A-Za-z][\w.:-]*+(?=[\s>]|/>))")
@@ -36,8 +36,9 @@ def _parser() -> MarkdownIt:
 
 
 def _script_end(source: str, start: int, is_module: bool = False) -> int:
-    """An expression ends with its closing brace, and a module at a blank line outside all brackets."""
-    depth, (opening, closing) = 0, ("{([", "})]") if is_module else ("{", "}")
+    """Return where JavaScript ends: an expression at its last brace, a module at a blank line outside brackets."""
+    opening, closing = ("{([", "})]") if is_module else ("{", "}")
+    depth = 0
     for match in _IN_SCRIPT.finditer(source, start):
         depth += (match[0] in opening) - (match[0] in closing)
         if depth <= 0 and match[0] == ("\n" if is_module else "}"):
@@ -47,7 +48,7 @@ def _script_end(source: str, start: int, is_module: bool = False) -> int:
     raise InputError(f"This is not valid MDX: nothing closes {source[start : start + 40]!r}. Write \\{{ for a brace.")
 
 
-def _end(source: str, start: int) -> int | None:
+def _component_end(source: str, start: int) -> int | None:
     """Return where the tag or the expression ends that starts here, if one does."""
     if not _OPENING.match(source, start):
         return None
@@ -62,6 +63,7 @@ def _end(source: str, start: int) -> int | None:
 
 
 def _take(state: StateBlock, kind: str, line: int, end: int) -> None:
+    """Make one token of the lines from `line` up to the offset `end`."""
     state.line = line + 1
     while state.line < state.lineMax and state.bMarks[state.line] < end:
         state.line += 1
@@ -69,6 +71,7 @@ def _take(state: StateBlock, kind: str, line: int, end: int) -> None:
 
 
 def _module(state: StateBlock, line: int, _: int, silent: bool) -> bool:
+    """Take an import or an export, which may stand only at the top level."""
     if state.level or not _MODULE.match(state.src, state.bMarks[line]):
         return False
     _take(state, "module", line, _script_end(state.src, state.bMarks[line], is_module=True))
@@ -77,9 +80,10 @@ def _module(state: StateBlock, line: int, _: int, silent: bool) -> bool:
 
 def _component(state: StateBlock, line: int, _: int, silent: bool) -> bool:
     """Take a tag, an expression or a comment that has its lines to itself. HTML's own tags are left to its reader."""
-    source, start = state.src, state.bMarks[line] + state.tShift[line]
+    source = state.src
+    start = state.bMarks[line] + state.tShift[line]
     comment = _COMMENT.match(source, start)
-    end = comment.end() if comment else _end(source, start)
+    end = comment.end() if comment else _component_end(source, start)
     if not end or not re.compile(r"[ \t]*+(?![^\n])").match(source, end) or _HTML_TAG.fullmatch(source, start, end):
         return False
     if not silent:
@@ -88,12 +92,12 @@ def _component(state: StateBlock, line: int, _: int, silent: bool) -> bool:
 
 
 def _inline_component(state: StateInline, silent: bool) -> bool:
+    """Take a tag or an expression inside a paragraph."""
     start = state.pos
-    if not (end := _end(state.src, start)) or end > state.posMax:
+    end = _component_end(state.src, start)
+    if not end or end > state.posMax:
         return False
     if not silent:
-        inline.note(
-            state, start, end, Role.VERBATIM, "tag" if _HTML_TAG.fullmatch(state.src, start, end) else "doubtful"
-        )
+        markdown.note(state, start, end, kind="tag" if _HTML_TAG.fullmatch(state.src, start, end) else "markup")
     state.pos = end
     return True

@@ -59,40 +59,49 @@ _ADDRESS = re.compile(
 
 def slots(text: str) -> Iterator[Slot]:
     """Find ICU, printf and Jinja slots. Of an ICU choice only the frame is one, so each branch stays prose."""
-    position = depth = 0  # how many branches are open
-    while match := (_IN_BRANCH if depth else _SLOT).search(text, position):
-        kind, position = match.lastgroup or "value", match.end()
-        if kind in ("choice", "close"):
-            depth -= kind == "close"
+    position = 0
+    open_branches = 0
+    while match := (_IN_BRANCH if open_branches else _SLOT).search(text, position):
+        kind = match.lastgroup or "value"
+        position = match.end()
+        if kind == "close":
+            open_branches -= 1
+        if kind in ("choice", "close"):  # the frame goes on to the next branch's "{", or to the choice's last "}"
             kind = "statement"
             if following := _NEXT_BRANCH.match(text, position):
-                depth, position = depth + bool(following["key"]), following.end()
+                open_branches += bool(following["key"])
+                position = following.end()
         yield match.start(), position, kind
 
 
-def masked(text: str, found: Sequence[Slot]) -> str:
+def masked(text: str, text_slots: Sequence[Slot]) -> str:
     """Spell each slot as a word of the same length, so that a parser takes none of its symbols for markup."""
-    parts, position = [], 0
-    for start, end, _ in found:
-        parts += [text[position:start], re.sub(r"[^\r\n]", "x", text[start:end])]
-        position = end
-    return "".join([*parts, text[position:]])
+    characters = list(text)
+    for start, end, _ in text_slots:
+        characters[start:end] = re.sub(r"[^\r\n]", "x", text[start:end])
+    return "".join(characters)
 
 
-def mark_slots(reading: Reading, found: Sequence[Slot]) -> None:
-    """A statement ends a passage, so that no word can move from one branch to another."""
-    for start, end, kind in found:
+def mark_slots(reading: Reading, text_slots: Sequence[Slot]) -> None:
+    """Mark the slots that stand in prose. A statement is layout, so that no word can move to another branch."""
+    for start, end, kind in text_slots:
         if any(role in reading.roles[start:end] for role in (Role.PROSE, Role.LABEL)):
             reading.mark(start, end, Role.VERBATIM if kind == "value" else Role.LAYOUT)
-            reading.comments += [(start, end)] * (kind == "comment")
-            reading.asides += [(start, end)] * (kind == "aside")
+            if kind == "comment":
+                reading.comments.append((start, end))
+            elif kind == "aside":
+                reading.asides.append((start, end))
 
 
 def mark_addresses(reading: Reading) -> None:
-    text = reading.text
+    """Mark the addresses, paths, flags and identifiers in the prose as verbatim."""
     parts = []
     for start, end, role in reading.runs():
-        is_inside = role == Role.ENTITY or (role == Role.VERBATIM and text[start] in "%{$")  # as an address may have
-        parts.append(text[start:end] if role == Role.PROSE else ("0" if is_inside else "\n") * (end - start))
+        if role == Role.PROSE:
+            parts.append(reading.text[start:end])
+        elif role == Role.ENTITY or (role == Role.VERBATIM and reading.text[start] in "%{$"):
+            parts.append("0" * (end - start))  # an address may have an entity or a slot inside it
+        else:
+            parts.append("\n" * (end - start))
     for match in _ADDRESS.finditer("".join(parts)):
         reading.mark(*match.span(), Role.VERBATIM)

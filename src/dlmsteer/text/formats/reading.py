@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from enum import IntEnum
 
+Span = tuple[int, int]  # a start and an end, as offsets in a text
+
 _RUN = re.compile(rb"\x00+|\x01+|\x02+|\x03+|\x04+|\x05+")
 _SENTENCE = re.compile(  # with a capital and a full stop, or a line that has only words
     r"(?m)(?<![\w'’])[A-Z][a-z'’]{0,30}(?:,?\s[A-Za-z'’-]{1,30}){1,60}[.!?](?!\w)"
@@ -26,20 +28,22 @@ class Role(IntEnum):
 
 
 class Reading:
+    """A document with a role for each character. All is layout until a format's reader marks it otherwise."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.roles = bytearray(len(text))
         self.outline: list[tuple[int, str]] = []  # the elements that the parser found, each with an offset in it
-        self.comments: list[tuple[int, int]] = []
-        self.skipped: list[tuple[int, int]] = []  # quoted mail, and what the user has switched off
-        self.asides: list[tuple[int, int]] = []  # words that are judged but cannot change, such as a title
-        self.unread: list[tuple[int, int]] = []  # what looks like prose, in a place where no change is safe
+        self.comments: list[Span] = []
+        self.skipped: list[Span] = []  # quoted mail, and what the user has switched off
+        self.asides: list[Span] = []  # words that are judged but cannot change, such as a title
+        self.unread: list[Span] = []  # what looks like prose, in a place where no change is safe
 
     def mark(self, start: int, end: int, role: Role) -> None:
         self.roles[start:end] = bytes([role]) * (end - start)
 
-    def doubt(self, start: int, end: int) -> None:
-        """Note the whole sentences in a span that is not read."""
+    def note_unread(self, start: int, end: int) -> None:
+        """Note each whole sentence in a span that is not read as prose, so that the user is told of it."""
         self.unread += [match.span() for match in _SENTENCE.finditer(self.text, start, end)]
 
     def note_value(self, key: str, start: int, end: int) -> None:
@@ -52,7 +56,7 @@ class Reading:
         """Note the text in a tag, a component or a link: its values are judged, and any other sentence is unread."""
         for match in _VALUE.finditer(self.text, start, end):
             self.note_value(match["key"] or "title", *match.span(match.lastgroup or 0))
-        self.doubt(start, end)
+        self.note_unread(start, end)
 
     def runs(self) -> Iterator[tuple[int, int, int]]:
         """Yield the start, end and role of each stretch that has one role."""

@@ -8,11 +8,10 @@ from dlmsteer.config import Config
 from dlmsteer.engine.runner import Runner
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.options import GenerateOptions
-from dlmsteer.tasks.rewrite.chats import LocalChat
-from dlmsteer.tasks.rewrite.paraphrasing import PARAPHRASE
+from dlmsteer.tasks.rewrite.chats import Form, LocalChat
+from dlmsteer.tasks.rewrite.drafters import replaced
 from dlmsteer.tasks.rewrite.passages import join, pieces_of
-from dlmsteer.tasks.rewrite.prompts import Form
-from dlmsteer.tasks.rewrite.proposers import replaced
+from dlmsteer.tasks.rewrite.task import PARAPHRASE
 from tests.tiny import BAD
 
 UNREAD = {"mode": "edit", "drafter": "none"}
