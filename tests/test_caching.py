@@ -1,20 +1,27 @@
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
-from dlmsteer.io.storage import cache_folder, cached, cached_json, entries
+from dlmsteer.io.storage import cache_folder, cached_json, entries
 
 
 def test_a_result_is_computed_once_and_a_bad_cache_only_costs_time(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cached("a", lambda: np.arange(2)).tolist() == cached("a", None).tolist() == [0, 1]
-    assert cached("b", lambda: np.arange(1)).tolist() == [0]
+    assert cached_json("derived", "a", lambda: 1) == cached_json("derived", "a", None) == 1
+    assert cached_json("derived", "b", lambda: 2) == 2
     for file in tmp_path.rglob("*.safetensors"):
         file.write_bytes(b"cut off")
-    assert cached("a", lambda: np.arange(3)).tolist() == [0, 1, 2]
+    assert cached_json("derived", "a", lambda: 3) == 3
     monkeypatch.setenv("XDG_CACHE_HOME", str(file))
-    assert cached("a", lambda: np.arange(1)).tolist() == [0]
+    assert cached_json("derived", "a", lambda: 4) == 4
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("derived", "new"), ("checks", "new"), ("verdicts", "old")])
+def test_an_upgrade_drops_only_what_depends_on_our_code(tmp_path, monkeypatch, kind, expected):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cached_json(kind, "key", lambda: "old")
+    monkeypatch.setattr("dlmsteer.defaults.VERSION", "later")
+    assert cached_json(kind, "key", lambda: "new") == expected
 
 
 def test_no_flipped_bit_of_an_entry_changes_its_value(tmp_path, monkeypatch):

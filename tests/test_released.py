@@ -37,11 +37,11 @@ def release(request, shared, write, tmp_path):
 
 @pytest.fixture(params=["the same release", "a later release"])
 def is_later(request, release, monkeypatch):
-    """Run as the release that stored the files, and as a later one. The code's own digest may be either."""
+    """Run as the release that stored the files, and as a later one."""
     header = json.loads(Path("run.jsonl.journal").read_bytes().splitlines()[0])
-    stored = re.search(r'"release": "(\w+)"', json.dumps(header))  # the first journals name none
+    stored = re.search(r'"release": "([\w.]+)"', json.dumps(header))  # the first journals name none
     is_later = request.param == "a later release" or not stored
-    monkeypatch.setattr("dlmsteer.tasks.runs.journal.release_digest", lambda: "later" if is_later else stored[1])
+    monkeypatch.setattr("dlmsteer.defaults.VERSION", "later" if is_later else stored[1])
     return is_later
 
 

@@ -7,7 +7,8 @@ import xlsxwriter
 
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.io import tables
-from dlmsteer.io.tables import cell_text, read_table
+from dlmsteer.io.rows import cell_text
+from dlmsteer.io.tables import read_table
 
 ROWS = [("Fine, thanks", "good"), ("Café closed", "bad")]
 OBJECTS = [{"text": text, "label": label} for text, label in ROWS]
@@ -98,7 +99,7 @@ def test_refusals_name_the_cause(write, name, content, cause):
 
 
 def test_unstreamed_formats_have_a_size_limit(write, monkeypatch):
-    monkeypatch.setattr(tables.reading, "MAX_UNSTREAMED_BYTES", 10)
+    monkeypatch.setattr(tables, "MAX_UNSTREAMED_BYTES", 10)
     with pytest.raises(InputError, match="over the limit"):
         read_table(write("a.json", json.dumps(OBJECTS)))
 

@@ -201,10 +201,11 @@ def test_totals_are_not_a_class(model, write, end):
 
 def test_a_title_as_wide_as_a_header_of_unknown_names(model, write):
     path = write("a.csv", saved([("Enquête", "été 2025"), ("Avis", "Humeur"), *ROWS], ";"))
+    with pytest.raises(InputError, match="Enquête, été 2025.*--text-column.*a title"):
+        dlmsteer.fit(path, model)
     with pytest.warns(SteeringWarning, match="Took row 2"):
-        assert read_table(path).columns == ["Avis", "Humeur"]
         assert dlmsteer.fit(path, model, text_column="avis", label_column="humeur").classes == ("good", "bad")
-    assert read_table(path, ["Enquête"]).columns == ["Enquête", "été 2025"]  # the user's word beats the guess
+    assert read_table(path, ["Enquête"]).columns == ["Enquête", "été 2025"]
 
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".parquet"])

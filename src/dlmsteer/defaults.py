@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+VERSION = "0.2.0"  # of the package. Journals and cached results are tied to it
 MODEL = "answerdotai/ModernBERT-large"
 MIN_DOCS = 3  # texts that must share a word for `fit` to store it; in a parallel corpus, two share every name
 BIAS_TOKENS = 300  # in a `logit_bias`, since APIs limit its size

@@ -1,18 +1,17 @@
-"""Short hashes that stand for values, code and files, so that stored work is reused only while it is still right."""
+"""Short hashes that stand for values, files and users' code, so that stored work is reused only while it is right."""
 
 import hashlib
 import inspect
 import json
 import os
 import sysconfig
-from collections.abc import Iterable, Mapping, Set
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator, Mapping, Set
+from functools import cached_property
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_PACKAGE = Path(__file__).parent
-_INSTALLED = (str(_PACKAGE), *(sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")))
+_LIBRARIES = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def digest(*data: Any) -> str:
@@ -37,65 +36,59 @@ def path_digest(name: str) -> str:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (it never raises)
     if not (name and path.exists()):
         return name
-    return digest(
-        [file_digest(each) for each in (sorted(path.iterdir()) if path.is_dir() else [path]) if each.is_file()]
-    )
-
-
-@cache
-def release_digest(part: str = "") -> str:
-    """Hash this package's code and data, or one `part` of it. Unlike a version number, it follows every change."""
-    paths = sorted(path for path in (_PACKAGE / part).rglob("*") if path.suffix in (".py", ".json", ".toml", ".txt"))
-    return bytes_digest(path.read_bytes() for path in paths)
+    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    return digest([file_digest(file) for file in files if file.is_file()])
 
 
 def object_digest(value: object) -> str:
-    """Hash a user's function or object by what it does: its code, its fields, and the values that the code refers to.
+    """Hash a user's function or object by its code, its fields, and the values that the code refers to.
 
-    The hash is the same in every process, and does not depend on comments or line numbers.
+    Its source text would not do: that misses a changed helper or constant, and a shell's functions have none.
     """
-    return digest(_Describer().describe(value))
+    seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no other can take its id
 
+    def as_json(item: Any) -> object:
+        if item is None or isinstance(item, bool | int | float | str):
+            return item
+        if isinstance(item, bytes | bytearray):
+            return bytes_digest([bytes(item)])
+        if isinstance(item, tuple):
+            return [as_json(part) for part in item]
+        if isinstance(item, Set):  # whose order differs from process to process
+            return sorted(map(object_digest, item))
+        if id(item) in seen:
+            return {"seen": seen[id(item)][0]}
+        seen[id(item)] = len(seen), item
+        return [as_json(part) for part in _parts(item)]
 
-class _Describer:
-    """Turns any object into JSON data."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no other can take its id
-
-    def describe(self, value: Any) -> object:
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, bytes | bytearray):
-            return bytes_digest([bytes(value)])
-        if isinstance(value, tuple):
-            return [self.describe(each) for each in value]
-        if isinstance(value, Set):  # whose order differs from process to process
-            return sorted(map(object_digest, value))
-        if id(value) in self._seen:
-            return {"seen": self._seen[id(value)][0]}
-        self._seen[id(value)] = len(self._seen), value
-        return [self.describe(each) for each in _parts(value)]
+    return digest(as_json(value))
 
 
 def _parts(value: Any) -> Iterable[object]:
-    """Return the objects that make `value` what it is."""
-    if isinstance(value, list):
-        return value
-    if isinstance(value, Mapping):
-        return value.items()
-    if isinstance(value, CodeType):
-        return value.co_code, value.co_consts, value.co_names
-    if isinstance(value, MethodType | staticmethod | classmethod):
-        return value.__func__, getattr(value, "__self__", None)
-    if isinstance(value, property | cached_property):
-        return [value.fget if isinstance(value, property) else value.func]
-    if isinstance(value, ModuleType):
-        return [value.__name__, *([] if _is_installed(value) else _members(value))]
-    if isinstance(value, type):
-        return [value.__name__, *([] if _is_installed(value) else [*value.__bases__, *_members(value)])]
-    if isinstance(value, FunctionType):
-        return _function_parts(value)
+    """Return the objects that make `value` what it is. A library's code is known by its name alone."""
+    match value:
+        case list():
+            return value
+        case Mapping():
+            return value.items()
+        case CodeType():
+            return value.co_code, value.co_consts, value.co_names
+        case MethodType() | staticmethod() | classmethod():
+            return value.__func__, getattr(value, "__self__", None)
+        case property(fget=getter) | cached_property(func=getter):
+            return [getter]
+        case type() | ModuleType() if _is_from_library(value):
+            return [value.__name__]
+        case type() | ModuleType():  # without Python's bookkeeping, such as `__doc__` and `__file__`
+            names = [name for name in vars(value) if not name.startswith("__") or name in ("__init__", "__call__")]
+            return [value.__name__, *getattr(value, "__bases__", ()), *((name, vars(value)[name]) for name in names)]
+        case FunctionType() if value.__code__.co_filename.startswith(_LIBRARIES):
+            return value.__qualname__, getattr(value, "__wrapped__", None)
+        case FunctionType():
+            names = sorted(_names_in(value.__code__) & value.__globals__.keys())
+            global_values = [value.__globals__[name] for name in names]
+            closure = inspect.getclosurevars(value).nonlocals
+            return value.__code__, value.__defaults__, value.__kwdefaults__, global_values, closure
     if hasattr(value, "__wrapped__"):  # such as a function behind `functools.cache`
         return [value.__wrapped__]
     if hasattr(type(value), "untyped_storage"):  # a tensor
@@ -103,42 +96,28 @@ def _parts(value: Any) -> Iterable[object]:
     return type(value), *_state(value)
 
 
-def _function_parts(function: FunctionType) -> Iterable[object]:
-    code = function.__code__
-    if code.co_filename.startswith(_INSTALLED):
-        return function.__qualname__, getattr(function, "__wrapped__", None)
-    names = sorted(_names(code) & function.__globals__.keys())
-    used = [function.__globals__[name] for name in names], inspect.getclosurevars(function).nonlocals
-    return code, function.__defaults__, function.__kwdefaults__, *used
+def _names_in(code: CodeType) -> set[str]:
+    """Return the names that code uses, with those of the functions and comprehensions inside it."""
+    nested = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*map(_names_in, nested))
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
-
-
-def _members(owner: type | ModuleType) -> list[tuple[str, object]]:
-    """Leave out Python's own bookkeeping, such as `__doc__` and `__file__`."""
-    members = vars(owner).items()
-    return [(name, each) for name, each in members if not name.startswith("__") or name in ("__init__", "__call__")]
-
-
-def _is_installed(owner: type | ModuleType) -> bool:
-    """A library's code is known by its name. Only the user's own is read."""
+def _is_from_library(owner: type | ModuleType) -> bool:
     module = inspect.getmodule(owner)
     if module is None or module.__name__ == "__main__":  # whose file may be a launcher's, as under `python -m`
         return False
     file = getattr(module, "__file__", None)
-    return not file or file.startswith(_INSTALLED)
+    return not file or file.startswith(_LIBRARIES)
 
 
 def _state(value: Any) -> list[object]:
     """Return what `pickle` would store, less what a `cached_property` has left behind."""
     try:
-        reduced = value.__reduce_ex__(4)
+        reduced = value.__reduce_ex__(4)  # a name, or (constructor, arguments, fields, iterators over items)
     except Exception:  # a lock, a socket or the like, which no result depends on
         return []
     parts = [reduced] if isinstance(reduced, str) else list(reduced[1:])
     if len(parts) > 1 and isinstance(parts[1], dict):
-        kind = type(value)
-        parts[1] = {k: v for k, v in parts[1].items() if not isinstance(getattr(kind, str(k), None), cached_property)}
-    return [list(each) if inspect.isgenerator(each) or hasattr(each, "__next__") else each for each in parts]
+        memoised = [name for name in parts[1] if isinstance(getattr(type(value), str(name), None), cached_property)]
+        parts[1] = {name: field for name, field in parts[1].items() if name not in memoised}
+    return [list(part) if isinstance(part, Iterator) else part for part in parts]

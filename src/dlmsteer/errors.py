@@ -1,4 +1,4 @@
-"""How the package tells users about their mistakes."""
+"""How work ends early or warns: errors that tell users of their mistakes, warnings, and cancellation."""
 
 import math
 import re
@@ -36,10 +36,13 @@ class SteeringWarning(UserWarning):
 
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+cancellation: ContextVar[Event] = ContextVar("cancellation")  # by which another thread cancels a call with no stream
 
 
 def warn(message: str) -> None:
-    if (collected := _collected.get()) is None:
+    """Warn the user, or add the message to those that `collecting_warnings` keeps."""
+    collected = _collected.get()
+    if collected is None:
         warnings.warn(message, SteeringWarning, stacklevel=3)
     else:
         collected.append(message)
@@ -90,11 +93,6 @@ def require_extra(module: str, extra: str) -> None:
 def is_out_of_memory(error: Exception) -> bool:
     """Say whether a device ran out. CUDA's error is known by name, since torch may not be loaded; MPS's has no type."""
     return type(error).__name__ == "OutOfMemoryError" or str(error).startswith("MPS backend out of memory")
-
-
-# Cancelling a call from another thread, also where it has no stream to close.
-
-cancellation: ContextVar[Event] = ContextVar("cancellation")
 
 
 def stop_if_cancelled() -> None:

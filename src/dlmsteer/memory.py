@@ -5,12 +5,11 @@ import os
 import platform
 
 _KEPT_KERNELS = 128  # one pass uses about ten, and one that was dropped is compiled again in under a millisecond
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from glibc's malloc.h
-_LARGEST_REUSED, _MOST_KEPT = 2**25, 2**28  # bytes. The first is the most that glibc allows
+_MALLOPT_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_ARENA_MAX": -8}  # from malloc.h
 
 
 def limit_kernel_caches() -> None:
-    """On a CPU, oneDNN compiles a kernel for each shape, and the number of tokens differs from pass to pass.
+    """Keep few CPU kernels. oneDNN compiles one for each shape, and the number of tokens differs from pass to pass.
 
     oneDNN keeps 1,024 kernels, and torch as many again for each thread, at about half a megabyte each. Both read their
     variable when the first kernel is made.
@@ -20,26 +19,27 @@ def limit_kernel_caches() -> None:
 
 
 def share_one_heap() -> None:
-    """Call this before threads start. glibc gives them up to eight heaps a core, and each stays near its own peak.
+    """Make all threads share one heap. Call this before they start.
 
-    Any request's thread may run the model, so in time every heap would grow to hold the largest pass.
+    glibc gives them up to eight heaps a core. Any request's thread may run the model, so in time every heap would grow
+    to hold the largest pass.
     """
-    _tune_malloc("MALLOC_ARENA_MAX", _M_ARENA_MAX, 1)
+    _tune_malloc("MALLOC_ARENA_MAX", 1)
 
 
 def reuse_freed_memory() -> None:
-    """A step frees its logits, and the next needs as many. glibc would hand them back, to be faulted in again."""
-    _tune_malloc("MALLOC_MMAP_THRESHOLD_", _M_MMAP_THRESHOLD, _LARGEST_REUSED)
-    _tune_malloc("MALLOC_TRIM_THRESHOLD_", _M_TRIM_THRESHOLD, _MOST_KEPT)
+    """Keep a step's freed logits for the next step. glibc would hand them back, to be faulted in again."""
+    _tune_malloc("MALLOC_MMAP_THRESHOLD_", 2**25)  # bytes, the most that glibc allows
+    _tune_malloc("MALLOC_TRIM_THRESHOLD_", 2**28)
 
 
 def release_free_memory() -> None:
-    """Hand back the holes that converted weights, or the caches of finished rows, have left in glibc's heap."""
+    """Hand back the holes that converted weights, or the caches of finished sequences, have left in glibc's heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _tune_malloc(variable: str, option: int, value: int) -> None:
-    """The user's own value of the option's `variable` stands."""
+def _tune_malloc(variable: str, value: int) -> None:
+    """Set an option of glibc's allocator, unless the user has set its environment variable."""
     if platform.libc_ver()[0] == "glibc" and variable not in os.environ:
-        ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).mallopt(_MALLOPT_OPTIONS[variable], value)

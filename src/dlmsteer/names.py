@@ -1,4 +1,4 @@
-"""Matching the names of classes, labels and columns as people type them."""
+"""Matching the names of classes, labels, columns and endpoints as people type them."""
 
 import re
 import unicodedata
@@ -13,7 +13,8 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")
 def fold(name: str) -> str:
     """Reduce a name to what matters: not letter case, Unicode form, outer spaces, a final full stop or ".0"."""
     folded = unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
-    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(folded)) else folded
+    whole_number = _WHOLE_NUMBER.fullmatch(folded)
+    return whole_number[1] if whole_number else folded
 
 
 def choose(name: str, choices: Iterable[str], what: str) -> str:
@@ -34,9 +35,9 @@ class Endpoint(NamedTuple):
 
 def parse_endpoint(name: str) -> Endpoint | None:
     """Split NAME@URL. Any other name, such as a folder's with an @ in it, gives None."""
-    found = re.fullmatch(r"(.*?)@(https?:.*)", name, re.IGNORECASE | re.DOTALL)
-    if not found:
+    match = re.fullmatch(r"(.*?)@(https?:.*)", name, re.IGNORECASE | re.DOTALL)
+    if not match:
         return None
-    if not found[1]:
+    if not match[1]:
         raise InputError(f"Put the model's name before the address, as in llama3.2{name}")
-    return Endpoint(*found.groups())
+    return Endpoint(*match.groups())

@@ -26,7 +26,7 @@ from dlmsteer.integrations.logit_bias import BiasProcessor, sparse_bias
 from dlmsteer.integrations.steerer import host_config
 from dlmsteer.io.corpus import Corpus, read_corpus
 from dlmsteer.io.tables import in_sheet
-from dlmsteer.io.tables.frames import make_frame
+from dlmsteer.io.writing import make_frame
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
@@ -37,7 +37,7 @@ from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.tasks.base import Event as Event
 from dlmsteer.tasks.base import Result
-from dlmsteer.tasks.runs.records import to_record
+from dlmsteer.tasks.runs.journal import to_record
 from dlmsteer.training.pairs import read_training_pairs
 from dlmsteer.training.plans import RewriterPlan
 

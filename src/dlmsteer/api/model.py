@@ -19,7 +19,8 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import Scheduler
 from dlmsteer.errors import InputError, check_number, warn
 from dlmsteer.integrations.own_loop import AnyLoopRunner, check_own_loop
-from dlmsteer.io.tables import cell_text, in_sheet
+from dlmsteer.io.rows import cell_text
+from dlmsteer.io.tables import in_sheet
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary

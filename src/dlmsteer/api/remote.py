@@ -13,7 +13,7 @@ from dlmsteer.config import Config
 from dlmsteer.digests import digest
 from dlmsteer.errors import AnswerError, InputError, warn, without_passwords
 from dlmsteer.integrations.logit_bias import sparse_bias
-from dlmsteer.io.tables import check_text
+from dlmsteer.io.rows import check_text
 from dlmsteer.models.endpoints import AT_ONCE, Client
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary

@@ -1,7 +1,7 @@
 """Each class's direction in a model's residual stream, for activation steering, and its file format."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from dlmsteer.errors import InputError, check_number
 from dlmsteer.io.corpus import Classes, Example, require_contrast
@@ -18,7 +19,8 @@ from dlmsteer.io.storage import Stored, damaged
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels.tensors import padded
 
-FORMAT, VERSION = "activation directions", 1
+FORMAT = "activation directions"
+VERSION = 1
 _TOKENS = 48  # read from each text
 _BATCH = 16
 
@@ -67,48 +69,53 @@ def fit_directions(examples: Iterable[Example], backbone: Backbone, *, max_texts
     names, samples = _sample(examples, max_texts, random.Random(seed))
     require_contrast(names)
     measured = [_mean_states(texts, backbone) for texts in samples]
-    means, lengths = (torch.stack(each) for each in zip(*measured, strict=True))
-    contrast = torch.nn.functional.normalize(means - (means.sum(dim=0) - means) / (len(names) - 1), dim=-1)
+    means = torch.stack([mean for mean, _ in measured])  # [classes, layers, hidden]
+    norms = torch.stack([norm for _, norm in measured])  # [classes, layers]
+    other_means = (means.sum(dim=0) - means) / (len(names) - 1)
+    contrast = normalize(means - other_means, dim=-1)
     return Directions(
         classes=tuple(names),
         model=backbone.vocabulary.name,
         fingerprint=backbone.vocabulary.fingerprint,
-        vectors=(contrast * lengths.mean(dim=0)[:, None]).numpy(),
+        vectors=(contrast * norms.mean(dim=0)[:, None]).numpy(),
         texts=tuple(map(len, samples)),
     )
 
 
 def _sample(examples: Iterable[Example], size: int, rng: random.Random) -> tuple[list[str], list[list[str]]]:
-    """Keep a uniform sample of each class's texts, in one pass."""
+    """Keep a uniform sample of each class's texts, by reservoir sampling."""
     classes = Classes()
     kept: dict[int, list[str]] = defaultdict(list)
-    seen: dict[int, int] = defaultdict(int)
+    seen: Counter[int] = Counter()
     for example in examples:
         number = classes.number(example.label)
         seen[number] += 1
-        slot = seen[number] - 1 if seen[number] <= size else rng.randrange(seen[number])
+        if seen[number] <= size:
+            kept[number].append(example.text)
+            continue
+        slot = rng.randrange(seen[number])
         if slot < size:
-            kept[number][slot : slot + 1] = [example.text]
+            kept[number][slot] = example.text
     return classes.names, list(kept.values())
 
 
 @torch.no_grad()
 def _mean_states(texts: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
-    """Return the mean unit state [layers, hidden] and the median length [layers] over the texts' own tokens."""
+    """Return the mean unit state [layers, hidden] and the median norm [layers] over the texts' own tokens."""
     before, after = backbone.frame(chat=False)
-    rows = sorted((tokens[:_TOKENS] for tokens in backbone.vocabulary.encode_all(texts)), key=len)
+    sequences = sorted((tokens[:_TOKENS] for tokens in backbone.vocabulary.encode_all(texts)), key=len)
     sums = torch.zeros(len(backbone.layers), backbone.shape.hidden_size)
-    lengths: list[list[Tensor]] = [[] for _ in backbone.layers]
+    norms: list[list[Tensor]] = [[] for _ in backbone.layers]
 
-    def record(own: Tensor, layer: int, output: Tensor) -> None:
-        states = output.float().cpu()[own]
-        lengths[layer].append(states.norm(dim=1))
-        sums[layer] += torch.nn.functional.normalize(states, dim=1).sum(dim=0)
+    def record(is_text: Tensor, layer: int, output: Tensor) -> None:
+        states = output.float().cpu()[is_text]  # [tokens, hidden]
+        norms[layer].append(states.norm(dim=1))
+        sums[layer] += normalize(states, dim=1).sum(dim=0)
 
-    for start in range(0, len(rows), _BATCH):
-        batch = rows[start : start + _BATCH]
-        tokens = padded([before + row + after for row in batch], -1).to(backbone.device)
-        own = padded([[0] * len(before) + [1] * len(row) + [0] * len(after) for row in batch], 0).bool()
-        origin = tokens.new_zeros(1)
-        backbone.logits(tokens.clamp(min=0), tokens >= 0, origin, origin, visit=partial(record, own))
-    return sums / sum(map(len, rows)), torch.stack([torch.cat(each).median() for each in lengths])
+    for start in range(0, len(sequences), _BATCH):
+        batch = sequences[start : start + _BATCH]
+        tokens = padded([before + ids + after for ids in batch], -1).to(backbone.device)
+        is_text = padded([[0] * len(before) + [1] * len(ids) + [0] * len(after) for ids in batch], 0).bool()
+        origin = tokens.new_zeros(1)  # only the states are wanted, so ask for the logits of one position
+        backbone.logits(tokens.clamp(min=0), tokens >= 0, origin, origin, visit=partial(record, is_text))
+    return sums / sum(map(len, sequences)), torch.stack([torch.cat(layer_norms).median() for layer_norms in norms])

@@ -22,8 +22,9 @@ from dlmsteer.digests import file_digest
 from dlmsteer.errors import InputError, check_number, first_line, warn
 from dlmsteer.io.corpus import Classes, Corpus, Example, read_corpus, read_texts, require_contrast
 from dlmsteer.io.disk import read_text
+from dlmsteer.io.rows import cell_text
 from dlmsteer.io.storage import cached_arrays
-from dlmsteer.io.tables import cell_text, table_of
+from dlmsteer.io.tables import table_of
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import fold

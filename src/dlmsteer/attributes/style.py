@@ -61,18 +61,18 @@ def _style(like: str | None = None, **keys: Any) -> Style:
 
 
 def style_named(label: str, classes: Iterable[str] = ()) -> Style:
-    """A class has a built-in style if that attribute has all of its `classes`. Any other is known by its name alone."""
-    names = {*map(fold, classes)} or {fold(label)}
-    for styles in map(builtin_styles, BUILTINS):
-        if names <= (known := {fold(name): style for name, style in styles.items()}).keys() and fold(label) in known:
-            return known[fold(label)]
+    """Return the style of a built-in attribute that has `label` and all its fellow `classes`, or else a bare one."""
+    names = set(map(fold, [label, *classes]))
+    for attribute in BUILTINS:
+        styles = {fold(name): style for name, style in builtin_styles(attribute).items()}
+        if names <= styles.keys():
+            return styles[fold(label)]
     return Style(description=label)
 
 
-# How to ask a model for a style in words, when it writes new text.
-
-
 class Wording(NamedTuple):
+    """How to ask a model for a style in words, when it writes new text."""
+
     instruction: str  # for a chat model
     prefix: str  # for a model that only continues text
     preface: str | None = None  # takes the prefix's place beside a table

@@ -173,7 +173,8 @@ def _read_columns(
     path: Path, sheet: str | None, text_column: str | None, source_column: str | None
 ) -> tuple[list[str], list[str] | None]:
     """Return a table's texts, and their sources if a column of those is named."""
-    from dlmsteer.io.tables import cell_text, in_sheet, table_of
+    from dlmsteer.io.rows import cell_text
+    from dlmsteer.io.tables import in_sheet, table_of
 
     table = table_of(in_sheet(path, sheet), [text_column, source_column])
     assert table
@@ -195,8 +196,8 @@ def _located(finding: Finding, path: Path, text: str) -> Finding:
 
 def _cache_key(keywords: dict[str, Any], model: ModelOptions) -> list[object]:
     """Return all that a check's verdicts depend on, with the content of each file or folder that an option names."""
-    from dlmsteer.digests import path_digest, release_digest
+    from dlmsteer.digests import path_digest
 
     names = [parse_spec(spec).source for spec in [*keywords.get("steer", []), *keywords.get("guide", [])]]
     names += [keywords.get("reader", ""), keywords.get("verifier", ""), model.model]
-    return [release_digest(), keywords, asdict(model), [path_digest(name) for name in names if name]]
+    return [keywords, asdict(model), [path_digest(name) for name in names if name]]

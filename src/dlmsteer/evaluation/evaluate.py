@@ -16,7 +16,7 @@ from dlmsteer.evaluation.judging import judge_samples, score_verdicts, validate
 from dlmsteer.evaluation.quality import Quality, combine, score_quality
 from dlmsteer.evaluation.samples import Sample, read_run
 from dlmsteer.io.corpus import Corpus, read_corpus
-from dlmsteer.io.tables.frames import frame_rows
+from dlmsteer.io.tables import frame_rows
 from dlmsteer.names import choose
 from dlmsteer.tasks.base import Result
 

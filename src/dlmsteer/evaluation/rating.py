@@ -11,8 +11,9 @@ from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.evaluation.samples import Sample, choice_groups
 from dlmsteer.evaluation.statistics import fleiss_kappa
 from dlmsteer.io.disk import read_text, require_new_folder
-from dlmsteer.io.tables import cell_text, read_table, without_totals
-from dlmsteer.io.tables.writing import new_workbook, write_text
+from dlmsteer.io.rows import cell_text
+from dlmsteer.io.tables import read_table, without_totals
+from dlmsteer.io.writing import new_workbook, write_text
 from dlmsteer.names import fold
 
 KEY, VERSION = "key.json", 1

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from narwhals.typing import IntoFrame
 
 from dlmsteer.errors import InputError, listing
-from dlmsteer.io.tables import Row, cell_text, check_text, table_of, without_totals
-from dlmsteer.io.tables.cells import SheetNumber, source_of
+from dlmsteer.io.rows import Row, SheetNumber, cell_text, check_text, source_of
+from dlmsteer.io.tables import table_of, without_totals
 from dlmsteer.names import fold
-from dlmsteer.tasks.runs.records import VERSION
+from dlmsteer.tasks.runs.journal import RUN_FILE_VERSION
 
 Frame = Mapping[str, Any]  # one step of a traced run
 _COLUMNS = ("input", "output", "task", "target", "version", "finish_reason")
@@ -69,7 +69,7 @@ def read_run(run: Path | IntoFrame, *, target: str | None = None, source_column:
     samples = []
     for number, row in enumerate(table.rows if is_ours else without_totals(table), 1):
         version = cell_text(row.get(column["version"]))
-        if is_ours and version.isdecimal() and int(version) > VERSION:
+        if is_ours and version.isdecimal() and int(version) > RUN_FILE_VERSION:
             raise InputError(f"{table.name} was written by a newer dlmsteer. Upgrade to read it.")
         samples.append(_sample(row, column, target, f"{table.name}, data row {number}"))
     return samples

@@ -1,1 +1,1 @@
-"""Reading users' tables, and storing what the package makes."""
+"""Reading and writing users' tables, and storing what the package makes."""

@@ -1,4 +1,4 @@
-"""Labelled texts from a table, a folder per class or a mapping."""
+"""Labelled texts: reading them from a table, a folder per class or a mapping, and splitting them into parts."""
 
 import hashlib
 import math
@@ -15,17 +15,8 @@ from narwhals.typing import IntoFrame
 
 from dlmsteer.errors import InputError, listing, warn
 from dlmsteer.io.disk import read_text
-from dlmsteer.io.tables import (
-    LABEL_COLUMNS,
-    TEXT_COLUMNS,
-    Table,
-    cell_text,
-    check_text,
-    read_table,
-    table_of,
-    without_totals,
-)
-from dlmsteer.io.tables.frames import rows_of_columns
+from dlmsteer.io.rows import cell_text, check_text
+from dlmsteer.io.tables import LABEL_COLUMNS, TEXT_COLUMNS, Table, read_table, rows_of_columns, table_of, without_totals
 from dlmsteer.names import fold
 from dlmsteer.text.words import tidy
 
@@ -56,18 +47,27 @@ class Bins:
         parts = [part.strip() for part in spec.split(",")]
         if all(_number(part) is not None for part in parts):
             spans = [f"{low} to {high}" for low, high in pairwise(parts)]
-            names, edges = [f"below {parts[0]}", *spans, f"{parts[-1]} and up"], parts
+            names = [f"below {parts[0]}", *spans, f"{parts[-1]} and up"]
+            edges = parts
         else:
-            names, edges = parts[::2], parts[1::2]
-        numbers = [number for edge in edges if (number := _number(edge)) is not None]
-        if not (all(names) and len(names) - 1 == len(numbers) == len(edges) > 0 and numbers == sorted({*numbers})):
+            names = parts[::2]
+            edges = parts[1::2]
+        numbers = [number for number in map(_number, edges) if number is not None]
+        alternates = len(names) - 1 == len(edges) == len(numbers) > 0
+        if not (alternates and all(names) and numbers == sorted(set(numbers))):
             raise InputError(
                 f"Cannot read the bins {spec!r}. Give class names with rising numbers between them, "
                 "such as negative,2.5,neutral,3.5,positive."
             )
         return cls(tuple(names), tuple(numbers))
 
-    def label(self, score: float) -> str:
+    def label(self, cell: str, where: str) -> str:
+        """Return the class of the score in a cell. `where` starts the message if it holds none."""
+        score = _number(cell)
+        if score is None:
+            raise InputError(
+                f"{where} {cell[:40]!r} is not a number. --bins needs numbers with a decimal point, such as 2.5."
+            )
         return self.names[bisect_right(self.edges, score)]
 
 
@@ -90,13 +90,14 @@ def read_corpus(
 ) -> Iterator[Example]:
     """Stream a corpus's examples. Unless it must be `labelled`, a table need not have a label column."""
     obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
-    cuts = None if bins is None else Bins.parse(bins)
+    parsed_bins = None if bins is None else Bins.parse(bins)
     source: Any = Path(corpus) if isinstance(corpus, str) else corpus
     if isinstance(source, Mapping) and _are_columns(source, text_column, label_column, obvious):
         source = rows_of_columns(source)
     is_folder = isinstance(source, os.PathLike) and Path(source).is_dir()
-    if not is_folder and (table := table_of(source, [text_column, label_column, group_column, *obvious])):
-        return _read_rows(table, text_column, label_column, group_column, cuts, labelled)
+    table = None if is_folder else table_of(source, [text_column, label_column, group_column, *obvious])
+    if table:
+        return _read_rows(table, text_column, label_column, group_column, parsed_bins, labelled)
     if label_column or group_column or bins:
         raise InputError("Label columns, group columns and bins apply only to a corpus that is one table.")
     if isinstance(corpus, str | os.PathLike):
@@ -112,9 +113,11 @@ def read_corpus(
 
 
 def _are_columns(keys: Iterable[Any], text: str | None, label: str | None, obvious: Sequence[str]) -> bool:
-    """The keys of a mapping are classes, unless they name a column of texts and one of labels."""
+    """Say whether a mapping's keys name a column of texts and one of labels. If not, they are classes."""
     names = {fold(str(key)) for key in keys}
-    return all(names & {*map(fold, each)} for each in ([text] if text else TEXT_COLUMNS, [label] if label else obvious))
+    has_texts = not names.isdisjoint([fold(text)] if text else TEXT_COLUMNS)
+    has_labels = not names.isdisjoint([fold(label)] if label else obvious)
+    return has_texts and has_labels
 
 
 def read_texts(path: Path, text_column: str | None = None) -> Iterator[str]:
@@ -135,7 +138,8 @@ def _class_folders(root: Path, text_column: str | None) -> Mapping[str, Iterable
     folders = [entry for entry in entries if entry.is_dir()]
     if not folders:
         return {UNLABELLED: read_texts(root, text_column)}
-    if loose := [entry.name for entry in entries if not entry.is_dir()]:
+    loose = [entry.name for entry in entries if not entry.is_dir()]
+    if loose:
         warn(f"Skipped the files in {root} that are in no class's folder: {listing(loose, 5)}.")
     return {folder.name: read_texts(folder, text_column) for folder in folders}
 
@@ -145,50 +149,50 @@ def _read_classes(classes: Mapping[str, Iterable[str]]) -> Iterator[Example]:
         if isinstance(texts, str):
             raise InputError(f"The class {label!r} must be a list of texts, not one string.")
         cleaned = filter(None, (_clean(cell_text(text)) for text in texts))
-        if (first := next(cleaned, None)) is None:
+        first = next(cleaned, None)
+        if first is None:
             raise InputError(f"The class {label!r} is empty. Add texts to it, or remove it.")
-        yield Example(first, str(label))
-        yield from (Example(text, str(label)) for text in cleaned)
+        yield from (Example(text, str(label)) for text in chain([first], cleaned))
 
 
 def _read_rows(
     table: Table, text: str | None, label: str | None, group: str | None, bins: Bins | None, labelled: bool
 ) -> Iterator[Example]:
+    """Stream a table's examples, and then warn of skipped rows. `text`, `label` and `group` name columns."""
     obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
     text = table.text_column(text)
     if label or bins or table.find(obvious) or (labelled and len(table.columns) > 1):
         label = table.column(label, obvious, "--label-column")
     if label == text:
         raise InputError(f"The column {text!r} cannot be both the text and the label.")
-    group = group and table.column(group, (), "--group-column")
-    named, kept = set(bins.names if bins else ()), set()
-    skipped: Counter[str] = Counter()
+    group = table.column(group, (), "--group-column") if group else None
+    expected_classes = set(bins.names if bins else ())
+    filled_classes = set()
+    skipped: Counter[str] = Counter()  # by reason
     for number, row in enumerate(without_totals(table), 1):
-        content, name = cell_text(row.get(text)), cell_text(row.get(label)) if label else UNLABELLED
-        if not name:
+        content = cell_text(row.get(text))
+        class_name = cell_text(row.get(label)) if label else UNLABELLED
+        if not class_name:
             skipped[f"no {label}"] += 1
             continue
-        if name == label and content == text:  # as where files were joined
+        if class_name == label and content == text:  # as where files were joined
             skipped["the header again"] += 1
             continue
         if bins:
-            if (score := _number(name)) is None:
-                raise InputError(
-                    f"In {table.name}, data row {number}: the {label} {name[:40]!r} is not a number. "
-                    "--bins needs numbers with a decimal point, such as 2.5."
-                )
-            name = bins.label(score)
+            class_name = bins.label(class_name, f"In {table.name}, data row {number}: the {label}")
         if not content:
             skipped[f"no {text}"] += 1
-            named.add(name)
-        elif not (bins and name == "_"):
-            kept.add(name)
-            yield Example(_clean(content), name, group=cell_text(row.get(group)) or None if group else None)
-    if not kept:
-        lack = " or ".join(skipped) or "scores in no named bin"
-        raise InputError(f"There are no usable rows in {table.name}: they have {lack}.")
-    if empty := {fold(name) for name in named} - {fold(name) for name in kept} - {"_"}:
-        raise InputError(f"The class {min(empty)!r} of {table.name} is empty. Add texts to it, or remove it.")
+            expected_classes.add(class_name)
+        elif not (bins and class_name == "_"):
+            filled_classes.add(class_name)
+            group_name = cell_text(row.get(group)) if group else ""
+            yield Example(_clean(content), class_name, group=group_name or None)
+    if not filled_classes:
+        reasons = " or ".join(skipped) or "scores in no named bin"
+        raise InputError(f"There are no usable rows in {table.name}: they have {reasons}.")
+    empty_classes = set(map(fold, expected_classes)) - set(map(fold, filled_classes)) - {"_"}
+    if empty_classes:
+        raise InputError(f"The class {min(empty_classes)!r} of {table.name} is empty. Add texts to it, or remove it.")
     for reason, count in skipped.items():
         warn(f"Skipped {count:,} of the rows of {table.name}, which have {reason}.")
 
@@ -230,11 +234,8 @@ def require_contrast(names: Sequence[str]) -> None:
         )
 
 
-# Splitting a corpus so that related texts never land on both sides.
-
-
 def split(examples: Iterable[Example], shares: Mapping[str, float], seed: int) -> dict[str, list[Example]]:
-    """Deal examples into parts by a hash of their group, or else of their text, and shuffle each part.
+    """Deal examples into shuffled parts by a hash of their group or text, so that related texts stay together.
 
     A hash gives the same split on any machine and for any row order. A text that repeats is kept once for
     each label, in the first group that has it. Labels come back in one spelling per class.
@@ -244,17 +245,20 @@ def split(examples: Iterable[Example], shares: Mapping[str, float], seed: int) -
     names = classes.names
     edges = dict(zip(shares, accumulate(shares.values()), strict=True))
     parts: dict[str, list[Example]] = {name: [] for name in shares}
-    homes: dict[str, str] = {}
+    part_of_text: dict[str, str] = {}
     seen = set()
-    for number, example in sorted(numbered, key=lambda pair: (_place(pair[1], seed), pair[1].text, pair[1].label)):
-        part = next((name for name, edge in edges.items() if _place(example, seed) < edge), list(shares)[-1])
+    numbered.sort(key=lambda pair: (_hash_fraction(pair[1], seed), pair[1].text, pair[1].label))
+    for number, example in numbered:
+        fraction = _hash_fraction(example, seed)
+        part = next((name for name, edge in edges.items() if fraction < edge), list(shares)[-1])
         text = fold(example.text)
-        if homes.setdefault(text, part) == part and (text, number) not in seen:
+        if part_of_text.setdefault(text, part) == part and (text, number) not in seen:
             seen.add((text, number))
             parts[part].append(example._replace(label=names[number]))
     return parts
 
 
-def _place(example: Example, seed: int) -> float:
+def _hash_fraction(example: Example, seed: int) -> float:
+    """Map an example to a number from 0 to 1, which is the same for all of its group."""
     digest = hashlib.sha256(f"{seed} {example.group or fold(example.text)}".encode(errors="replace")).digest()
     return int.from_bytes(digest[:6]) / 2**48

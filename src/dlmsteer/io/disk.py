@@ -1,4 +1,4 @@
-"""Reading text, and writing files so that a crash never leaves half of one."""
+"""Reading text, and writing files so that a crash never leaves half of one and nothing of a user's is lost."""
 
 import base64
 import datetime
@@ -29,6 +29,7 @@ def refuse_utf16(start: bytes, name: object) -> None:
 
 @contextmanager
 def open_text(path: Path, newline: str | None = None, encoding: str = "utf-8-sig") -> Iterator[TextIO]:
+    """Open a text file, and explain it if the file turns out not to be UTF-8."""
     try:
         with path.open(encoding=encoding, newline=newline) as file:
             refuse_utf16(file.buffer.peek(), path)  # type: ignore[attr-defined]
@@ -54,7 +55,7 @@ def lines_of(path: Path) -> Iterator[str]:
 
 
 def require_new_folder(folder: Path) -> None:
-    """Hidden files do not count, since a write that was killed leaves one."""
+    """Refuse a folder that has files. Hidden ones do not count, since a write that was killed leaves one."""
     if folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*"))):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --output.")
 
@@ -81,7 +82,8 @@ def replacing(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[
 def copy_permissions(source: Path, copy: Path) -> None:
     """Give `copy` the owner, group, mode and extended attributes of `source`. On Linux, those include its ACL."""
     old = source.stat()
-    if (old.st_uid, old.st_gid) != (copy.stat().st_uid, copy.stat().st_gid):
+    new = copy.stat()
+    if old.st_uid != new.st_uid or old.st_gid != new.st_gid:
         try:
             os.chown(copy, old.st_uid, old.st_gid)
         except PermissionError:
@@ -89,7 +91,7 @@ def copy_permissions(source: Path, copy: Path) -> None:
     with suppress(AttributeError, OSError):  # there may be none to remove, or no ACLs on this system
         os.removexattr(copy, "system.posix_acl_access")  # which a new file inherits from its folder
     shutil.copystat(source, copy)
-    os.utime(copy)
+    os.utime(copy)  # which has just been given the old times too
 
 
 @contextmanager
@@ -114,7 +116,8 @@ def as_text(value: Any) -> str:
     elif isinstance(value, datetime.timedelta):  # in hours, as a spreadsheet has it: 36:00:00
         hours, rest = divmod(abs(value), datetime.timedelta(hours=1))
         clock = (datetime.datetime.min + datetime.timedelta(seconds=rest.total_seconds())).time()
-        value = f"{'-' if value < datetime.timedelta() else ''}{hours}{str(clock)[2:]}"
+        sign = "-" if value < datetime.timedelta() else ""
+        value = f"{sign}{hours}:{str(clock).removeprefix('00:')}"
     return str(value).encode(errors="backslashreplace").decode()
 
 
@@ -123,11 +126,8 @@ def _for_json(value: Any) -> Any:
 
 
 def to_line(data: Any) -> bytes:
-    """Dates and decimals become text, and half of a surrogate pair stays an escape."""
+    """Return a line of JSON. Dates and decimals become text, and half of a surrogate pair stays an escape."""
     return (json.dumps(data, ensure_ascii=False, default=_for_json) + "\n").encode(errors="backslashreplace")
-
-
-# Writing a user's file, so that nothing that it holds or allows is lost.
 
 
 class Destination:

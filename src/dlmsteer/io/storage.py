@@ -1,4 +1,4 @@
-"""The container for what `fit` saves: a safetensors file with a format name, a version and a JSON header."""
+"""The safetensors files that the package stores: what `fit` saves, and the cache of results that are slow to derive."""
 
 import json
 import os
@@ -13,15 +13,17 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
-from dlmsteer.digests import digest, release_digest
+from dlmsteer import defaults
+from dlmsteer.digests import digest
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.io.disk import Destination, check_replaceable, replacing
 
 
 @dataclass(frozen=True)
 class Stored:
+    """What `fit` saves: arrays, with a format's name, its version and a JSON header."""
+
     format: str
     version: int
     header: Mapping[str, Any]
@@ -34,20 +36,20 @@ class Stored:
     def save(self, path: Path) -> None:
         description = {"format": self.format, "version": self.version, **self.header}
         with self.check_destination(path).replacing() as partial:
-            partial.write_bytes(save(dict(self.arrays), metadata={"dlmsteer": json.dumps(description)}))
+            partial.write_bytes(safetensors.numpy.save(dict(self.arrays), {"dlmsteer": json.dumps(description)}))
 
     @classmethod
     def load(cls, path: Path) -> "Stored":
         try:
             with safe_open(path, "numpy") as file:
                 header = json.loads((file.metadata() or {})["dlmsteer"])
-                names = file.keys()
-                arrays = {name: file.get_tensor(name) for name in names}
+                arrays = file.get_tensors()
             return cls(header.pop("format"), header.pop("version"), header, arrays)
         except (SafetensorError, KeyError, ValueError) as error:
             raise damaged(path, error) from None
 
     def require(self, path: Path, format: str, version: int) -> None:
+        """Refuse another format, or a version later than this one."""
         if self.format != format:
             raise InputError(f"{path} holds {self.format}, but {format} are needed here.")
         if self.version not in range(1, version + 1):
@@ -57,7 +59,7 @@ class Stored:
 
 
 def _is_stored(path: Path) -> bool:
-    """Weights have no header of ours, and a training checkpoint's names no format."""
+    """Say whether `fit` saved a file. Weights have no header of ours, and a training checkpoint's names no format."""
     try:
         with safe_open(path, "numpy") as file:
             return "format" in json.loads((file.metadata() or {})["dlmsteer"])
@@ -72,9 +74,9 @@ def damaged(path: Path, error: Exception) -> InputError:
     )
 
 
-# Results that are slow to derive and safe to lose, kept on disk between runs.
+# The cache. All of it is safe to lose
 
-A = TypeVar("A")
+Array = TypeVar("Array")
 
 KINDS = {
     "weights": "Models' weights in int8.",
@@ -83,6 +85,7 @@ KINDS = {
     "verdicts": "The replies of LLM judges.",
 }
 _MOST_BYTES = {"weights": 12e9, "derived": 2e9}
+_OUTLAST_UPGRADES = ("weights", "verdicts")  # the other kinds depend on our code, and are made again by each version
 
 
 def cache_folder() -> Path:
@@ -90,38 +93,30 @@ def cache_folder() -> Path:
 
 
 def entries(kind: str) -> dict[Path, os.stat_result]:
-    """Return a kind's files, with those that a killed process left half written. Another may be deleting them."""
-    found = {}
+    """Return a kind's files, with those that a killed process left half written."""
+    statuses = {}
     for folder, _, names in os.walk(cache_folder() / kind):
         for name in names:
-            with suppress(FileNotFoundError):
-                found[Path(folder, name)] = Path(folder, name).stat()
-    return found
-
-
-def cached(key: object, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-    """Return the array that `key`, which is JSON data, stands for in this release."""
-    arrays = cached_arrays("derived", [release_digest(), key], lambda: {"array": np.ascontiguousarray(compute())})
-    return arrays["array"]
-
-
-def cached_json(kind: str, key: object, compute: Callable[[], Any]) -> Any:
-    """Return the JSON data that `key` stands for. Nothing is stored if `compute` raises."""
-    arrays = cached_arrays(kind, key, lambda: {"json": np.frombuffer(json.dumps(compute()).encode(), np.uint8)})
-    return json.loads(arrays["json"].tobytes())
+            with suppress(FileNotFoundError):  # another process may be deleting them
+                statuses[Path(folder, name)] = Path(folder, name).stat()
+    return statuses
 
 
 def cached_arrays(
-    kind: str, key: object, compute: Callable[[], Mapping[str, A]], library: ModuleType = safetensors.numpy
-) -> Mapping[str, A]:
-    """`library` is safetensors' module for the arrays' type. A damaged or read-only cache only costs time."""
-    path = cache_folder() / kind / f"{digest(key)}.safetensors"
+    kind: str, key: object, compute: Callable[[], Mapping[str, Array]], library: ModuleType = safetensors.numpy
+) -> Mapping[str, Array]:
+    """Return the arrays that `key`, which is JSON data, stands for, and compute them if the cache has none.
+
+    `library` is safetensors' module for the arrays' type. A damaged or read-only cache only costs time.
+    """
+    name = digest(key) if kind in _OUTLAST_UPGRADES else digest(key, defaults.VERSION)
+    path = cache_folder() / kind / f"{name}.safetensors"
     # Each library has its own errors for a file that is damaged or has just gone.
     with suppress(Exception), safe_open(path, library.__name__.removeprefix("safetensors.")) as file:
         arrays = file.get_tensors()
         if file.metadata() == _checksums(arrays):
             with suppress(OSError):
-                os.utime(path)
+                os.utime(path)  # mark it as used
             return arrays
     arrays = compute()
     with suppress(OSError, InputError):
@@ -129,8 +124,14 @@ def cached_arrays(
         with replacing(path) as partial:
             library.save_file(arrays, partial, _checksums(arrays))
         if kind in _MOST_BYTES:
-            _drop_oldest(kind)
+            _evict_least_recently_used(kind)
     return arrays
+
+
+def cached_json(kind: str, key: object, compute: Callable[[], Any]) -> Any:
+    """Cache JSON data, as an array of its bytes. Nothing is stored if `compute` raises."""
+    arrays = cached_arrays(kind, key, lambda: {"json": np.frombuffer(json.dumps(compute()).encode(), np.uint8)})
+    return json.loads(arrays["json"].tobytes())
 
 
 def _checksums(arrays: Mapping[str, Any]) -> dict[str, str]:
@@ -143,8 +144,10 @@ def _checksums(arrays: Mapping[str, Any]) -> dict[str, str]:
     return checksums
 
 
-def _drop_oldest(kind: str) -> None:
+def _evict_least_recently_used(kind: str) -> None:
+    newest_first = sorted(entries(kind).items(), key=lambda entry: entry[1].st_mtime, reverse=True)
     total = 0
-    for path, status in sorted(entries(kind).items(), key=lambda each: -each[1].st_mtime):
-        if (total := total + status.st_size) > _MOST_BYTES[kind]:
+    for path, status in newest_first:
+        total += status.st_size
+        if total > _MOST_BYTES[kind]:
             path.unlink(missing_ok=True)

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor
 
 from dlmsteer.config import Config, FamilyPresets, Values
-from dlmsteer.io.storage import cached
+from dlmsteer.io.storage import cached_arrays
 from dlmsteer.models.hardware import cpu_has, free_memory, unplanned_attention
 from dlmsteer.models.kernels import hooks, linear
 from dlmsteer.models.kernels.cache import CachePool, Page, Pattern, Prefix, Prefixes, Query, Slot
@@ -271,7 +271,8 @@ class Backbone(ABC):
             torch.backends.cpu.get_cpu_capability(),
             cpu_has("vnni"),
         ]
-        return Slot.holding(torch.from_numpy(cached([*key, tokens], lambda: read().entries().numpy())))
+        stored = cached_arrays("derived", [*key, tokens], lambda: {"entries": read().entries().contiguous().numpy()})
+        return Slot.holding(torch.from_numpy(stored["entries"]))
 
     def expect(self, tokens: Sequence[int]) -> None:
         """Get ready for prompts that begin much as this one does."""

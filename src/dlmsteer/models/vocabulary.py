@@ -9,13 +9,11 @@ from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
 
-import numpy as np
 from jinja2 import TemplateError
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from dlmsteer.errors import InputError
-from dlmsteer.io.storage import cached
+from dlmsteer.io.storage import cached_json
 
 Turn = tuple[str, str]  # a role and its message
 
@@ -75,13 +73,12 @@ class Vocabulary:
     def texts(self) -> list[str]:
         """What each id adds to running text, with its leading space."""
 
-        def spell() -> NDArray[np.uint8]:
+        def spell() -> list[str]:
             anchor = self.encode("a")
             start, pairs = len(self.decode(anchor)), [[*anchor, token] for token in range(self.size)]
-            texts = [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
-            return np.frombuffer(json.dumps(texts).encode(), np.uint8)
+            return [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
 
-        return json.loads(cached(["texts", self.identity], spell).tobytes())
+        return cached_json("derived", ["texts", self.identity], spell)
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:

@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 
 from dlmsteer.config import Config
 from dlmsteer.errors import InputError, first_line, listing
-from dlmsteer.io.tables import check_text
+from dlmsteer.io.rows import check_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options import Schema
 from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View, completes_match

@@ -12,7 +12,7 @@ from dlmsteer.engine.jobs import Draft, Job, LogProbs, Update, appending, on_gri
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.sampling import derive, sequence_key, uniform
 from dlmsteer.errors import InputError
-from dlmsteer.io.tables import check_text
+from dlmsteer.io.rows import check_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options import GenerateOptions, choose_temperature
 from dlmsteer.steering.base import Prompt, TokenContext, until_mask

@@ -14,7 +14,7 @@ from dlmsteer.engine.jobs import FIXED, Canvas, Commit, Job, filling
 from dlmsteer.engine.runner import Blanks, Runner
 from dlmsteer.engine.sequence import NAN_ERROR
 from dlmsteer.errors import InputError, check_number
-from dlmsteer.io.tables import check_text
+from dlmsteer.io.rows import check_text
 from dlmsteer.options import InfillOptions
 from dlmsteer.steering.base import Prompt, TokenContext, until_mask
 from dlmsteer.tasks.base import Event, Request, Task, Trace, draft_event, extend_trace, failure, result_of

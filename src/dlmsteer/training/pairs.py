@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from dlmsteer.errors import InputError, listing
 from dlmsteer.io.corpus import Example, split
-from dlmsteer.io.tables import cell_text, table_of, without_totals
+from dlmsteer.io.rows import cell_text
+from dlmsteer.io.tables import table_of, without_totals
 from dlmsteer.names import fold
 from dlmsteer.text.words import tidy
 

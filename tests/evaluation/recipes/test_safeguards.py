@@ -119,6 +119,5 @@ def test_a_model_is_trained_again_when_the_code_or_its_denoiser_changes(write, t
     assert folder() == first
     write("denoiser/weights", "new")
     second = folder()
-    training = setup.release_digest()
-    monkeypatch.setattr(setup, "release_digest", lambda *part: training if part else "other noise")
+    monkeypatch.setattr("dlmsteer.defaults.VERSION", "later")
     assert len({first, second, folder()}) == 3

@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dlmsteer
-from dlmsteer.digests import bytes_digest, release_digest
+from dlmsteer.digests import bytes_digest
 from dlmsteer.engine.runner import Blanks, ProbeSequence
-from dlmsteer.io.storage import cached, cached_arrays, entries
+from dlmsteer.io.storage import cached_arrays, entries
 from dlmsteer.models import loading
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels import linear
@@ -129,14 +129,10 @@ def test_the_stored_numbers_are_those_of_this_version():
     assert (VERSION, digests) == (1, ["e061ab68b057693a", "e0e67faac0085bed"])
 
 
-def test_a_change_to_the_source_keeps_the_converted_weights(start, monkeypatch, tmp_path):
+def test_an_upgrade_keeps_the_converted_weights(start, monkeypatch):
     start()
-    monkeypatch.setattr("dlmsteer.digests._PACKAGE", tmp_path)
-    release_digest.cache_clear()
-    try:
-        assert not start()[1]
-    finally:
-        release_digest.cache_clear()
+    monkeypatch.setattr("dlmsteer.defaults.VERSION", "later")
+    assert not start()[1]
 
 
 def test_a_checkpoint_of_the_same_size_and_time_is_noticed(start, monkeypatch):
@@ -245,6 +241,6 @@ def test_the_cache_drops_what_was_used_longest_ago(monkeypatch, tmp_path):
     monkeypatch.setattr("dlmsteer.io.storage._MOST_BYTES", {"derived": 2500})
     made = []
     for key in "abacab":
-        cached(key, lambda key=key: made.append(key) or torch.zeros(250).numpy())
+        cached_arrays("derived", key, lambda key=key: made.append(key) or {"array": torch.zeros(250).numpy()})
         time.sleep(0.02)
     assert made == [*"abcb"]

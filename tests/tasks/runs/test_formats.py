@@ -17,9 +17,10 @@ from safetensors.torch import load_file, save_file
 
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.io.tables import cell_text, read_table
-from dlmsteer.io.tables.writing import WRITERS
-from dlmsteer.tasks.runs.records import to_record
+from dlmsteer.io.rows import cell_text
+from dlmsteer.io.tables import read_table
+from dlmsteer.io.writing import WRITERS
+from dlmsteer.tasks.runs.journal import to_record
 from tests import tiny
 
 COLUMNS = {

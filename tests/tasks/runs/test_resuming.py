@@ -122,7 +122,7 @@ def test_an_upgrade_keeps_the_rows_and_may_change_only_defaults(model):
 
 def test_an_upgrade_changes_the_name_of_a_recipes_run(model, monkeypatch):
     before = model.stream("I").fingerprint
-    monkeypatch.setattr("dlmsteer.tasks.runs.journal.release_digest", lambda: "later")
+    monkeypatch.setattr("dlmsteer.defaults.VERSION", "later")
     assert model.stream("I").fingerprint != before
 
 

@@ -22,7 +22,7 @@ from dlmsteer.evaluation.recipes.setup import TaskSetup, Workspace, free_models,
 from dlmsteer.evaluation.samples import Sample, read_run
 from dlmsteer.io.corpus import Example
 from dlmsteer.io.disk import read_text
-from dlmsteer.io.templates import Template
+from dlmsteer.io.rows import Template
 
 VERSION = 1
 _VALIDATION_TEXTS = 200  # of each class, at most

@@ -19,11 +19,11 @@ from typing import IO, Any
 import torch
 
 import dlmsteer
-from dlmsteer import Attribute, Model, Steering
+from dlmsteer import Attribute, Model, Steering, defaults
 from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.config import build
 from dlmsteer.defaults import BUILTINS
-from dlmsteer.digests import digest, path_digest, release_digest
+from dlmsteer.digests import digest, path_digest
 from dlmsteer.errors import InputError, first_line, listing
 from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.judging import Judge, judge_samples
@@ -32,7 +32,8 @@ from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED, Method, Recipe
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.io.corpus import Example, read_corpus, read_texts, split
 from dlmsteer.io.disk import replacing, to_line
-from dlmsteer.io.tables import Row, read_table
+from dlmsteer.io.rows import Row
+from dlmsteer.io.tables import read_table
 from dlmsteer.names import choose, fold
 from dlmsteer.training.classifier import load_tokenizer, train_classifier
 from dlmsteer.training.denoiser import train_denoiser
@@ -79,7 +80,7 @@ class Workspace:
     def trained(self, name: str, plan: ClassifierPlan | DenoiserPlan, examples: Sequence[Example]) -> Path:
         """Return the folder of a model that is trained by this release, training it if there is none."""
         starts = [path_digest(start or "") for start in (plan.base, getattr(plan, "denoiser", None))]
-        key = digest(release_digest(), asdict(plan), starts, examples)
+        key = digest(defaults.VERSION, asdict(plan), starts, examples)
         path = self.folder / "models" / key
         if (path / CHECKPOINT).exists() or not (path / "config.json").exists():
             self.log(f"Training {name}")
@@ -202,7 +203,7 @@ class TaskSetup:
 
     def _directions(self, model: Model) -> Attribute:
         size = self.recipe.activation_texts
-        key = digest(release_digest(), model.digest, self._table_texts, size)
+        key = digest(defaults.VERSION, model.digest, self._table_texts, size)
         path = self.workspace.folder / "directions" / f"{key}.safetensors"
         if not path.exists():
             self.workspace.log(f"{self.name}: fitting activation directions")
@@ -222,7 +223,7 @@ class TaskSetup:
     def judge_identity(self) -> str:
         """A digest that changes whenever the verdicts could, so that stored scores are not reused."""
         files = [path_digest(self.task.judge.get(name, "")) for name in ("name", "base", "rubric")]
-        return digest(release_digest(), self.task.judge, files, self.classes, self.parts["judge"])
+        return digest(defaults.VERSION, self.task.judge, files, self.classes, self.parts["judge"])
 
     @cached_property
     def judge(self) -> Judge:

@@ -26,7 +26,7 @@ from dlmsteer import Attribute, Event, InputError, Result, Steering
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import collecting_warnings
 from dlmsteer.io.tables import LABEL_COLUMNS, TEXT_COLUMNS
-from dlmsteer.io.tables.writing import WRITERS
+from dlmsteer.io.writing import WRITERS
 from dlmsteer.names import fold
 from dlmsteer.server.gate import MAX_UPLOAD_BYTES
 from dlmsteer.server.orders import raise_failure

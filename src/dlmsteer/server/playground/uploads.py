@@ -12,9 +12,9 @@ from typing import Any
 
 from dlmsteer import Attribute, InputError, Model, fit, load_attribute
 from dlmsteer.errors import collecting_warnings, first_line, warn
-from dlmsteer.io.tables import Row, Table, cell_text, in_sheet, read_table
-from dlmsteer.io.tables.cells import TypedRow, source_of
-from dlmsteer.io.tables.writing import WRITERS
+from dlmsteer.io.rows import Row, TypedRow, cell_text, source_of
+from dlmsteer.io.tables import Table, in_sheet, read_table
+from dlmsteer.io.writing import WRITERS
 from dlmsteer.names import choose, fold
 from dlmsteer.server.service import check_fits
 

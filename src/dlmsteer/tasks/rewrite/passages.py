@@ -15,7 +15,7 @@ from unicodedata import normalize
 import regex
 from rapidfuzz.distance import Indel, Prefix
 
-from dlmsteer.io.tables import check_text
+from dlmsteer.io.rows import check_text
 from dlmsteer.text import formats
 from dlmsteer.text.formats import Reading, Role, Span
 from dlmsteer.text.sentences import sentence_ends

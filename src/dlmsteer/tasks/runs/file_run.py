@@ -4,17 +4,17 @@ import shutil
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from dlmsteer.digests import file_digest
 from dlmsteer.errors import InputError, listing, warn
 from dlmsteer.io.disk import Destination, copy_permissions, writing
-from dlmsteer.io.tables.writing import WRITERS
+from dlmsteer.io.writing import WRITERS
 from dlmsteer.tasks.base import Event, Request, Result, Task, failure, target_of
 from dlmsteer.tasks.runs.inputs import Input
-from dlmsteer.tasks.runs.journal import Identity, Journal, Key, journal_of, locked
-from dlmsteer.tasks.runs.records import from_record, to_record
+from dlmsteer.tasks.runs.journal import Identity, Journal, Key, from_record, journal_of, locked, to_record
 from dlmsteer.tasks.runs.workers import Workers
 
 _BLANK_BYTES = 1000  # an editor may leave a few line breaks in a file that it has emptied
@@ -29,11 +29,18 @@ def run_rows(
     task: Task | Workers, requests: Sequence[Request], rows: Sequence[Input], done: Collection[Key] = ()
 ) -> Iterator[Event]:
     """Run the requests that are not `done`. Each result gets the other columns of its row."""
-    pending = [each for each in requests if (each.index, each.sample) not in done]
-    unusable = (failure(each, task.name, error) for each in pending if (error := rows[each.index].error))
-    for events in (unusable, task.run(each for each in pending if not rows[each.index].error)):
-        for event in events:
-            yield replace(event, result=_with_columns(event.result, rows)) if event.result else event
+    usable = []
+    failures = []
+    for request in requests:
+        if (request.index, request.sample) in done:
+            continue
+        error = rows[request.index].error
+        if error:
+            failures.append(failure(request, task.name, error))
+        else:
+            usable.append(request)
+    for event in chain(failures, task.run(usable)):
+        yield replace(event, result=_with_columns(event.result, rows)) if event.result else event
 
 
 def _with_columns(result: Result, rows: Sequence[Input]) -> Result:
@@ -54,9 +61,11 @@ class FileRun:
     def events(self) -> Generator[Event, None, None]:
         """Yield the results that the journal has, and then the events of the rest."""
         with locked(self.output):
-            journal = self._journal()
+            journal = self._open_journal()
             done = journal.finished
-            for result in (each for each in self._results(journal) if each.finish_reason != "error"):
+            for result in self._results(journal):
+                if result.finish_reason == "error":
+                    continue  # it runs again
                 if isinstance(self.task, Task):
                     self.task.recall(result)
                 yield Event.of(result)
@@ -67,16 +76,19 @@ class FileRun:
             self._publish(journal, has_new_rows=journal.finished != done)
         _report(journal)
 
-    def _journal(self) -> Journal:
+    def _open_journal(self) -> Journal:
+        """Return the stored journal if it has rows to resume from, or else a new one."""
         path = journal_of(self.output)
         journal = Journal.open(path, self.identity) if path.exists() and not self.overwrite else None
         if journal and not journal.written and self.output.exists() and self._has_same_rows(journal):
+            # It noted no digest, so the output is its own only if that is what its rows give.
             with self._rendered(journal) as file:
                 journal.written = file_digest(file)
         if journal and journal.finished:
-            self._adopt(journal)
+            self._resume(journal)
             return journal
-        if self.output.exists() and not (self.overwrite or (journal and self._may_replace(journal))):
+        may_replace = self.overwrite or (journal and self._may_replace(journal))
+        if self.output.exists() and not may_replace:
             raise InputError(f"{self.output} exists and has no journal to resume. Choose another, or add --overwrite.")
         # An earlier output stays until the new one is whole. The journal has the same texts, so it is as private.
         journal = Journal.start(path, self.identity, Destination(self.output).digest)
@@ -84,7 +96,7 @@ class FileRun:
             copy_permissions(self.output, path)
         return journal
 
-    def _adopt(self, journal: Journal) -> None:
+    def _resume(self, journal: Journal) -> None:
         """Go on with a stored run, unless it is another run than this."""
         is_upgraded = journal.identity.release != self.identity.release
         conflicts = self.identity.conflicts(journal.identity)
@@ -96,25 +108,29 @@ class FileRun:
                 "Restore them to resume, choose another output, or add --overwrite to start again."
             )
         if is_upgraded:
-            kept, changed = len(journal.finished), self.identity.differences(journal.identity)
-            defaults = listing(text for name, text in changed.items() if name not in ("inputs", "outputs"))
+            kept = len(journal.finished)
+            changes = self.identity.differences(journal.identity)
+            new_defaults = listing(change for name, change in changes.items() if name not in ("inputs", "outputs"))
+            with_defaults = f", with {new_defaults}" if new_defaults else ""
             warn(
                 f"{self.output} was begun by another release of dlmsteer. Its {kept:,} finished row(s) are kept, and "
-                f"this release writes the other {len(self.requests) - kept:,}{defaults and f', with {defaults}'}. "
+                f"this release writes the other {len(self.requests) - kept:,}{with_defaults}. "
                 "Add --overwrite to write them all again."
             )
             journal.identity = self.identity
             journal.save_header()
 
     def _has_same_rows(self, journal: Journal) -> bool:
-        asked = {(each.index, each.sample): (each.text, target_of(each)) for each in self.requests}
-        stored = (((r["index"], r["sample"]), (r["input"], r["target"])) for r in journal.records())
-        return all(asked.get(key) == row for key, row in stored)
+        """Say whether each stored row has the input and the target that this run gives it."""
+        asked = {(request.index, request.sample): (request.text, target_of(request)) for request in self.requests}
+        return all(
+            asked.get((row["index"], row["sample"])) == (row["input"], row["target"]) for row in journal.records()
+        )
 
     def _results(self, journal: Journal) -> Iterator[Result]:
-        """JSON has no dates, so the columns come from the input and not from the journal."""
+        """Yield the journal's results. Their other columns come from the input, since JSON has no dates."""
         is_checked = "checked" in self.identity.settings
-        return (_with_columns(from_record(each, is_checked=is_checked), self.rows) for each in journal.records())
+        return (_with_columns(from_record(row, is_checked=is_checked), self.rows) for row in journal.records())
 
     def _may_replace(self, journal: Journal) -> bool:
         """Say whether the output holds nothing but what this journal's run wrote."""
@@ -126,10 +142,10 @@ class FileRun:
     def _rendered(self, journal: Journal) -> Iterator[Path]:
         """Write the journal's rows to a temporary file, in the output's format."""
         with writing(self.output), TemporaryDirectory(prefix=".", dir=self.output.parent) as folder:
+            file = Path(folder) / self.output.name
+            write_rows = WRITERS[self.output.suffix.lower()]
             try:
-                WRITERS[self.output.suffix.lower()](
-                    map(to_record, self._results(journal)), file := Path(folder) / self.output.name
-                )
+                write_rows(map(to_record, self._results(journal)), file)
             except InputError as error:
                 other = self.output.with_suffix(".csv")
                 remedy = f"Nothing is lost: rename {journal.path} to {journal_of(other)}, and run again into {other}."
@@ -137,14 +153,15 @@ class FileRun:
             yield file
 
     def _publish(self, journal: Journal, has_new_rows: bool) -> None:
+        """Write the output from the journal, unless someone has edited it."""
         with self._rendered(journal) as file:
-            fresh = file_digest(file)
-            is_written = self.output.exists() and file_digest(self.output) == fresh
+            new_digest = file_digest(file)
+            is_written = self.output.exists() and file_digest(self.output) == new_digest
             if is_written or self._may_replace(journal):
                 if not is_written:
                     with Destination(self.output).replacing() as partial:
                         shutil.move(file, partial)
-                journal.written = fresh
+                journal.written = new_digest
                 journal.save_header()
                 return
         edited = f"{self.output} has changed since this run wrote it, and is left as it is."
@@ -154,11 +171,13 @@ class FileRun:
 
 
 def _report(journal: Journal) -> None:
+    """Tell the user of failed and empty outputs."""
     entries = [entry for _, entry in sorted(journal.entries.items())]
-    errors = [each.error for each in entries if each.finish_reason == "error"]
+    errors = [entry.error for entry in entries if entry.finish_reason == "error"]
     if errors and len(errors) == len(entries):
         raise InputError(f"Every row failed. The first: {errors[0]}")
     if errors:
         warn(f"{len(errors):,} of {len(entries):,} outputs failed and are null. The first: {errors[0]}")
-    if empty := sum(each.finish_reason == "empty" for each in entries):
+    empty = sum(entry.finish_reason == "empty" for entry in entries)
+    if empty:
         warn(f"{empty:,} of {len(entries):,} outputs are empty. Try --eos-last, or a lower strength.")

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 from narwhals.typing import IntoFrame
 
 from dlmsteer.errors import InputError, listing
-from dlmsteer.io.tables import Row, Table, cell_text, table_of, without_totals
-from dlmsteer.io.tables.cells import MAX_ROWS, is_blank
-from dlmsteer.io.tables.frames import frame_rows, rows_of_columns, with_index_as_columns
-from dlmsteer.io.templates import Template
+from dlmsteer.io.rows import MAX_ROWS, Row, Template, cell_text, is_blank
+from dlmsteer.io.tables import Table, frame_rows, rows_of_columns, table_of, with_index_as_columns, without_totals
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
 
-MAX_CELLS, MAX_CHARACTERS = 20_000_000, 500_000_000  # a run's input is held in memory
+MAX_CELLS = 20_000_000  # a run's input is held in memory
+MAX_CHARACTERS = 500_000_000
 Inputs = str | os.PathLike[str] | IntoFrame | Iterable[str | Mapping[str, Any] | Sequence[Any]]
 Pairs = str | os.PathLike[str] | IntoFrame | Iterable[Sequence[str]]
 
@@ -35,36 +34,41 @@ class Input(NamedTuple):
 def read_inputs(
     given: Inputs, vocabulary: Vocabulary, text_column: str | None = None, template: str | None = None
 ) -> list[Input]:
+    """Read one input for each text, conversation, list of token ids or row."""
     if text_column and template:
         raise InputError("A template names its own columns, so drop --text-column.")
-    pattern = None if template is None else Template(template)
+    parsed = None if template is None else Template(template)
     if isinstance(given, os.PathLike) or frame_rows(given) is not None:
         items: Any = with_index_as_columns(given)
     else:
         items = _items(given)
-        if items and not (text_column or pattern) and all(map(_is_message, items)):
+        if items and not (text_column or parsed) and all(map(_is_message, items)):
             return [_conversation(items)]
-    if table := table_of(items, pattern.fields if pattern else [text_column]):
-        return _from_table(table, text_column, pattern)
-    return [_from_item(item, pattern, vocabulary) for item in items]
+    table = table_of(items, parsed.fields if parsed else [text_column])
+    if table:
+        return _from_table(table, text_column, parsed)
+    return [_from_item(item, parsed, vocabulary) for item in items]
 
 
 def read_pairs(given: Pairs) -> list[tuple[str, str]]:
     """Take pairs of texts, or a table with the columns before and after."""
-    pairs: Any = given
-    if isinstance(given, Mapping):
-        pairs = rows_of_columns(given)
-    if table := table_of(Path(given) if isinstance(given, str) else pairs, ["before", "after"]):
-        if not ((before := table.find(["before"])) and (after := table.find(["after"]))):
+    pairs: Any = rows_of_columns(given) if isinstance(given, Mapping) else given
+    table = table_of(Path(given) if isinstance(given, str) else pairs, ["before", "after"])
+    if table:
+        before = table.find(["before"])
+        after = table.find(["after"])
+        if not (before and after):
             raise InputError(f"Examples need the columns before and after. Those given are: {listing(table.columns)}.")
         pairs = [(cell_text(row.get(before)), cell_text(row.get(after))) for row in without_totals(table)]
     pairs = [() if isinstance(pair, str) else tuple(pair) for pair in pairs]
-    if not all(len(pair) == 2 and all(isinstance(text, str) and text.strip() for text in pair) for pair in pairs):
-        raise InputError("Each example needs two texts: one before rewriting, and one after.")
+    for pair in pairs:
+        if len(pair) != 2 or not all(isinstance(text, str) and text.strip() for text in pair):
+            raise InputError("Each example needs two texts: one before rewriting, and one after.")
     return [(before.strip(), after.strip()) for before, after in pairs]
 
 
 def _items(given: Any) -> list[Any]:
+    """List the inputs that are in memory. Among rows, a missing one becomes an empty row."""
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         return [given]
     items = list(islice(rows_of_columns(given) if isinstance(given, Mapping) else given, MAX_ROWS + 1))
@@ -76,11 +80,12 @@ def _items(given: Any) -> list[Any]:
 
 
 def _from_item(item: Any, template: Template | None, vocabulary: Vocabulary) -> Input:
+    """Read a text, a conversation or a list of token ids."""
     if isinstance(item, str):
         return _from_text(item, template)
     if not isinstance(item, list | tuple):
         return Input("", {}, error=_NO_TEXT if is_blank(item) else f"Expected text but found {item!r:.60}.")
-    if not (item and all(isinstance(each, int) for each in item)):
+    if not (item and all(isinstance(token, int) for token in item)):
         return _conversation(item)
     if not all(0 <= token < len(vocabulary.texts) for token in item):
         raise InputError(f"A prompt's token ids must be this model's, from 0 to {len(vocabulary.texts) - 1}.")
@@ -88,10 +93,10 @@ def _from_item(item: Any, template: Template | None, vocabulary: Vocabulary) -> 
 
 
 def _from_text(text: str, template: Template | None) -> Input:
-    """With no template, an empty text asks for a sample with no prompt."""
-    return (
-        _from_cells(template.fill({"text": text, "prompt": text, "input": text}), {}) if template else Input(text, {})
-    )
+    """Put a text into the template. With none, an empty text asks for a sample with no prompt."""
+    if template is None:
+        return Input(text, {})
+    return _from_cells(template.fill({"text": text, "prompt": text, "input": text}), {})
 
 
 def _from_cells(text: str, columns: Row) -> Input:
@@ -100,12 +105,12 @@ def _from_cells(text: str, columns: Row) -> Input:
 
 def _from_table(table: Table, text_column: str | None, template: Template | None) -> list[Input]:
     column = "" if template else table.text_column(text_column)
-    fields = {field: found for field in template.fields if (found := table.find([field]))} if template else {}
+    column_of_field = {field: table.find([field]) for field in template.fields} if template else {}
     inputs = []
     for row in _within_limits(table):
         if template:
             cells = dict.fromkeys(table.columns) | row
-            text = template.fill(cells | {field: cells[name] for field, name in fields.items()})
+            text = template.fill(cells | {field: cells[name] for field, name in column_of_field.items() if name})
         else:
             text = cell_text(row.pop(column, None))
         inputs.append(_from_cells(re.sub(r"\r\n?", "\n", text) if table.is_delimited else text, row))
@@ -113,7 +118,8 @@ def _from_table(table: Table, text_column: str | None, template: Template | None
 
 
 def _within_limits(table: Table) -> list[Row]:
-    rows, cells, characters = [], 0, 0
+    rows = []
+    cells = characters = 0
     for row in table.rows:
         rows.append(row)
         cells += len(row)
@@ -131,10 +137,12 @@ def _is_message(item: object) -> bool:
 
 
 def _conversation(messages: Sequence[Any]) -> Input:
+    """Take the user's last message as the text, and the others as its history."""
     if not all(map(_is_message, messages)):
         raise InputError("A conversation is a list of messages, each with a role and a content.")
-    turns = [(_ROLES[choose(str(each["role"]), _ROLES, "role")], each["content"]) for each in messages]
+    turns = [(_ROLES[choose(str(message["role"]), _ROLES, "role")], message["content"]) for message in messages]
     spoken = [number for number, (role, _) in enumerate(turns) if role != "system"]
     if not spoken or turns[spoken[-1]][0] != "user":
         raise InputError("The last message must be the user's.")
-    return Input(turns.pop(spoken[-1])[1], {}, tuple(turns))
+    _, text = turns.pop(spoken[-1])
+    return Input(text, {}, tuple(turns))

@@ -14,7 +14,7 @@ from unittest.mock import patch
 from dlmsteer.errors import InputError, first_line, require_extra
 from dlmsteer.models.hardware import pick_device
 from dlmsteer.tasks.base import Event, Request, Task
-from dlmsteer.tasks.runs.records import from_record, to_record
+from dlmsteer.tasks.runs.journal import from_record, to_record
 
 _CHUNK = 64  # the most requests that a worker takes at once, and so the most work that its death costs
 _CONNECTING = threading.Lock()
@@ -35,9 +35,9 @@ def connected(address: str | None, workers: int) -> Iterator[None]:
         if not ray.is_initialized():
             _connect(address, workers)
             _SHARING.add(run)
-        elif address not in (None, "auto", current := ray.get_runtime_context().gcs_address):
+        elif address not in (None, "auto", ray.get_runtime_context().gcs_address):
             raise InputError(
-                f"This program is already connected to Ray at {current}. "
+                f"This program is already connected to Ray at {ray.get_runtime_context().gcs_address}. "
                 f"Leave out the address to use that, or call ray.shutdown() first to join {address}."
             )
         elif _SHARING:
@@ -55,20 +55,20 @@ def _connect(address: str | None, workers: int) -> None:
     """Join the cluster at `address`, or start a Ray that stays on this machine and contacts no other."""
     import ray
 
+    options = {} if address else {"include_dashboard": False, "num_cpus": max(workers, os.cpu_count() or 1)}
     try:
         # Even with the dashboard and statistics off, the dashboard's process would probe cloud metadata addresses.
         with patch("ray._private.node.Node.start_api_server"):
-            local = {"include_dashboard": False, "num_cpus": max(workers, os.cpu_count() or 1)}
-            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **{} if address else local)
+            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **options)
     except (ConnectionError, ValueError) as error:
         raise InputError(f"Cannot join the Ray cluster at {address}: {first_line(error)}") from None
 
 
-def _has_cards(nodes: Sequence[dict[str, Any]]) -> bool:
+def _has_gpus(nodes: Sequence[dict[str, Any]]) -> bool:
     """Say whether there are GPUs to hand out. Ray also counts Apple's, which all workers share."""
-    has_own = pick_device(None).type not in ("cpu", "mps")
+    has_local_gpu = pick_device(None).type not in ("cpu", "mps")
     with_gpus = [node for node in nodes if node["Resources"].get("GPU")]
-    return any(has_own or node["NodeManagerHostname"] != socket.gethostname() for node in with_gpus)
+    return any(has_local_gpu or node["NodeManagerHostname"] != socket.gethostname() for node in with_gpus)
 
 
 @dataclass
@@ -82,18 +82,18 @@ class Workers:
     def __post_init__(self) -> None:
         import ray
 
-        total, nodes = ray.cluster_resources(), [node for node in ray.nodes() if node["Alive"]]
-        gpus = int(self.use_gpus and _has_cards(nodes))
-        if self.workers > (most := int(total["GPU" if gpus else "CPU"])):
-            raise InputError(
-                f"The cluster has room for {most} workers, one a {'GPU' if gpus else 'CPU'}. Lower --workers."
-            )
+        nodes = [node for node in ray.nodes() if node["Alive"]]
+        gpus = int(self.use_gpus and _has_gpus(nodes))
+        resource = "GPU" if gpus else "CPU"
+        available = int(ray.cluster_resources()[resource])
+        if self.workers > available:
+            raise InputError(f"The cluster has room for {available} workers, one a {resource}. Lower --workers.")
         cores = int(min(node["Resources"].get("CPU", 1) or 1 for node in nodes))
         self._resources = {"num_gpus": gpus, "num_cpus": 1 if gpus else max(1, cores // self.workers)}
-        try:  # a mistake in the settings then shows once. After its one call, this worker frees its model
-            self._identity = ray.get(
-                ray.remote(max_calls=1)(_identify).options(**self._resources).remote(self.make_task)
-            )
+        # One worker builds the task first, so that a mistake in the settings shows once. Then it frees its model.
+        identify = ray.remote(max_calls=1)(_identify).options(**self._resources)
+        try:
+            self._identity = ray.get(identify.remote(self.make_task))
         except InputError as error:
             raise getattr(error, "cause", error) from None
         self.name: str = self._identity["task"]
@@ -102,10 +102,11 @@ class Workers:
         return self._identity
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
-        """Ray restarts a dead worker and reruns its chunk. Noise depends on a row's global index alone."""
+        """Run the requests in chunks. Ray reruns a dead worker's chunk, and gets the same outputs."""
         import ray.data
 
-        if not (pending := list(requests)):
+        pending = list(requests)
+        if not pending:
             return
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
@@ -126,8 +127,11 @@ def _identify(make_task: Callable[[], Task]) -> dict[str, Any]:
 
 
 class _Worker:
+    """A Ray actor that holds one model, and runs a chunk of the requests at each call."""
+
     def __init__(self, make_task: Callable[[], Task], requests: Sequence[Request]) -> None:
-        self._task, self._requests = make_task(), requests
+        self._task = make_task()
+        self._requests = requests
 
     def __call__(self, chunk: dict[str, int]) -> list[dict[str, str]]:
         events = self._task.run(self._requests[chunk["start"] : chunk["stop"]])
