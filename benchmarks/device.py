@@ -211,7 +211,7 @@ def enlarged(folder: Path, device: str, dtype: str | None) -> dlmsteer.Model:
 def check_and_time(model: dlmsteer.Model) -> list[str]:
     """Check a diffusion model's logits and time its samplers. Return the names of the checks that failed."""
     backbone = model._backbone
-    print(f"{backbone.weights / 1e9:.2f} billion weights, {backbone.precision}")
+    print(f"{backbone.num_parameters / 1e9:.2f} billion weights, {backbone.precision}")
     prefix, _ = backbone.frame(chat=False)
     prompt_ids = backbone.vocabulary.encode(f"{PROMPT} {PROMPT}")[: PROMPT_TOKENS - len(prefix)]
     prompt = backbone.vocabulary.decode(prompt_ids)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dlmsteer
-from dlmsteer.models.adapters import Adapter, LowRank
+from dlmsteer.models.families.rewriter import Adapter, LowRank
 from dlmsteer.server.service import Catalogue, Service
 from tests import servers, tiny, toy
 from tests.evaluation.recipes.test_recipes import CLASSES, corpus

@@ -9,7 +9,7 @@ import pytest
 import dlmsteer
 from dlmsteer.evaluation.formatting import figure
 from dlmsteer.evaluation.statistics import estimate, mean
-from dlmsteer.models.families import registry
+from dlmsteer.models import families
 from tests.evaluation.recipes.test_recipes import corpus
 
 FAMILY = """
@@ -18,16 +18,9 @@ from dlmsteer.config import MASKED, FamilyPresets
 
 
 class Newcomer(DiffusionDecoder):
+    stock_types = {"newcomer": "qwen2"}
     tokenizer_class = "Qwen2Tokenizer"
     presets = FamilyPresets(default={**MASKED, "max_new_tokens": 5, "whole_canvas": True})
-
-    @classmethod
-    def matches(cls, kind, config, name):
-        return kind == "newcomer"
-
-    @classmethod
-    def stock_type(cls, config):
-        return "qwen2"
 """
 METHOD = """
 from dataclasses import dataclass
@@ -60,7 +53,7 @@ def test_a_new_family_takes_one_file_and_one_line(checkpoint, write, monkeypatch
         dlmsteer.load("new")
     write("newcomer.py", FAMILY)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "FAMILIES", ["newcomer:Newcomer", *registry.FAMILIES])
+    monkeypatch.setattr(families, "FAMILIES", ["newcomer:Newcomer", *families.FAMILIES])
     first, *_, last = dlmsteer.load("new").stream("The food", steer="sentiment=positive")
     assert (first.tokens, last.result.error) == ((None,) * 5, None)
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import dlmsteer
-from dlmsteer.models.kernels.cache import Pattern
+from dlmsteer.models.kernels.packing import Pattern
 
 SYSTEM = "The food was great and the staff were lovely. " * 8
 PROMPTS = ["I", "What a great place, thank you so much!", "A terrible day"]

@@ -68,7 +68,7 @@ def test_nemotron_seeds_each_block_from_its_causal_context(checkpoint, load_tiny
     expected = [vocabulary.decode(nemotron_greedy(stock, [0, *vocabulary.encode(p)], 3, banned)) for p in PROMPTS]
     for options in ({}, {"batch_size": 1}, {"cache": False}):
         assert [each.text for each in model.generate(PROMPTS, threshold=0, **exactly(24), **options)] == expected
-    apart = model._backbone.around(model._backbone.module)  # whose rows attend one by one
+    apart = model._backbone.with_packed(model._backbone.module)  # whose rows attend one by one
     query = Query([20, 21, 22, 3, 3], [3, 4], range(5))
     torch.testing.assert_close(apart.predict([query]), model._backbone.predict([query]))
 

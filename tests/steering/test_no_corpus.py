@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from dlmsteer import InputError
-from dlmsteer.models.kernels.cache import Pull, Query
+from dlmsteer.models.kernels.cache import Query
+from dlmsteer.steering.ilrr import NoisedReference
 from tests.tiny import BAD, GOOD
 
 
@@ -46,8 +47,10 @@ def test_the_pull_is_ilrrs_formula(model, monkeypatch, can_pack):
 
     with backbone.layers[0].register_forward_hook(by_hand):
         expected = backbone.module(torch.tensor([own, other])).logits[0, [3, 9]]
-    pull, beside = Pull(Query(other, [], range(10)), range(2, 10), {0: 0.7}, reach=1), Query(own, [3, 9], range(10))
-    found = backbone.predict([beside, Query(own, [3, 9], range(10), pull=pull)])
+    query = Query(own, [3, 9], range(10))
+    reference = NoisedReference(other[2:], backbone.mask_id, {0: 0.7}, reach=1)
+    companion = reference(query, range(2, 10), [0.5] * 8, None)
+    found = backbone.predict([query, Query(own, [3, 9], range(10), companion=companion)])
     torch.testing.assert_close(found[2:], expected, atol=1e-4, rtol=0)
     assert not torch.allclose(found[:2], expected, atol=0.1)
 
@@ -58,7 +61,7 @@ def test_the_reference_is_as_noisy_as_the_output(model, write, monkeypatch):
     model.generate("I", steer="like:one.txt", preset="paper", max_new_tokens=100, steps=4)
     reference = model._vocabulary.encode(f" {GOOD[0]}") * 100
     for query in seen:
-        noisy = query.pull.reference.tokens
+        noisy = query.companion.query.tokens
         assert abs(noisy.count(mask) - query.tokens.count(mask)) < 15
         assert noisy[:2] == query.tokens[:2]
         assert all(token in (mask, clean) for token, clean in zip(noisy[2:-1], reference, strict=False))

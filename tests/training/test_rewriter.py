@@ -12,8 +12,7 @@ from safetensors.torch import load_file
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.models.adapters import WEIGHTS, Adapter
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
+from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, WEIGHTS, Adapter
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.training.loop import CHECKPOINT, Observer

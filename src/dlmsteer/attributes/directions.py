@@ -104,7 +104,7 @@ def _mean_states(texts: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
     """Return the mean unit state [layers, hidden] and the median norm [layers] over the texts' own tokens."""
     before, after = backbone.frame(chat=False)
     sequences = sorted((tokens[:_TOKENS] for tokens in backbone.vocabulary.encode_all(texts)), key=len)
-    sums = torch.zeros(len(backbone.layers), backbone.shape.hidden_size)
+    sums = torch.zeros(len(backbone.layers), backbone.config.hidden_size)
     norms: list[list[Tensor]] = [[] for _ in backbone.layers]
 
     def record(is_text: Tensor, layer: int, output: Tensor) -> None:

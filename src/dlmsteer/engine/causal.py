@@ -125,8 +125,10 @@ class SeededSequence(BlockCausalSequence):
         """Return its input, which is all causal for a seed, and otherwise bidirectional within the block."""
         query = super().query()
         if self._is_at_seed:
-            return replace(query, tokens=query.tokens[:-1], predicted=[self._block[0] - 1], two_way=self._block[0])
-        return replace(query, two_way=self._whole_blocks(self._block[0]))
+            return replace(
+                query, tokens=query.tokens[:-1], predicted=[self._block[0] - 1], bidirectional_from=self._block[0]
+            )
+        return replace(query, bidirectional_from=self._whole_blocks(self._block[0]))
 
     @property
     def _is_at_seed(self) -> bool:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, cycle
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -38,7 +38,7 @@ from dlmsteer.engine.sequence import (
     view_of,
 )
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.kernels.cache import Pull, Query, Slot
+from dlmsteer.models.kernels.cache import Companion, Query, Slot
 from dlmsteer.models.kernels.tensors import download, upload
 from dlmsteer.steering.base import Reference, TokenContext, View
 from dlmsteer.steering.combined import Controls
@@ -350,23 +350,17 @@ class MaskedSequence(SequenceState):
         visible = [self.tokens[position] for position in self._visible]
         tokens = [self.backbone.mask_id if token is None else token for token in visible]
         predicted = [self._columns[position] for position in self.masked]
+        query = Query(tokens, predicted, self._to_compute, self.slot, self.job.controls.shifts)
         reference = self.job.controls.reference
-        pull = self._noised_reference(tokens, reference) if reference else None
-        return Query(tokens, predicted, self._to_compute, self.slot, self.job.controls.shifts, pull=pull)
+        return replace(query, companion=self._companion(query, reference)) if reference else query
 
-    def _noised_reference(self, tokens: Sequence[int], reference: Reference) -> Pull:
-        """Build ILRR's second input: the reference text in the output's place, with as large a share of it masked."""
+    def _companion(self, query: Query, reference: Reference) -> Companion:
+        """Have a control build its second sequence, with a KV cache and random numbers of its own."""
         if self.slot and not self._reference_slot:
             self._reference_slot = self._new_slot()
-        mask = self.backbone.mask_id
-        output = [column for column, position in enumerate(self._visible) if self._is_output(position)]
-        masked_share = sum(tokens[column] == mask for column in output) / len(output)
+        output = [index for index, position in enumerate(self._visible) if self._is_output(position)]
         chances = uniform(derive(self.key, -4 - torch.arange(len(output)))).tolist()
-        noisy = list(tokens)
-        for column, token, chance in zip(output, cycle(reference.tokens), chances, strict=False):
-            noisy[column] = mask if chance < masked_share else token
-        query = Query(noisy, [], self._to_compute, self._reference_slot)
-        return Pull(query, set(output), reference.weights, reference.reach)
+        return reference(query, output, chances, self._reference_slot)
 
     def _is_output(self, position: int) -> bool:
         """Say whether a position is editable, or is one of the masks after the last block."""

@@ -5,7 +5,7 @@ A request asks with `"custom_params": {"steer": "sentiment=positive"}`. Its `log
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError
-from dlmsteer.integrations.steerer import NO_TOKEN, Guest, Host, Steerer, Text, around, host_config, without_noise
+from dlmsteer.integrations.steerer import NO_TOKEN, Host, HostModel, Steerer, Text, around, host_config, without_noise
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose
@@ -28,12 +28,15 @@ FILES_VARIABLE = "DLMSTEER_ATTRIBUTES"  # the files from `fit` that requests may
 _ADMIT = "sglang.srt.dllm.mixin.scheduler.SchedulerDllmMixin.validate_dllm_request"
 _DENOISE = "sglang.srt.managers.tp_worker.TpModelWorker._forward_batch_generation_dllm"
 _HOST = Host("SGLang", has_layers=False)
-_MOST_TARGETS, _KEPT, _HISTORY = 8, 64, 128
+_MOST_TARGETS = 8
+_KEPT_PLANS = 64
+_HISTORY = 128  # tokens of a request's output that steering sees
 
-Plan = Callable[[int, torch.device], Steerer | None]  # takes the width and the device of the logits
+Plan = Callable[[int, torch.device], Steerer]  # takes the width and the device of the logits
 
 
 def register() -> None:
+    """Hook the plug-in into SGLang's admission of requests, and into its denoising."""
     import sglang
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
@@ -46,20 +49,25 @@ def register() -> None:
 
 
 class Plugin:
+    """Checks each request's `steer`, and attaches to the request what steers it."""
+
+    _vocabulary: Vocabulary  # of the served model, from the first request that asks for steering
+
     def __init__(self, version: str, files: Sequence[str]) -> None:
         self.refusal = ""
         if ".".join(version.split(".")[:2]) not in KNOWN_RELEASES:
             self.refusal = f"dlmsteer knows SGLang {' and '.join(KNOWN_RELEASES)}, and does not steer in {version}."
         # A client names an attribute, and never a path.
-        self._sources: Mapping[str, str] = {name: name for name in BUILTINS} | {Path(f).stem: f for f in files if f}
-        self._vocabulary: Vocabulary | None = None
-        self._attribute, self._plan = cache(self._open), lru_cache(_KEPT)(self._make_plan)
+        self._sources = {name: name for name in BUILTINS} | {Path(file).stem: file for file in files if file}
+        self._attribute = cache(self._open)
+        self._plan = lru_cache(_KEPT_PLANS)(self._make_plan)
 
     def admit(self, original: Callable[..., str | None], scheduler: Any, request: Any) -> str | None:
         """Return why a request is refused. All that can go wrong must show here: a step that fails stops the server."""
         asked = (request.sampling_params.custom_params or {}).get("steer")
-        if (error := original(scheduler, request)) or asked is None:
-            return error
+        own_refusal = original(scheduler, request)
+        if own_refusal or asked is None:
+            return own_refusal
         if self.refusal:
             return self.refusal
         if scheduler.dllm_config is None or scheduler.tokenizer is None:
@@ -68,7 +76,8 @@ class Plugin:
         if not (isinstance(specs, list) and len(specs) <= _MOST_TARGETS and all(isinstance(s, str) for s in specs)):
             return f"steer takes a string such as sentiment=positive, or a list of up to {_MOST_TARGETS}."
         try:
-            self._vocabulary = self._vocabulary or Vocabulary(scheduler.tokenizer, "the served model")
+            if not hasattr(self, "_vocabulary"):
+                self._vocabulary = Vocabulary(scheduler.tokenizer, "the served model")
             plan = self._plan(tuple(specs))
             plan(scheduler.model_config.vocab_size, torch.device("cpu"))
         except (InputError, OSError) as error:
@@ -77,27 +86,28 @@ class Plugin:
         return None
 
     def _open(self, name: str) -> Attribute:
-        vocabulary = self._vocabulary
-        assert vocabulary
-        return Attribute(find_fitted(self._sources[name], lambda: vocabulary))
+        return Attribute(find_fitted(self._sources[name], lambda: self._vocabulary))
 
     def _make_plan(self, specs: tuple[str, ...]) -> Plan:
-        vocabulary = self._vocabulary
-        assert vocabulary
-        parsed = [parse_spec(each, paths=False) for each in specs]
-        named = [s.applied(self._attribute(choose(s.name, self._sources, "attribute"))[s.label]) for s in parsed]
-        steering, stops = resolve_steering(named, vocabulary), known_ids(vocabulary.tokenizer.eos_token_id)
+        """Resolve the strings into steering, which is bound once the logits' width and device are known."""
+        targets = []
+        for spec in [parse_spec(text, paths=False) for text in specs]:
+            attribute = self._attribute(choose(spec.name, self._sources, "attribute"))
+            targets.append(spec.applied(attribute[spec.label]))
+        steering = resolve_steering(targets, self._vocabulary)
+        stop_ids = known_ids(self._vocabulary.tokenizer.eos_token_id)
 
         @cache
-        def plan(width: int, device: torch.device) -> Steerer | None:
-            return _HOST.bind(steering, Guest(None, vocabulary, width, device, stops), host_config())
+        def plan(width: int, device: torch.device) -> Steerer:
+            return _HOST.bind(steering, HostModel(None, self._vocabulary, width, device, stop_ids), host_config())
 
         return plan
 
 
 def _denoise(original: Callable[..., Any], worker: Any, forward_batch: Any, batch: Any = None) -> Any:
+    """Run SGLang's denoising of a batch, with each step steered if any request asks for that."""
     requests = batch.reqs if batch else ()
-    if not any(hasattr(each, "dlmsteer_plan") or each.sampling_params.logit_bias for each in requests):
+    if not any(hasattr(request, "dlmsteer_plan") or request.sampling_params.logit_bias for request in requests):
         return original(worker, forward_batch, batch)
     with around(worker.dllm_algorithm, "step", partial(_step, worker.dllm_algorithm, requests)):
         return original(worker, forward_batch, batch)
@@ -106,28 +116,30 @@ def _denoise(original: Callable[..., Any], worker: Any, forward_batch: Any, batc
 def _step(
     algorithm: Any, requests: Sequence[Any], original: Callable[..., Any], batch: Any, logits: Tensor, states: Any
 ) -> Any:
+    """Apply each request's logit bias and steering to `logits` in place, and then take the algorithm's step."""
     blocks = batch.input_ids.view(-1, algorithm.block_size)
-    by_row = logits.view(*blocks.shape, -1)  # [rows, block, vocab], changed in place
-    groups = defaultdict(list)
-    for row, request in enumerate(requests):
+    by_request = logits.view(*blocks.shape, -1)  # [requests, block, vocab]
+    mask_id = algorithm.mask_id if algorithm.mask_id >= 0 else None
+    numbers_by_plan = defaultdict(list)
+    for number, request in enumerate(requests):
         if biases := request.sampling_params.logit_bias:
-            by_row[row, :, list(map(int, biases))] += logits.new_tensor(list(biases.values()))
+            by_request[number, :, list(map(int, biases))] += logits.new_tensor(list(biases.values()))
         if hasattr(request, "dlmsteer_plan"):
-            groups[request.dlmsteer_plan].append(row)
-    for plan, rows in groups.items():
-        if steerer := plan(logits.shape[-1], logits.device):
-            own = by_row[rows]
-            block = without_noise(blocks[rows], own, algorithm.mask_id if algorithm.mask_id >= 0 else None)
-            by_row[rows] = steerer(_text([requests[row] for row in rows], block.cpu()), own)
+            numbers_by_plan[request.dlmsteer_plan].append(number)
+    for plan, numbers in numbers_by_plan.items():
+        steerer = plan(logits.shape[-1], logits.device)
+        unsteered = by_request[numbers]
+        clean_blocks = without_noise(blocks[numbers], unsteered, mask_id).cpu()
+        by_request[numbers] = steerer(_text([requests[number] for number in numbers], clean_blocks), unsteered)
     return original(batch, logits, states)
 
 
 def _text(requests: Sequence[Any], blocks: Tensor) -> Text:
     """Put the end of each request's output before its block, which may begin with the end of the prompt."""
-    written = torch.tensor([each.dllm_block_offset - len(each.origin_input_ids) for each in requests])
-    earlier = torch.full((len(requests), _HISTORY), NO_TOKEN)
-    for row, (request, count) in enumerate(zip(requests, written.clamp(min=0).tolist(), strict=True)):
-        recent = list(request.output_ids[max(0, count - _HISTORY) : count])
-        earlier[row, _HISTORY - len(recent) :] = torch.tensor(recent, dtype=torch.long)
+    written = torch.tensor([request.dllm_block_offset - len(request.origin_input_ids) for request in requests])
+    history = torch.full((len(requests), _HISTORY), NO_TOKEN)
+    for number, count in enumerate(written.clamp(min=0).tolist()):
+        recent = list(requests[number].output_ids[max(0, count - _HISTORY) : count])
+        history[number, _HISTORY - len(recent) :] = torch.tensor(recent, dtype=torch.long)
     is_output = written[:, None] + torch.arange(blocks.shape[1]) >= 0
-    return Text(torch.cat([earlier, blocks], dim=1), torch.cat([earlier != NO_TOKEN, is_output], dim=1))
+    return Text(torch.cat([history, blocks], dim=1), torch.cat([history != NO_TOKEN, is_output], dim=1))

@@ -1,4 +1,4 @@
-"""Score tables as the `logit_bias` of an API, which is constant, and holds only a few hundred tokens."""
+"""DLM-SWAI's constant bias for other samplers: as an API's `logit_bias`, or as transformers' logits processor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,30 +25,28 @@ def sparse_bias(steering: Sequence[Steering], vocabulary: Vocabulary, clip: floa
     """
     check_number("clip", clip, 0)
     check_number("limit", limit, 1, whole=True)
-    bias, weights = np.zeros((2, vocabulary.size))
-    for each in steering:
-        if not isinstance(each, TokenBias):
-            raise InputError(f"{type(each).__name__} ({each.target}) is no score table, so it has no logit bias.")
-        bias += each.vector(vocabulary.size, clip, Backbone.paper_strength).numpy()
-        own = cues(each.table, each.label, clip).weights
-        weights[: len(own)] += each.signed(Backbone.paper_strength) * own
+    bias = np.zeros(vocabulary.size)
+    weights = np.zeros(vocabulary.size)
+    for method in steering:
+        if not isinstance(method, TokenBias):
+            raise InputError(f"{type(method).__name__} ({method.target}) is no score table, so it has no logit bias.")
+        bias += method.vector(vocabulary.size, clip, Backbone.paper_strength).numpy()
+        cue_weights = cues(method.table, method.label, clip).weights
+        weights[: len(cue_weights)] += method.signed(Backbone.paper_strength) * cue_weights
     bias = bias.clip(-_LARGEST, _LARGEST).round(3)
     bias[sorted(vocabulary.added)] = 0
     ranked = np.argsort(-np.abs(weights), kind="stable")
     return {int(token): float(bias[token]) for token in ranked[bias[ranked] != 0][:limit]}
 
 
-# The same score table on an autoregressive model: the comparison of DLM-SWAI's Appendix D.4.
-
-
 @dataclass
 class BiasProcessor(LogitsProcessor):
+    """A score table on an autoregressive model: the comparison of DLM-SWAI's Appendix D.4."""
+
     steering: TokenBias
     clip: float
-    automatic: float
-
-    def __post_init__(self) -> None:
-        self._vector: Tensor | None = None
+    automatic: float  # the strength, unless the steering has one
+    _vector: Tensor | None = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._vector is None:  # the head's width and device show only now

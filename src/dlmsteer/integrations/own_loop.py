@@ -1,7 +1,6 @@
-"""Sequences for a model that transformers' own loop runs. To our scheduler, a whole canvas is one step."""
+"""DiffusionGemma under `dlmsteer.load`. transformers' own loop denoises a canvas, as one step of our scheduler."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import takewhile
 
 import torch
@@ -14,8 +13,8 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.sampling import derive
 from dlmsteer.engine.sequence import NAN_ERROR, NO_TOKEN_ERROR, Sample, SequenceState, Step, Stepper
 from dlmsteer.errors import InputError, warn
-from dlmsteer.integrations import in_transformers
-from dlmsteer.integrations.steerer import REFUSED, Steerer, Text, acts_on_logits, overrides
+from dlmsteer.integrations.attaching import Processor, showing_canvas, transformers_host
+from dlmsteer.integrations.steerer import REFUSED, Steerer, Text, is_hard_constraint
 from dlmsteer.models.families.diffusion_gemma import DiffusionGemma
 from dlmsteer.options import Options
 from dlmsteer.steering.base import Steering, TokenContext
@@ -25,18 +24,19 @@ _OURS_ONLY = ("top_k", "top_p", "order", "eos_last", "threshold", "int8", "trace
 
 
 def check_own_loop(name: str, options: Options) -> None:
-    idle = {"top_p"} if options.given.get("top_p") == 1 else set()  # it cuts nothing, and clients send it unasked
-    ours = (each for each in _OURS_ONLY if getattr(options, each, None) and each not in idle)
-    options.refuse(tuple(ours), f"{name} has its own sampler")
+    """Refuse the options of our sampler, which the model's own loop would ignore."""
+    idle = ["top_p"] if options.given.get("top_p") == 1 else []  # it cuts nothing, and clients send it unasked
+    ignored = [option for option in _OURS_ONLY if getattr(options, option, None) and option not in idle]
+    options.refuse(tuple(ignored), f"{name} has its own sampler")
     if "temperature" in options.given:  # clients send one unasked, so it is no mistake
         warn(f"{name} follows its own schedule of temperatures, so temperature has no effect.")
 
 
 class AnyLoopRunner(Runner):
-    """It goes by its backbone, so that a copy of it can run a drafter of either kind."""
+    """Runs a model in its own loop if it has one. It asks its backbone, so that a copy can run any drafter."""
 
     def bind(self, steering: Sequence[Steering], config: Config) -> Controls:
-        if self.backbone.has_own_loop and any(each.is_guide for each in steering):
+        if self.backbone.has_own_loop and any(method.is_guide for method in steering):
             raise InputError(f"{self.backbone.vocabulary.name} cannot take a guide. Steer it with a score table.")
         return super().bind(steering, config)
 
@@ -45,9 +45,11 @@ class AnyLoopRunner(Runner):
 
 
 class CanvasSequence(SequenceState):
+    """A sequence that grows by a whole canvas in each step."""
+
     backbone: DiffusionGemma
     revises = False
-    said: Sequence[int] = ()  # all that the model has written, with what is not shown
+    generated: Sequence[int] = ()  # all that the model has written, with the thoughts and control tokens
 
     @property
     def cost(self) -> int:
@@ -58,77 +60,79 @@ class CanvasSequence(SequenceState):
         return _write_canvas
 
     def _advance(self, step: Step) -> bool:
-        self.said = step.memory
-        has_room = None in self.draft and len(self.said) < len(self.draft) + self.backbone.block
+        self.generated = step.memory
+        has_room = None in self.draft and len(self.generated) < len(self.draft) + self.backbone.block
         return has_room and self.end(self.tokens) == self.size
 
 
 def _write_canvas(sequences: Sequence[CanvasSequence]) -> dict[CanvasSequence, Step]:
-    """Run one sequence through a canvas. It runs alone, since the loop takes a batch's noise from one generator."""
+    """Denoise one sequence's next canvas. It runs alone, since the loop takes a batch's noise from one generator."""
     sequence = min(sequences, key=lambda sequence: sequence.steps)
-    backbone, job, device = sequence.backbone, sequence.job, sequence.backbone.device
-    prompt, steer = sequence.tokens[: job.editable[0]], _Steer(sequence)
-    steps = {"max_denoising_steps": job.config.steps} if job.config.steps else {}
-    in_transformers.host_of(backbone.module)
-    with (
-        torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
-        in_transformers.showing_canvas(backbone.module),
-    ):
+    generated, logits = _generate(sequence)
+    if logits.isnan().any():
+        return {sequence: Step(error=NAN_ERROR)}
+    if not _enforce_constraints(sequence, generated, logits):
+        return {sequence: Step(error=NO_TOKEN_ERROR)}
+    shown = zip(sequence.job.editable, sequence.backbone.shown(generated), strict=False)
+    samples = [Sample(position, generated[index], 0.0, 0.0) for position, index in shown]
+    return {sequence: Step(samples, memory=generated)}
+
+
+def _generate(sequence: CanvasSequence) -> tuple[list[int], Tensor]:
+    """Call `generate` for one more canvas. Return the whole output, and its last step's logits [block, vocab]."""
+    backbone = sequence.backbone
+    job = sequence.job
+    prompt = sequence.tokens[: job.editable[0]]
+    too_soon_to_stop = job.config.min_new_tokens - len(sequence.generated)  # positions
+    last_logits = torch.empty(0)
+
+    def steer(text: Text, logits: Tensor, length: int | None) -> Tensor:
+        nonlocal last_logits
+        if too_soon_to_stop > 0:
+            logits = logits.clone()
+            logits[:, :too_soon_to_stop, sorted(backbone.stop_ids)] = REFUSED
+        last_logits = Steerer(job.controls, backbone)(text, logits, length)
+        return last_logits
+
+    transformers_host(backbone.module)  # refuses a release that hides the canvas
+    devices = [] if backbone.device.type == "cpu" else [backbone.device]
+    with torch.random.fork_rng(devices, device_type=backbone.device.type), showing_canvas(backbone.module):
         torch.manual_seed(int(derive(sequence.key, sequence.steps)))
         output = backbone.module.generate(
-            torch.tensor([[*prompt, *sequence.said]], device=device),
-            logits_processor=LogitsProcessorList([in_transformers.Processor(steer, len(job.editable), len(prompt))]),
+            torch.tensor([[*prompt, *sequence.generated]], device=backbone.device),
+            logits_processor=LogitsProcessorList([Processor(steer, len(job.editable), len(prompt))]),
             max_new_tokens=backbone.block,
             return_dict_in_generate=False,
-            **steps,
+            **({"max_denoising_steps": job.config.steps} if job.config.steps else {}),
         )
-    if steer.last.isnan().any():
-        return {sequence: Step(error=NAN_ERROR)}
-    said = output[0, len(prompt) :].tolist()
-    if not _enforce_bans(sequence, said, steer.last):
-        return {sequence: Step(error=NO_TOKEN_ERROR)}
-    shown = zip(job.editable, backbone.shown(said), strict=False)
-    return {sequence: Step([Sample(position, said[place], 0.0, 0.0) for position, place in shown], memory=said)}
+    return output[0, len(prompt) :].tolist(), last_logits[0]
 
 
-@dataclass
-class _Steer:
-    sequence: CanvasSequence
-    last: Tensor = field(init=False)  # the latest step's steered logits [block, vocab]
+def _enforce_constraints(sequence: CanvasSequence, generated: list[int], logits: Tensor) -> bool:
+    """Replace each new token that breaks a hard constraint by the next best. Return False if none is left.
 
-    def __call__(self, text: Text, logits: Tensor, length: int | None) -> Tensor:
-        backbone, job = self.sequence.backbone, self.sequence.job
-        if (too_soon := job.config.min_new_tokens - len(self.sequence.said)) > 0:
-            logits = logits.clone()
-            logits[:, :too_soon, sorted(backbone.stop_ids)] = REFUSED
-        if acts_on_logits(job.controls.members):
-            logits = Steerer(job.controls, backbone)(text, logits, length)
-        self.last = logits[0]
-        return logits
-
-
-def _enforce_bans(sequence: CanvasSequence, said: list[int], logits: Tensor) -> bool:
-    """The loop asks the vetoes only about likely tokens. Put the next best in the place of one that slipped through.
-
-    They read the text as it will be shown, and again after each change, which may have completed another word.
+    The loop checks only likely tokens. This checks again after each change, which may have completed another word.
     """
-    strict = [each for each in sequence.job.controls.members if not each.limited and overrides(each, "allows")]
-    backbone, prompt, start = sequence.backbone, sequence.tokens[: sequence.job.editable[0]], len(sequence.said)
-
-    def first_refused() -> int | None:
-        places = backbone.shown(said)[: len(sequence.job.editable)]
-        places = list(takewhile(lambda place: said[place] not in backbone.stop_ids, places))
-        text = [said[place] for place in places]
-        for number, place in enumerate(places):
-            context = TokenContext([*prompt, *text[:number]], text[number + 1 :], number)
-            if place >= start and not all(each.allows(text[number], context) for each in strict):
-                return place
-        return None
-
-    left = logits + backbone.bans
-    while strict and (place := first_refused()) is not None:
-        left[place - start, said[place]] = -torch.inf
-        if not left[place - start].isfinite().any():
+    if not any(map(is_hard_constraint, sequence.job.controls.members)):
+        return True
+    remaining = logits + sequence.backbone.bans  # [block, vocab]
+    while (index := _first_refused(sequence, generated)) is not None:
+        choices = remaining[index - len(sequence.generated)]
+        choices[generated[index]] = -torch.inf
+        if not choices.isfinite().any():
             return False
-        said[place] = int(left[place - start].argmax())
+        generated[index] = int(choices.argmax())
     return True
+
+
+def _first_refused(sequence: CanvasSequence, generated: list[int]) -> int | None:
+    """Return the index of the first new token that breaks a hard constraint, in the text as it will be shown."""
+    prompt = sequence.tokens[: sequence.job.editable[0]]
+    shown = sequence.backbone.shown(generated)[: len(sequence.job.editable)]
+    shown = list(takewhile(lambda index: generated[index] not in sequence.backbone.stop_ids, shown))
+    text = [generated[index] for index in shown]
+    for number, index in enumerate(shown):
+        context = TokenContext([*prompt, *text[:number]], text[number + 1 :], number)
+        if index >= len(sequence.generated) and not sequence.job.controls.strictly_allows(text[number], context):
+            return index
+    return None

@@ -84,7 +84,7 @@ class Client:
         for item in items:
             stop_if_cancelled()
             running.append(Future())
-            Thread(target=_settle, args=(running[-1], function, item), daemon=True).start()
+            Thread(target=_run_into, args=(running[-1], function, item), daemon=True).start()
             if len(running) == self._at_once or not self._has_answered:
                 yield running.popleft().result()
         yield from (future.result() for future in running)
@@ -125,7 +125,7 @@ class Client:
                 self._has_answered = True
                 return self._read(answer)
             except openai.APIStatusError as error:
-                blamed = _blamed(error, sent) - refused
+                blamed = _refused_fields(error, sent) - refused
                 if "prompt" in body:  # this route has no other name for the limit, and would fall back on 16 tokens
                     blamed.discard("max_tokens")
                 if not blamed:
@@ -139,6 +139,7 @@ class Client:
                 raise AnswerError(f"{self.name} did not answer as an OpenAI-compatible endpoint does.") from None
 
     def _read(self, answer: Any) -> Reply:
+        """Read the JSON of a completion or a chat completion, and separate the text from any thought."""
         choice = answer["choices"][0]
         message = choice.get("message") or {"content": choice["text"]}
         content = message.get("content") or ""
@@ -153,14 +154,14 @@ class Client:
         is_cut = ending == "length"
         has_thought = bool(str(thought or "").strip()) or (is_cut and not text)  # OpenAI never shows the thought
         tokens = (choice.get("logprobs") or {}).get("content") or []
-        logprobs = [
-            (token["token"], {each["token"]: each["logprob"] for each in token.get("top_logprobs") or []})
-            for token in tokens
-        ]
+        logprobs = []
+        for token in tokens:
+            likeliest = {other["token"]: other["logprob"] for other in token.get("top_logprobs") or []}
+            logprobs.append((token["token"], likeliest))
         return Reply(text[inline.end() :] if inline else text, is_cut, has_thought, logprobs)
 
     def _failure(self, error: Any) -> EndpointError:
-        """Tell what will fail for every request from what has failed for this one."""
+        """Return the error to raise. A plain `EndpointError` would recur in every request, and a subclass may not."""
         status = getattr(error, "status_code", None)
         cause = self._quoted(error)
         if status == 401:  # its message often quotes a part of the key
@@ -197,7 +198,7 @@ def _accepted(fields: Fields, refused: set[str], room: int) -> Fields:
     return {name: value for name, value in sent.items() if name not in refused}
 
 
-def _blamed(error: Any, sent: Fields) -> set[str]:
+def _refused_fields(error: Any, sent: Fields) -> set[str]:
     """Return the fields that a refusal names. If it names none, return those that no answer depends on."""
     if error.status_code not in (*_BAD_REQUEST, 403):
         return set()
@@ -205,7 +206,7 @@ def _blamed(error: Any, sent: Fields) -> set[str]:
     return {name for name in sent if name in words} or sent.keys() & {"logprobs", "reasoning_effort"}
 
 
-def _settle(future: Future[R], function: Callable[[T], R], item: T) -> None:
+def _run_into(future: Future[R], function: Callable[[T], R], item: T) -> None:
     try:
         future.set_result(function(item))
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""Choosing a device, and the number format that is fastest on it."""
+"""Choosing a device, and the number format and kernels that work and are fastest on it."""
 
 import logging
 import warnings
@@ -13,35 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.names import choose
 
-# Which instructions this processor has, and which of torch's private kernels work on it.
-
-Product = Callable[[Tensor], Tensor]
-
-
-def cpu_has(feature: str) -> bool:
-    """Ask torch's private test for a set of instructions. If the test has gone, we do without them."""
-    return getattr(torch.cpu, f"_is_{feature}_supported", lambda: False)()
-
-
-@cache
-def works(kernel: Callable[..., Product], dtype: torch.dtype) -> bool:
-    """Say whether a kernel for weights of `dtype` gives the plain product. Each is tested apart, and so fails alone."""
-    generator = torch.Generator().manual_seed(0)
-    weights = torch.randint(-63, 64, (48, 128), generator=generator)
-    inputs = torch.randint(-127, 128, (1, 9, 128), generator=generator)
-    scales = [torch.ones(48)] if dtype == torch.int8 else []
-    computed_in = torch.float32 if dtype == torch.int8 else dtype
-    try:
-        with warnings.catch_warnings(action="ignore"):  # torch has deprecated the tensor type of FBGEMM's int8
-            found = kernel(weights.to(dtype), *scales)(inputs.to(computed_in))
-        if not found.allclose((inputs @ weights.T).to(computed_in), rtol=torch.finfo(computed_in).eps):
-            raise ArithmeticError("Its product is wrong.")
-    except Exception as error:  # a private operator may go or change in any way
-        message = "The CPU kernel %s does not work in torch %s, so a slower one runs. %s"
-        logging.getLogger("dlmsteer").warning(message, kernel.__name__, torch.__version__, first_line(error))
-        return False
-    return True
-
+Product = Callable[[Tensor], Tensor]  # multiplies inputs [..., features] by a linear layer's weights
 
 _DTYPES = ("float32", "bfloat16", "float16", "int8", "int4", "auto")  # quantised models compute the rest as with auto
 
@@ -58,7 +30,7 @@ def pick_device(device: str | None) -> torch.device:
 
 
 def pick_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
-    """Take bfloat16 where the hardware computes in it. Emulated, it is several times slower than float32."""
+    """Return the named dtype, or else bfloat16 where the hardware computes in it. Emulated, it is slow."""
     name = "auto" if dtype is None else choose(str(dtype).removeprefix("torch."), _DTYPES, "dtype")
     if "float" in name:
         return getattr(torch, name)
@@ -70,7 +42,7 @@ def pick_dtype(dtype: str | None, device: torch.device) -> torch.dtype:
 
 
 def trainable_attention(device: torch.device) -> AbstractContextManager[object]:
-    """On a CPU, the fused attention's backward pass over short texts is several times slower than plain products."""
+    """Choose the attention kernel for a backward pass. On a CPU, plain products are several times the faster."""
     return sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else unplanned_attention(device)
 
 
@@ -87,5 +59,30 @@ def free_memory(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
+def cpu_has(feature: str) -> bool:
+    """Say whether the CPU has a set of instructions, by torch's private test. If that has gone, we do without them."""
+    return getattr(torch.cpu, f"_is_{feature}_supported", lambda: False)()
+
+
 def cpu_has_bfloat16() -> bool:
     return cpu_has("avx512_bf16") or cpu_has("amx_tile")
+
+
+@cache
+def works(kernel: Callable[..., Product], dtype: torch.dtype) -> bool:
+    """Say whether a kernel for weights of `dtype` gives the plain product. Each is tested apart, and so fails alone."""
+    generator = torch.Generator().manual_seed(0)
+    weights = torch.randint(-63, 64, (48, 128), generator=generator)
+    inputs = torch.randint(-127, 128, (1, 9, 128), generator=generator)
+    scales = [torch.ones(48)] if dtype == torch.int8 else []
+    computed_in = torch.float32 if dtype == torch.int8 else dtype
+    try:
+        with warnings.catch_warnings(action="ignore"):  # torch has deprecated the tensor type of FBGEMM's int8
+            product = kernel(weights.to(dtype), *scales)(inputs.to(computed_in))
+        if not product.allclose((inputs @ weights.T).to(computed_in), rtol=torch.finfo(computed_in).eps):
+            raise ArithmeticError("Its product is wrong.")
+    except Exception as error:  # a private operator may go or change in any way
+        message = "The CPU kernel %s does not work in torch %s, so a slower one runs. %s"
+        logging.getLogger("dlmsteer").warning(message, kernel.__name__, torch.__version__, first_line(error))
+        return False
+    return True

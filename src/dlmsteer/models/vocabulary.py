@@ -74,8 +74,9 @@ class Vocabulary:
         """What each id adds to running text, with its leading space."""
 
         def spell() -> list[str]:
-            anchor = self.encode("a")
-            start, pairs = len(self.decode(anchor)), [[*anchor, token] for token in range(self.size)]
+            anchor = self.encode("a")  # at the start of a text, a token would lose its space
+            start = len(self.decode(anchor))
+            pairs = [[*anchor, token] for token in range(self.size)]
             return [text[start:] for text in self._plain.decode_batch(pairs, skip_special_tokens=False)]
 
         return cached_json("derived", ["texts", self.identity], spell)
@@ -83,7 +84,8 @@ class Vocabulary:
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before and after a text."""
-        framed, bare = self.tokenizer.encode("a"), self.encode("a")
+        framed = self.tokenizer.encode("a")
+        bare = self.encode("a")
         start = framed.index(bare[0])
         return framed[:start], framed[start + len(bare) :]
 
@@ -92,7 +94,7 @@ class Vocabulary:
         return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
 
     def encode(self, text: str) -> list[int]:
-        """Encode a text for the model to read."""
+        """Encode a text for the model to read. A control token that it spells is encoded letter by letter."""
         ids: list[int] = []
         for token in self.encode_all([text])[0]:
             if token in self.added and token != self.tokenizer.unk_token_id:
@@ -112,7 +114,7 @@ class Vocabulary:
 
     @cached_property
     def has_chat_template(self) -> bool:
-        """A base model may have its chat model's template, but not the control token that ends a turn there."""
+        """Whether it can chat. A base model may have its chat model's template, but not the token that ends a turn."""
         return bool(self.tokenizer.chat_template) and not re.fullmatch(r"<\S+>", self.end_of_turn.text)
 
     @cached_property
@@ -120,7 +122,7 @@ class Vocabulary:
         if not self.tokenizer.chat_template:
             return EndOfTurn()
         ending = self._render([("user", "a"), ("assistant", "\0")], to_answer=False).rpartition("\0")[2].strip()
-        [first, *_] = self.tokenizer.encode(ending, add_special_tokens=False) or [None]
+        first = next(iter(self.tokenizer.encode(ending, add_special_tokens=False)), None)
         return EndOfTurn(token=first) if first in self.added else EndOfTurn(text=ending.partition("\n")[0])
 
     def encode_chat(self, user: str, system: str | None, history: Sequence[Turn] = ()) -> list[int]:
@@ -148,8 +150,12 @@ class Vocabulary:
         used = {character for _, content in turns for character in content}
         unused = (chr(code) for code in count(_PRIVATE_USE) if chr(code) not in used)
         swaps = dict(zip({spelling[0] for spelling in self._controls}, unused, strict=False))
-        hide, show = str.maketrans(swaps), str.maketrans({new: old for old, new in swaps.items()})
-        parts = self._control_pattern.split(self._render([(role, content.translate(hide)) for role, content in turns]))
+        hide = str.maketrans(swaps)
+        show = str.maketrans({new: old for old, new in swaps.items()})
+        prompt = self._render([(role, content.translate(hide)) for role, content in turns])
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        any_control = "|".join(map(re.escape, longest_first)) or "(?!)"
+        parts = re.split(f"({any_control})", prompt)  # the odd parts are control tokens
         return [self._controls[part] if number % 2 else part.translate(show) for number, part in enumerate(parts)]
 
     @cached_property
@@ -161,20 +167,15 @@ class Vocabulary:
         return {spelling: token for spelling, token in zip(spellings, tokens, strict=True) if spelling.strip()}
 
     @cached_property
-    def _control_pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self._controls, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-    @cached_property
     def _takes_system(self) -> bool:
-        """Some templates refuse a system message, and some drop it."""
+        """Whether the template writes a system message. Some refuse one, and some drop it."""
         try:
             return "\0" in self._render([("system", "\0"), ("user", "a")])
         except InputError:
             return False
 
     def _render(self, turns: Sequence[Turn], *, to_answer: bool = True) -> str:
-        """A model that can think aloud is asked not to, unless its template finds the opposite in a message."""
+        """Apply the chat template, on a fixed date. A model that can think aloud is asked not to."""
         messages = [{"role": role, "content": content} for role, content in turns]
         options = {"add_generation_prompt": to_answer, "enable_thinking": False, "date_codes": _DATE_CODES}
         template = _FIXED_CLOCK + self.tokenizer.get_chat_template()

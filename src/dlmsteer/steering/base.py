@@ -12,6 +12,7 @@ from dlmsteer.config import Config
 from dlmsteer.digests import object_digest
 from dlmsteer.errors import check_number
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.kernels.cache import Companion, Query, Slot
 from dlmsteer.models.scorers import Scorer
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import fold
@@ -80,12 +81,8 @@ def completes_match(token: int, context: TokenContext, reach: int, count: Callab
     return count([*left, token, *right]) > count(left) + count(right)
 
 
-class Reference(NamedTuple):
-    """A text whose hidden states pull the output's."""
-
-    tokens: Sequence[int]
-    weights: Mapping[int, float]  # by layer
-    reach: int  # the positions on each side over which states are averaged
+# Builds a query's companion, from its output's positions, a random number in (0, 1) for each, and a KV cache.
+Reference = Callable[[Query, Sequence[int], Sequence[float], Slot | None], Companion]
 
 
 class Control:

@@ -103,7 +103,7 @@ class ActivationSteering(Steering):
         vectors = torch.tensor(self.directions.vectors[self.directions.classes.index(self.label)])
         name = backbone.vocabulary.name
         same_tokens = backbone.vocabulary.fingerprint == self.directions.fingerprint
-        if not same_tokens or vectors.shape != (len(backbone.layers), backbone.shape.hidden_size):
+        if not same_tokens or vectors.shape != (len(backbone.layers), backbone.config.hidden_size):
             raise InputError(
                 f"These directions were made for {self.directions.model}, and do not fit {name}. "
                 f"Refit them: dlmsteer fit-activations CORPUS --model {name} -o FILE"

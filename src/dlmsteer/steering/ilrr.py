@@ -1,15 +1,21 @@
 """`--steer like:FILE`: writing like one reference text, by ILRR (Avrahami and Nachmani 2026, arXiv 2601.21647)."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 from typing import ClassVar
+
+import torch
+from torch import Tensor
 
 from dlmsteer.config import Config
 from dlmsteer.digests import digest
 from dlmsteer.errors import InputError
 from dlmsteer.io.disk import read_text
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.steering.base import Control, Reference, Steering
+from dlmsteer.models.kernels.cache import Companion, Query, Slot
+from dlmsteer.steering.base import Control, Steering
 from dlmsteer.steering.baselines import chosen_layers
 from dlmsteer.text.words import tidy
 
@@ -37,11 +43,42 @@ class LikeText(Steering):
             )
         layers = chosen_layers(backbone, config)
         weights = dict.fromkeys(layers, self.signed(AUTOMATIC_STRENGTH) / len(layers))
-        return _Following(Reference(backbone.vocabulary.encode(f" {self.text}"), weights, REACH))
+        tokens = backbone.vocabulary.encode(f" {self.text}")
+        return _Following(NoisedReference(tokens, backbone.mask_id, weights))
+
+
+@dataclass(frozen=True)
+class NoisedReference:
+    """ILRR's second input: the reference text in the output's place, with as large a share of it masked."""
+
+    tokens: Sequence[int]
+    mask_id: int
+    weights: Mapping[int, float]  # α, by layer
+    reach: int = REACH
+
+    def __call__(self, query: Query, output: Sequence[int], chances: Sequence[float], slot: Slot | None) -> Companion:
+        masked_share = sum(query.tokens[position] == self.mask_id for position in output) / len(output)
+        noisy = list(query.tokens)
+        for position, token, chance in zip(output, cycle(self.tokens), chances, strict=False):
+            noisy[position] = self.mask_id if chance < masked_share else token
+
+        # Pooling lets meaning carry over, and not single words. With a KV cache, it covers what this pass computes.
+        computed = torch.tensor(query.computed)
+        moved = torch.isin(computed, torch.tensor(output)).nonzero()[:, 0]
+        near = ((computed[moved, None] - computed[moved]).abs() <= self.reach).float()
+        pool = near / near.sum(dim=1, keepdim=True)  # [moved, moved]
+
+        def refine(layer: int, states: Tensor, reference_states: Tensor) -> None:
+            """Add α · (pool(h_ref) − pool(h)) to the output's hidden states h."""
+            if layer in self.weights:
+                gap = pool.to(states.device) @ (reference_states[moved] - states[moved]).float()  # [moved, hidden]
+                states[moved] += (self.weights[layer] * gap).to(states.dtype)
+
+        return Companion(Query(noisy, [], query.computed, slot), refine)
 
 
 class _Following(Control):
-    def __init__(self, reference: Reference) -> None:
+    def __init__(self, reference: NoisedReference) -> None:
         self.reference = reference
 
 

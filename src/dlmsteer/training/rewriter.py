@@ -15,8 +15,7 @@ from torch.nn.functional import cross_entropy, linear
 from dlmsteer.digests import path_digest
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
-from dlmsteer.models.adapters import Adapter, LowRank
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
+from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Adapter, LowRank, Rewriter
 from dlmsteer.models.kernels.linear import Product, cpu_can_pack, int8
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.options import GenerateOptions

@@ -13,13 +13,15 @@ from tests import tiny
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 30), (torch.float16, 30), (torch.float16, 200)])
-def test_attention_after_an_opening_is_exact_on_large_scores(dtype, size):
+def test_attention_after_a_shared_prefix_is_exact_on_large_scores(dtype, size):
     generator = torch.Generator().manual_seed(0)
     queries, keys, values = (torch.randn(3, 2, length, 16, generator=generator) for length in (4, 90, 90))
     queries, keys, values = (queries + size).to(dtype), (keys / 10 + size).to(dtype), values.to(dtype)
     keys[:, :, :80], values[:, :, :80] = keys[0, :, :80].clone(), values[0, :, :80].clone()
     mask = (torch.arange(90) < torch.tensor([83, 90, 86])[:, None])[:, None, None]
-    found = _attend_after((keys[0, :, :80], values[0, :, :80]), queries, keys[:, :, 80:], values[:, :, 80:], mask, None)
+    prefix = keys[0, :, :80], values[0, :, :80]
+    additive = torch.where(mask[..., 80:], 0.0, -torch.inf)
+    found = _attend_after(prefix, None, queries, keys[:, :, 80:], values[:, :, 80:], additive, None)
     expected = scaled_dot_product_attention(queries.double(), keys.double(), values.double(), mask)
     assert found.dtype == dtype
     assert (found - expected).norm() < 0.02 * expected.norm()

@@ -2,15 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from dlmsteer.config import MASKED, FamilyPresets
 from dlmsteer.errors import InputError
 from dlmsteer.models.families.decoder import DiffusionDecoder
+from dlmsteer.models.vocabulary import Vocabulary
 
-STOCK_TYPES = {"a2d-llama": "llama", "a2d-qwen2": "qwen2", "a2d-qwen3": "qwen3", "sdar": "qwen3"}
-_BD3LM_BLOCK, _SDAR_BLOCK = 32, 4  # as their authors train and sample
+_BD3LM_BLOCK = 32  # as their authors train and sample
+_SDAR_BLOCK = 4
 _SDAR_NAME = re.compile(r"-b([1-9]\d{0,2})(?![a-z\d])", re.IGNORECASE)  # SDAR-8B-Chat-b32 has blocks of 32
 _BLOCK_PRESETS = FamilyPresets(
     default={**MASKED, "temperature": 0.6, "top_k": 20, "top_p": 0.95},
@@ -20,35 +20,23 @@ _BLOCK_PRESETS = FamilyPresets(
 
 
 class Converted(DiffusionDecoder):
+    stock_types = {"a2d-llama": "llama", "a2d-qwen2": "qwen2", "a2d-qwen3": "qwen3", "sdar": "qwen3"}
     tokenizer_class = "Qwen2Tokenizer"
+    mask_token = "<|mask|>"
 
-    @classmethod
-    def matches(cls, kind: str, config: Mapping[str, Any], name: str) -> bool:
-        return kind in STOCK_TYPES
-
-    @classmethod
-    def stock_type(cls, config: Mapping[str, Any]) -> str:
-        return STOCK_TYPES[config["model_type"]]
+    def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
+        if module.config.block_size:
+            self.block = module.config.block_size
+            self.presets = _BLOCK_PRESETS
+        super().__init__(module, vocabulary)
 
     @classmethod
     def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
         return super().load_module(name, {**config, "block_size": _block_size(name, config)}, **options)
 
-    @cached_property
-    def block(self) -> int | None:  # type: ignore[override]
-        return self.stored.config.block_size or None
-
-    @cached_property
-    def mask_id(self) -> int:
-        return self.vocabulary.ids.get("<|mask|>") or super().mask_id
-
-    @property
-    def presets(self) -> FamilyPresets:
-        return _BLOCK_PRESETS if self.block else super().presets
-
 
 def _block_size(name: str, config: Mapping[str, Any]) -> int:
-    """dllm gives both of its kinds the same config, so only the name tells them apart. 0 is two-way attention."""
+    """Return the block size, or 0 for bidirectional attention. Only the name tells dllm's two kinds apart."""
     if "block_size" in config:
         return config["block_size"]
     if config["model_type"] == "sdar":

@@ -7,32 +7,35 @@ from typing import Any, ClassVar
 import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-from dlmsteer.config import INSTRUCT_DIFFUSION, FamilyPresets
+from dlmsteer.config import INSTRUCT_DIFFUSION
 from dlmsteer.models.backbone import Backbone, known_ids
 
 _NOT_STOCK = ("model_type", "auto_map", "architectures", "attn_implementation")
-_ENDINGS = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>", "<|dlm_pad|>")  # the last is DiffuCoder's padding
 
 
 class DiffusionDecoder(Backbone):
-    tokenizer_class: ClassVar[str]  # the stock class for a checkpoint that names one of its own
+    presets = INSTRUCT_DIFFUSION
+    stock_types: ClassVar[Mapping[str, str]] = {}  # from the checkpoint's `model_type` to that of its architecture
+    tokenizer_class: ClassVar[str] = "PreTrainedTokenizerFast"  # for a checkpoint that names a class of its own
     key_mapping: ClassVar[Mapping[str, str] | None] = None  # from the checkpoint's weight names to the stock ones
+    mask_token: ClassVar[str] = ""  # where the config may name none
+    end_tokens: ClassVar[tuple[str, ...]] = ("<|eot_id|>", "<|im_end|>", "<|endoftext|>", "<|dlm_pad|>")
 
     @classmethod
-    def load_tokenizer(cls, name: str) -> Any:
-        named = get_tokenizer_config(name).get("tokenizer_class", "")
+    def matches(cls, kind: str, config: Mapping[str, Any], name: str) -> bool:
+        return kind in cls.stock_types
+
+    @classmethod
+    def load_tokenizer(cls, name: str, revision: str | None = None) -> Any:
+        named = get_tokenizer_config(name, revision=revision).get("tokenizer_class", "")
         stock = getattr(transformers, named if hasattr(transformers, named) else cls.tokenizer_class)
-        return stock.from_pretrained(name, trust_remote_code=False)
-
-    @classmethod
-    def stock_type(cls, config: Mapping[str, Any]) -> str:
-        """Return the `model_type` of the architecture."""
-        raise NotImplementedError
+        return stock.from_pretrained(name, revision=revision, trust_remote_code=False)
 
     @classmethod
     def stock_config(cls, config: Mapping[str, Any]) -> Any:
-        stock = {key: value for key, value in config.items() if key not in _NOT_STOCK}
-        return transformers.AutoConfig.for_model(cls.stock_type(config), **stock | {"is_causal": False})
+        """Translate the checkpoint's config.json into the stock architecture's config."""
+        fields = {key: value for key, value in config.items() if key not in _NOT_STOCK} | {"is_causal": False}
+        return transformers.AutoConfig.for_model(cls.stock_types[config["model_type"].lower()], **fields)
 
     @classmethod
     def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
@@ -46,10 +49,10 @@ class DiffusionDecoder(Backbone):
             **options,
         )
 
-    @property
-    def presets(self) -> FamilyPresets:
-        return INSTRUCT_DIFFUSION
+    @cached_property
+    def mask_id(self) -> int:
+        return self.vocabulary.ids.get(self.mask_token) or super().mask_id
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        return known_ids(self.stored.config.eos_token_id, *map(self.vocabulary.ids.get, _ENDINGS))
+        return known_ids(self.stored.config.eos_token_id, *map(self.vocabulary.ids.get, self.end_tokens))

@@ -13,7 +13,8 @@ from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.kernels.hooks import LayerVisitor
 from dlmsteer.models.vocabulary import Vocabulary
 
-KEY, VERSION = "dlmsteer", 1
+KEY = "dlmsteer"
+VERSION = 1
 _PRESETS = {  # by the process that it was trained for
     "masked": FamilyPresets(
         default={**MASKED, "order": "random", "top_k": 40, "temperature": 0.85},
@@ -55,18 +56,15 @@ class Denoiser(MaskedLM):
             raise InputError(f"{vocabulary.name} was trained by a newer dlmsteer. Upgrade to use it.")
         self.card = Card(**entry)
         self.process = self.card.process
+        presets = _PRESETS[self.process]
+        self.presets = replace(presets, default={**presets.default, "max_new_tokens": len(self.card.lengths) - 1})
 
     @classmethod
     def matches(cls, kind: str, config: Mapping[str, Any], name: str) -> bool:
         return KEY in config and super().matches(kind, config, name)
 
-    @property
-    def presets(self) -> FamilyPresets:
-        own = _PRESETS[self.process]
-        return replace(own, default={**own.default, "max_new_tokens": len(self.card.lengths) - 1})
-
     def output_length(self, prompt: int, config: Config, seed: tuple[int, ...]) -> int:
-        """Draw from the training texts' lengths, among those that the prompt and the settings allow."""
+        """Sample from the training texts' lengths, among those that the prompt and the settings allow."""
         shortest = max(1, config.min_new_tokens)
         counts = self.card.lengths[prompt + shortest : prompt + config.max_new_tokens + 1]
         if not any(counts):
@@ -78,26 +76,25 @@ class Denoiser(MaskedLM):
 
     @property
     def embeddings(self) -> Tensor:
-        """[vocab, hidden]"""
+        """The input embeddings [vocab, hidden]."""
         return self.module.get_input_embeddings().weight
 
     def timed_logits(
         self,
         tokens: Tensor,
         attention: Tensor,
-        rows: Tensor,
-        columns: Tensor,
+        sequences: Tensor,
+        positions: Tensor,
         noisy: Tensor,
         times: Tensor,
         visit: LayerVisitor | None = None,
     ) -> Tensor:
-        """Predict the places that hold the embeddings `noisy`, at t/T = `times`. The rest hold their clean `tokens`.
+        """Return logits [positions, vocab] where the input is `noisy` [positions, hidden], at t/T = `times`.
 
-        The linear embedding of time is the mask token's, which these processes have no other use for. So a
-        checkpoint needs no weight of its own, and a pretrained model starts out reading noise as partly masked.
+        The other positions hold their clean `tokens` [batch, length]. Time is embedded as a multiple of the mask token,
+        so a checkpoint needs no new weight, and a pretrained model starts out reading noise as partly masked.
         """
-        inputs = self.module.get_input_embeddings()(tokens)
         timed = noisy + times[:, None] * self.embeddings[self.mask_id]
-        return self.logits(
-            inputs.index_put((rows, columns), timed.to(inputs.dtype)), attention, rows, columns, visit=visit
-        )
+        clean = self.module.get_input_embeddings()(tokens)
+        inputs = clean.index_put((sequences, positions), timed.to(clean.dtype))
+        return self.logits(inputs, attention, sequences, positions, visit=visit)

@@ -8,7 +8,7 @@ import transformers
 from dlmsteer.errors import InputError, listing
 from dlmsteer.models.families.decoder import DiffusionDecoder
 
-_BLOCK_WEIGHTS = {
+_LAYER_WEIGHTS = {
     "attn_norm": "input_layernorm",
     "q_proj": "self_attn.q_proj",
     "k_proj": "self_attn.k_proj",
@@ -25,7 +25,7 @@ KEY_MAPPING = {
     r"^model\.transformer\.ff_out\.": "lm_head.",
     **{
         rf"^model\.transformer\.blocks\.(\d+)\.{theirs}\.": rf"model.layers.\1.{ours}."
-        for theirs, ours in _BLOCK_WEIGHTS.items()
+        for theirs, ours in _LAYER_WEIGHTS.items()
     },
 }
 # LLaDA's config can describe other architectures. These values make it Llama.
@@ -43,7 +43,6 @@ _LLAMA_VALUES = {
 class LLaDA(DiffusionDecoder):
     paper_strength = 0.7
     key_mapping = KEY_MAPPING
-    tokenizer_class = "PreTrainedTokenizerFast"
 
     @classmethod
     def matches(cls, kind: str, config: Mapping[str, Any], name: str) -> bool:
@@ -51,7 +50,8 @@ class LLaDA(DiffusionDecoder):
 
     @classmethod
     def stock_config(cls, config: Mapping[str, Any]) -> Any:
-        if odd := [key for key, value in _LLAMA_VALUES.items() if config.get(key, value) != value]:
+        odd = [key for key, value in _LLAMA_VALUES.items() if config.get(key, value) != value]
+        if odd:
             raise InputError(f"This LLaDA variant is not supported: it differs from LLaDA-8B in {listing(odd)}.")
         return transformers.LlamaConfig(
             vocab_size=config.get("embedding_size") or config["vocab_size"],

@@ -11,7 +11,6 @@ from dlmsteer.errors import InputError, listing
 from dlmsteer.models.families.decoder import DiffusionDecoder
 
 _LAYOUT = "dlmsteer_llada2"  # a `model_type` of our own, so that no other model's weights are converted as these are
-_BLOCK = 32
 _SAME_NAMES = (
     *("vocab_size", "hidden_size", "intermediate_size", "moe_intermediate_size", "num_hidden_layers", "hidden_act"),
     *("num_attention_heads", "num_key_value_heads", "num_experts_per_tok", "n_group", "topk_group", "rms_norm_eps"),
@@ -22,16 +21,18 @@ _SAME_NAMES = (
 _STOCK_VALUES = {"use_bias": False, "score_function": "sigmoid", "expert_capacity": None, "rope_scaling": None}
 _STOCK_VALUES |= {"rope_type": "default"}
 _NEEDED = ("num_experts", "num_shared_experts", "num_experts_per_tok", "rope_theta", "partial_rotary_factor")
-# As its authors sample.
-_PRESETS = FamilyPresets(
-    default={**MASKED, "temperature": 0.0, "threshold": 0.95}, fast={"threshold": 0.8}, searching={"temperature": 0.7}
-)
 
 
 class LLaDA2(DiffusionDecoder):
-    tokenizer_class = "PreTrainedTokenizerFast"
-    block = _BLOCK
-    key_mapping = {  # noqa: RUF012
+    stock_types = {"llada2_moe": "glm4_moe"}
+    block = 32
+    mask_token = "<|mask|>"
+    presets = FamilyPresets(  # as its authors sample
+        default={**MASKED, "temperature": 0.0, "threshold": 0.95},
+        fast={"threshold": 0.8},
+        searching={"temperature": 0.7},
+    )
+    key_mapping = {
         r"^model\.word_embeddings\.": "model.embed_tokens.",
         r"\.attention\.dense\.": ".self_attn.o_proj.",
         r"\.attention\.query_layernorm\.": ".self_attn.q_norm.",
@@ -41,14 +42,11 @@ class LLaDA2(DiffusionDecoder):
     }
 
     @classmethod
-    def matches(cls, kind: str, config: Mapping[str, Any], name: str) -> bool:
-        return kind == "llada2_moe"
-
-    @classmethod
     def stock_config(cls, config: Mapping[str, Any]) -> Any:
         config = {**config, **(config.get("rope_parameters") or {})}  # as transformers 5 saves them
         odd = [key for key, value in _STOCK_VALUES.items() if config.get(key, value) != value]
-        if odd := odd + [key for key in _NEEDED if not config.get(key)]:
+        odd += [key for key in _NEEDED if not config.get(key)]
+        if odd:
             raise InputError(
                 f"This LLaDA2 variant differs from LLaDA2.0 in {listing(odd)}, so only its own code can run it. "
                 "Serve it with SGLang, or load it in diffusers' LLaDA2Pipeline and use dlmsteer.attach."
@@ -71,13 +69,13 @@ class LLaDA2(DiffusionDecoder):
 
     @classmethod
     def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
-        """The queries, keys and values are one matrix in the checkpoint, and three in the stock class."""
+        """Load it, splitting the checkpoint's one matrix of queries, keys and values into the stock class's three."""
         # Imported here, since every model's loading imports this file, and SGLang pins an older transformers.
         from transformers import conversion_mapping
         from transformers.core_model_loading import Split, WeightConverter
 
         splits = [
-            WeightConverter(f"query_key_value.{kind}", [f"{each}_proj.{kind}" for each in "qkv"], [Split(dim=0)])
+            WeightConverter(f"query_key_value.{kind}", [f"{part}_proj.{kind}" for part in "qkv"], [Split(dim=0)])
             for kind in ("weight", "bias")
         ]
         conversions = [*conversion_mapping.get_checkpoint_conversion_mapping("glm4_moe"), *splits]
@@ -85,13 +83,5 @@ class LLaDA2(DiffusionDecoder):
         return super().load_module(name, config, **options)
 
     @cached_property
-    def mask_id(self) -> int:
-        return self.vocabulary.ids.get("<|mask|>") or super().mask_id
-
-    @cached_property
     def stop_ids(self) -> frozenset[int]:
         return super().stop_ids | {self.vocabulary.ids.get("<|role_end|>", self.vocabulary.tokenizer.eos_token_id)}
-
-    @property
-    def presets(self) -> FamilyPresets:
-        return _PRESETS

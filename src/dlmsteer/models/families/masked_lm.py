@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from dlmsteer.config import APPROXIMATE, INSTRUCT_DIFFUSION, MASKED, FamilyPresets
@@ -31,25 +30,22 @@ _CHAT_PRESETS = replace(INSTRUCT_DIFFUSION, default={**INSTRUCT_DIFFUSION.defaul
 class MaskedLM(Backbone):
     """An encoder. With a chat template it is taken to be tuned for diffusion; without, it only continues text."""
 
+    stock_class = "AutoModelForMaskedLM"
+    can_judge = True
+
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
         super().__init__(module, vocabulary)
         if self.mask_id is None:
             raise InputError(f"The tokenizer of {vocabulary.name} has no mask token.")
-        table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
-        if (padding := getattr(table, "padding_idx", None)) is not None:
-            self.first_position = padding + 1  # RoBERTa and its relatives count from after the padding id
+        embeddings = getattr(module.base_model, "embeddings", None)
+        padding_id = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        if padding_id is not None:
+            self.first_position = padding_id + 1  # RoBERTa and its relatives count from after the padding id
+        self.presets = _CHAT_PRESETS if vocabulary.has_chat_template else _PRESETS
 
     @classmethod
     def matches(cls, kind: str, config: Mapping[str, Any], name: str) -> bool:
         return kind in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_encoder_decoder")
-
-    @classmethod
-    def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
-        return transformers.AutoModelForMaskedLM.from_pretrained(name, trust_remote_code=False, **options)
-
-    @property
-    def presets(self) -> FamilyPresets:
-        return _CHAT_PRESETS if self.vocabulary.has_chat_template else _PRESETS
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -62,5 +58,5 @@ class MaskedLM(Backbone):
         return ([], []) if chat else self.vocabulary.frame
 
     def can_write(self, text: str) -> bool:
-        """Untuned models fall into runs of blank tokens, and cannot complete a character that they split."""
+        """Keep an untuned model from blank tokens, which it repeats, and from parts of a character."""
         return self.vocabulary.has_chat_template or (bool(text.strip()) and "\ufffd" not in text)

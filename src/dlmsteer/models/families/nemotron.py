@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import transformers
@@ -12,22 +11,26 @@ from dlmsteer.config import MASKED, FamilyPresets
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import known_ids
 from dlmsteer.models.families.decoder import DiffusionDecoder
-from dlmsteer.models.kernels.cache import Pattern, Query
-
-# As its authors sample.
-_PRESETS = FamilyPresets(
-    default={**MASKED, "temperature": 0.0, "threshold": 0.9}, fast={"threshold": 0.8}, searching={"temperature": 0.7}
-)
+from dlmsteer.models.kernels.cache import Query
+from dlmsteer.models.kernels.packing import Pattern
+from dlmsteer.models.vocabulary import Vocabulary
 
 
 class Nemotron(DiffusionDecoder):
-    tokenizer_class = "PreTrainedTokenizerFast"
+    stock_types = {"nemotron_labs_diffusion": "ministral3"}
+    key_mapping = {r"^encoder\.": "model.", r"^diffusion_head\.": "lm_head."}
     is_seeded = True
-    key_mapping = {r"^encoder\.": "model.", r"^diffusion_head\.": "lm_head."}  # noqa: RUF012
+    presets = FamilyPresets(  # as its authors sample
+        default={**MASKED, "temperature": 0.0, "threshold": 0.9},
+        fast={"threshold": 0.8},
+        searching={"temperature": 0.7},
+    )
 
-    @classmethod
-    def matches(cls, kind: str, config: Mapping[str, Any], name: str) -> bool:
-        return kind == "nemotron_labs_diffusion"
+    def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
+        self.block = module.config.block_size
+        super().__init__(module, vocabulary)
+        self.patterns = [Pattern(block=1)] * self.config.num_hidden_layers
+        self.stop_ids |= known_ids(vocabulary.end_of_turn.token)
 
     @classmethod
     def stock_config(cls, config: Mapping[str, Any]) -> Any:
@@ -46,31 +49,17 @@ class Nemotron(DiffusionDecoder):
         stock = {"block_size": 32, "mask_token_id": 100, **config, "rope_parameters": rotary}
         return transformers.Ministral3Config(**{key: value for key, value in stock.items() if key not in foreign})
 
-    @cached_property
-    def block(self) -> int:  # type: ignore[override]
-        return self.stored.config.block_size
-
-    @cached_property
-    def patterns(self) -> list[Pattern]:
-        return [Pattern(block=1)] * self.shape.num_hidden_layers
-
-    @cached_property
-    def stop_ids(self) -> frozenset[int]:
-        return super().stop_ids | known_ids(self.vocabulary.end_of_turn.token)
-
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
-        """A block's first token is predicted from the one before it, so there must be one."""
-        return ([] if chat else self.vocabulary.frame[0] or [self.shape.bos_token_id]), []
+        """Open a plain text with a start token, since a block's first token is predicted from the one before it."""
+        return ([] if chat else self.vocabulary.frame[0] or [self.config.bos_token_id]), []
 
     def predict(self, queries: Sequence[Query]) -> Tensor:
-        """Masks that are asked about are read as a block, unless the query says where that begins."""
+        """Predict with bidirectional attention from each query's first predicted mask, unless it says from where."""
 
         def with_block(query: Query) -> Query:
-            masks = (column for column in query.predicted if query.tokens[column] == self.mask_id)
-            return replace(query, two_way=min(masks, default=None)) if query.two_way is None else query
+            if query.bidirectional_from is not None:
+                return query
+            masks = [position for position in query.predicted if query.tokens[position] == self.mask_id]
+            return replace(query, bidirectional_from=min(masks, default=None))
 
-        return super().predict(list(map(with_block, queries)))
-
-    @property
-    def presets(self) -> FamilyPresets:
-        return _PRESETS
+        return super().predict([with_block(query) for query in queries])

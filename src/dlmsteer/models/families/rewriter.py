@@ -6,18 +6,29 @@ It reads this, and fills in the masks. A line break is its end token, and also p
     Polite:[MASK][MASK][MASK][MASK][MASK][MASK][MASK][MASK][MASK][MASK][MASK][MASK][MASK][MASK][SEP]
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import cached_property
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from dlmsteer.config import INSTRUCT_DIFFUSION, Config, FamilyPresets
+from dlmsteer.config import INSTRUCT_DIFFUSION, Config
+from dlmsteer.errors import InputError, first_line
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.kernels import hooks
+from dlmsteer.models.vocabulary import Vocabulary
 
+# A rewriter's folder has a LoRA adapter in peft's format, and a card that names the styles that it was taught.
+CARD = "rewriter.json"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+VERSION = 1
+_PREFIX = "base_model.model."  # peft's name for the model that it wraps
 BUILTIN_FOLDER = Path(__file__).parents[1] / "rewriter"  # the adapter that ships in the package
 PARAPHRASE = "paraphrase"  # the style that asks only for other words
 END = "\n"  # the base has never predicted its special tokens, so one of those would be slow to learn
@@ -54,13 +65,10 @@ class Rewriter(MaskedLM):
     paper_strength = 0.3
     styles: Sequence[str] = ()  # that its adapter was taught
 
-    @property
-    def presets(self) -> FamilyPresets:
-        return _PRESETS
-
-    @cached_property
-    def stop_ids(self) -> frozenset[int]:
-        return frozenset(self.vocabulary.encode(END)[-1:])
+    def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
+        super().__init__(module, vocabulary)
+        self.presets = _PRESETS
+        self.stop_ids = frozenset(vocabulary.encode(END)[-1:])
 
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
         _, closing = self.vocabulary.frame
@@ -73,23 +81,92 @@ class Rewriter(MaskedLM):
         return END not in text
 
     def logits_under(self, attends: Tensor, tokens: Tensor, positions: Tensor, predicted: Tensor) -> Tensor:
-        """Return the logits at the `predicted` tokens [batch, length], for training under an attention of one's own.
+        """Return the logits at the `predicted` tokens [batch, length], for training under a custom attention mask.
 
         `attends` is [batch, queries, keys]. A layer with a sliding window keeps to it, by the tokens' `positions`.
         """
-        kinds = getattr(self.shape, "layer_types", None)
+        kinds = getattr(self.config, "layer_types", None)
         mask: Any = attends[:, None]
         if kinds:
             patterns = dict(zip(kinds, self.patterns, strict=True))
-            queries, keys = positions[:, None, :, None], positions[:, None, None, :]
+            queries = positions[:, None, :, None]
+            keys = positions[:, None, None, :]
             mask = {kind: mask & pattern.allows(queries, keys) for kind, pattern in patterns.items()}
-        rows, columns = predicted.nonzero(as_tuple=True)
-        with hooks.passing(hooks.Pass((rows, columns), None, None)):
+        with hooks.passing(hooks.Pass(wanted=predicted.nonzero(as_tuple=True))):
             output = self.module(input_ids=tokens, position_ids=positions + self.first_position, attention_mask=mask)
         return output.logits[0].float()
 
-    def around(self, module: Any) -> "Rewriter":
-        packed = super().around(module)
-        assert isinstance(packed, Rewriter)
+    def with_packed(self, module: Any) -> Self:
+        packed = super().with_packed(module)
         packed.styles = self.styles
         return packed
+
+
+class LowRank(NamedTuple):
+    """The change `up @ down` to one linear layer's weight. peft calls them B and A."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    base: str  # the masked LM's name on the Hub, or its folder
+    revision: str | None  # the commit of the base that it was trained on. A folder has none
+    styles: Sequence[str]
+    layers: Mapping[str, LowRank]  # by the name of the linear layer
+
+    @classmethod
+    def read(cls, folder: str | Path) -> Self | None:
+        """Read a rewriter's folder, or return None if this is not one."""
+        folder = Path(folder)
+        if not (folder / CARD).is_file():
+            return None
+        try:
+            card = json.loads((folder / CARD).read_bytes())
+            if card["version"] > VERSION:
+                raise InputError(f"{folder} was written by a newer dlmsteer. Upgrade to use it.")
+            config = json.loads((folder / CONFIG).read_bytes())
+            layers = _layers(load_file(folder / WEIGHTS), scale=config["lora_alpha"] / config["r"])
+            return cls(config["base_model_name_or_path"], config["revision"], card["styles"], layers)
+        except (OSError, KeyError, TypeError, json.JSONDecodeError, SafetensorError) as error:
+            raise InputError(f"The rewriter in {folder} is damaged ({first_line(error)}). Train it again.") from None
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Write the folder. The card goes last, so that a folder that has one is whole."""
+        tensors = {}
+        for name, layer in self.layers.items():
+            tensors[f"{_PREFIX}{name}.lora_A.weight"] = layer.down.detach().cpu().half()
+            tensors[f"{_PREFIX}{name}.lora_B.weight"] = layer.up.detach().cpu().half()
+        save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        rank = len(next(iter(self.layers.values())).down)
+        config = {
+            "peft_type": "LORA",
+            "base_model_name_or_path": self.base,
+            "revision": self.revision,
+            "r": rank,
+            "lora_alpha": rank,
+            "target_modules": sorted(self.layers),
+        }
+        (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        card = {"version": VERSION, "styles": list(self.styles)}
+        (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+
+    @torch.no_grad()
+    def merge_into(self, module: Any) -> None:
+        """Add the adapter to the base's own weights, so that a forward pass costs what the base's does."""
+        for name, layer in self.layers.items():
+            weight = module.get_submodule(name).weight
+            weight += (layer.up @ layer.down).to(weight.device)
+
+
+def _layers(tensors: Mapping[str, Tensor], scale: float) -> dict[str, LowRank]:
+    """Pair peft's tensors by layer, with its `scale` multiplied into `up`."""
+    names = sorted({key.removeprefix(_PREFIX).partition(".lora_")[0] for key in tensors})
+    return {
+        name: LowRank(
+            down=tensors[f"{_PREFIX}{name}.lora_A.weight"].float(),
+            up=tensors[f"{_PREFIX}{name}.lora_B.weight"].float() * scale,
+        )
+        for name in names
+    }

@@ -1,1 +1,1 @@
-"""What makes a pass fast: packed rows, the cache, and packed or int8 weights. Nothing here knows a family."""
+"""What makes a forward pass fast: sequence packing, the KV cache, and packed or int8 weights."""

@@ -1,7 +1,7 @@
-"""Linear layers for an x86 CPU, whose weights are laid out once in the order that the kernel reads them.
+"""Linear layers for an x86 CPU, in float32, float16 or int8, with weights packed once as the kernel reads them.
 
-A stock layer does that anew in every call, which is most of its time when it has few tokens. All of torch's private
-kernels are called from this file and from `int8`, and each only once it has been seen to work.
+A stock layer packs them anew in every call, which is most of its time when it has few tokens. The kernels are private
+to torch, so each is called only once `works` has checked it.
 """
 
 import math
@@ -18,25 +18,33 @@ from torch import Tensor
 from dlmsteer.io.storage import cached_arrays
 from dlmsteer.models.hardware import Product, cpu_has, works
 
-_PART_ROWS = 64
+VERSION = 1  # raise it when the stored int8 numbers change, or the order in which a part packs its matrices
+
+_PART_ROWS = 64  # of a matrix, converted at once. Large temporaries would leave holes in the heap
 _PART_OUTPUTS = 8192
 _HALF_STEP = 2.0**-24  # float16's smallest. A weight that is off by less is within float32's own error of a sum
+_INT8_MAX = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
+_ROTATION = 64  # features that are rotated together
+_ONE_BY_ONE = range(2, 4)  # for so few tokens, a product for each is faster than one for all
+_CACHED_BYTES = 2**23  # of weights at a time, so that the later tokens find them in the CPU's cache
 
 # It takes weights [outputs, inputs] that read one input, and keeps no reference to them. The outputs lie side by side.
 Packer = Callable[..., Product]
+Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
+Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
 
 
 def joined(pack: Packer, *linears: torch.nn.Linear) -> Product:
     """Pack layers that read one input as one, whose output is theirs side by side."""
-    multiply = _in_parts(pack, [each.weight for each in linears])
+    multiply = _in_parts(pack, [linear.weight for linear in linears])
     if linears[0].bias is None:
         return multiply
-    bias = torch.cat([each.bias for each in linears])
+    bias = torch.cat([linear.bias for linear in linears])
     return lambda inputs: multiply(inputs).add_(bias)
 
 
 def _in_parts(pack: Packer, weights: Sequence[Tensor]) -> Product:
-    """A vocabulary's weights outgrow the processor's caches, and pack nearly three times as fast in parts."""
+    """Pack a very wide layer in parts. An output head outgrows the CPU's caches, and packs three times as fast so."""
     if sum(map(len, weights)) <= 2 * _PART_OUTPUTS:
         return pack(*weights)
     parts = [pack(part) for weight in weights for part in weight.split(_PART_OUTPUTS)]
@@ -60,12 +68,13 @@ def cpu_can_pack() -> bool:
 
 
 def exact(*weights: Tensor) -> Product:
-    """Lose no precision. Weights that were trained in 16 bits still fit in 16, and so are read twice as fast."""
+    """Pack with no loss of precision. Weights that were trained in 16 bits fit in 16, and are read twice as fast."""
     weight = torch.cat(weights)
     is_float32 = weight.dtype == torch.float32
     if is_float32 and all(map(_fits_in_half, weight.split(_PART_ROWS))) and works(_fbgemm_half, weight.dtype):
         return _fbgemm_half(weight)
-    is_supported = is_float32 or (weight.dtype == torch.bfloat16 and _onednn_has_bfloat16())
+    has_bfloat16 = getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
+    is_supported = is_float32 or (weight.dtype == torch.bfloat16 and has_bfloat16())
     if is_supported and works(_onednn_float, weight.dtype):
         return _onednn_float(weight)
     return lambda inputs: torch.nn.functional.linear(inputs, weight)
@@ -82,10 +91,6 @@ def _fits_in_half(weight: Tensor) -> bool:
     return bool((weight - weight.half()).abs_().max() < _HALF_STEP)
 
 
-def _onednn_has_bfloat16() -> bool:
-    return getattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)()
-
-
 def _onednn_float(weight: Tensor) -> Product:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)  # laid out for about so many tokens
     return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, None, "none", [], "")
@@ -96,21 +101,11 @@ def _fbgemm_half(weight: Tensor) -> Product:
     return lambda inputs: torch.ops.quantized.linear_dynamic_fp16(inputs, packed)
 
 
-# Matrix products in int8, on an x86 CPU. Each token and each output has a scale, so no row affects another.
-#
-# torchao's own CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
-
-_LARGEST = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped anew in every call
-_ROTATION = 64  # features that are rotated together
-_ONE_BY_ONE = range(2, 4)  # for so few tokens, a product for each is faster than one for all
-_CACHED_BYTES = 2**23  # of weights at a time, so that the later tokens find them in the CPU's cache
-
-Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
-Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
-
-
 def int8(*weights: Tensor, store: Store = operator.call) -> Product:
-    """Return the product for float32 inputs."""
+    """Pack in int8, for float32 inputs. Each token and each output has its own scale, so no token affects another.
+
+    torchao's CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
+    """
     rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
     quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
     if cpu_has("vnni") and works(in_place, torch.int8):
@@ -121,8 +116,8 @@ def int8(*weights: Tensor, store: Store = operator.call) -> Product:
 
     def product(inputs: Tensor) -> Tensor:
         rotated = _rotated(inputs, rotation).float()  # under autocast, the rotation is in 16 bits
-        steps = rotated.abs().amax(-1, True).div_(_LARGEST)  # where this is 0, so is the result
-        return multiply(rotated.div_(steps).round_()).mul_(steps)
+        scales = rotated.abs().amax(-1, True).div_(_INT8_MAX)  # [..., 1]. Where this is 0, so is the result
+        return multiply(rotated.div_(scales).round_()).mul_(scales)  # multiply(round(rotated / scales)) * scales
 
     return product
 
@@ -131,20 +126,23 @@ def int8(*weights: Tensor, store: Store = operator.call) -> Product:
 
 
 def in_place(weights: Tensor, scales: Tensor) -> Product:
-    """Read the weights where they lie, which may be in a mapped file. It needs VNNI to be fast."""
-    columns, (outputs, width) = weights.T, weights.shape
-    parts = columns.split(_CACHED_BYTES // width, dim=1)
+    """Return `inputs @ weights.T * scales`, reading the weights where they lie, as in a mapped file. It needs VNNI."""
+    outputs, width = weights.shape
+    transposed = weights.T
+    parts = transposed.split(_CACHED_BYTES // width, dim=1)
 
     def product(inputs: Tensor) -> Tensor:
-        rows = inputs.to(torch.int8).flatten(0, -2)
-        # Except for one row, oneDNN copies its second operand. That is slow, and more so if the weights' rows are long.
-        if rows.shape[0] in _ONE_BY_ONE:
-            sums = torch.cat([torch.cat([torch._int_mm(row, part) for row in rows.split(1)]) for part in parts], dim=1)
-        elif outputs < width and rows.shape[0] > 1:
-            sums = torch._int_mm(weights, rows.T).T.contiguous()
+        tokens = inputs.to(torch.int8).flatten(0, -2)  # [tokens, width]
+        # Except for one token, oneDNN copies its second operand. That is slow, and more so for wide weights.
+        if tokens.shape[0] in _ONE_BY_ONE:
+            by_part = [torch.cat([torch._int_mm(token, part) for token in tokens.split(1)]) for part in parts]
+            sums = torch.cat(by_part, dim=1)
+        elif outputs < width and tokens.shape[0] > 1:
+            sums = torch._int_mm(weights, tokens.T).T.contiguous()
         else:
-            sums = torch._int_mm(rows, columns)
-        return sums.view(torch.float32).copy_(sums).mul_(scales).view(*inputs.shape[:-1], outputs)
+            sums = torch._int_mm(tokens, transposed)
+        as_floats = sums.view(torch.float32).copy_(sums)  # sums.float(), in the same memory
+        return as_floats.mul_(scales).view(*inputs.shape[:-1], outputs)
 
     return product
 
@@ -165,18 +163,19 @@ def _plain(weights: Tensor, scales: Tensor) -> Product:
 
 
 def _quantised(weights: Sequence[Tensor], rotation: Tensor, *, adds_pairs: bool) -> Quantised:
-    """Without VNNI, a kernel adds each two neighbours' products in 16 bits. So their sum too must fit in int8.
+    """Rotate the weights, and round them to int8 with a scale for each output.
 
-    Large temporaries would leave holes in the heap, so this goes by parts.
+    Without VNNI, a kernel `adds_pairs` of neighbouring products in 16 bits. So each pair's sum too must fit in int8.
     """
     parts = [part for weight in weights for part in weight.split(_PART_ROWS)]
-    sizes = list(map(len, parts))
-    numbers, scales = torch.empty(sum(sizes), parts[0].shape[1], dtype=torch.int8), torch.empty(sum(sizes), 1)
-    for part, own_numbers, own_scales in zip(parts, numbers.split(sizes), scales.split(sizes), strict=True):
+    sizes = [len(part) for part in parts]
+    numbers = torch.empty(sum(sizes), parts[0].shape[1], dtype=torch.int8)
+    scales = torch.empty(sum(sizes), 1)
+    for part, part_numbers, part_scales in zip(parts, numbers.split(sizes), scales.split(sizes), strict=True):
         rotated = _rotated(part.float(), rotation)
-        bounded = torch.cat([rotated, rotated[:, :-1:2] + rotated[:, 1::2]], dim=1) if adds_pairs else rotated
-        own_scales[:] = bounded.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20) / _LARGEST
-        own_numbers[:] = rotated.div_(own_scales).round_()
+        must_fit = torch.cat([rotated, rotated[:, :-1:2] + rotated[:, 1::2]], dim=1) if adds_pairs else rotated
+        part_scales[:] = must_fit.abs().amax(dim=1, keepdim=True).clamp_(min=1e-20) / _INT8_MAX
+        part_numbers[:] = rotated.div_(part_scales).round_()
     return {"numbers": numbers, "scales": scales[:, 0]}
 
 
@@ -194,9 +193,6 @@ def _hadamard(size: int) -> Tensor:
     return signs / math.sqrt(size)
 
 
-VERSION = 1  # raise it when the stored numbers change, or the order in which a part packs its matrices
-
-
 @dataclass
 class Int8Weights:
     """A checkpoint's weights in int8. They are converted once, and from then on mapped from the cache."""
@@ -206,7 +202,7 @@ class Int8Weights:
 
     def __call__(self, name: str) -> Packer:
         """Return the packer of a part of the model. A part packs its matrices in a fixed order, which numbers them."""
-        numbers = count()
+        matrix_numbers = count()
 
         def store(convert: Callable[[], Quantised]) -> Quantised:
             def counted() -> Quantised:
@@ -215,7 +211,7 @@ class Int8Weights:
 
             if self.source is None:
                 return counted()
-            key = [self.source, VERSION, cpu_has("vnni"), name, next(numbers)]
+            key = [self.source, VERSION, cpu_has("vnni"), name, next(matrix_numbers)]
             return cached_arrays("weights", key, counted, safetensors.torch)
 
         return partial(int8, store=store)

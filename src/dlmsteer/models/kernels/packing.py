@@ -1,281 +1,275 @@
-"""A pass over rows of any lengths with no padding: the tokens to compute lie end to end, as one sequence.
+"""Sequence packing: the tokens of all sequences go through the model end to end, as one, with no padding.
 
-Every layer but attention treats tokens one by one, so only attention has to know which row each belongs to.
+Every layer but attention treats tokens one by one, so only attention has to know which sequence each belongs to.
+It sorts the sequences into batches, each of which is one call of the attention kernel.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from dlmsteer.models.kernels.cache import Page, Pattern, Query, size_class
+from dlmsteer.models.kernels.cache import Page, Query, size_class
 from dlmsteer.models.kernels.tensors import padded, upload
 
-# Attention in shapes that depend on each row alone, so that a row rounds alike in whatever company.
-#
-# Padded to another row's length, a row's sums round differently. int8 and bfloat16 then turn a difference in the last
-# bit into a whole step, which grows from layer to layer until it changes the text.
-
-# A kernel adds up what is left over from its vectors and tiles in another order, so rows leave none over.
+# A kernel adds up the remainder of its vectors and tiles in another order, so batch-invariant shapes leave none.
 KEY_STEP = 16
 _QUERY_STEP = 4
-
-
-class _Run(NamedTuple):
-    """Rows of one shape that lie side by side, and so share a call."""
-
-    shape: tuple[int, ...]  # of their queries: [rows, key heads, stacked queries, head size]
-    keys: tuple[slice, ...]  # where their keys lie
-    mask: Tensor  # what is added to their scores
-
-
-class _Plan(NamedTuple):
-    """How the rows attend under one pattern. Heads that share their keys are stacked as more queries of one head."""
-
-    runs: Sequence[_Run]
-    sizes: list[int]  # how many stacked queries each run has, padding included
-    stacked: Tensor  # the place of each among the [tokens × heads] real ones,
-    real: Tensor  # and the way back
-
-
-class SeparateRows:
-    """The rows that share a page, or that have no cache. Each comes with its place in the packed sequence."""
-
-    def __init__(self, members: Sequence[tuple[Query, int]]) -> None:
-        self._rows = rows = [query for query, _ in members]
-        self._page = rows[0].slot.page if rows[0].slot else None
-        places = [place + step for query, place in members for step in range(len(query.computed))]
-        self._sources, self.is_in_order = torch.tensor(places), places[-1] == len(places) - 1
-        slots = torch.tensor([row.slot.index for row in rows if row.slot for _ in row.computed])
-        self._cells = slots, slice(None), torch.tensor([column for row in rows for column in row.computed])
-        self._plans: dict[Pattern, _Plan] = {}
-
-    def sources(self, device: torch.device) -> Tensor:
-        return self._sources
-
-    def attend(
-        self, layer: int, pattern: Pattern, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
-    ) -> Tensor:
-        """Return the attention of these rows' tokens, in the order of their `sources`."""
-        if queries.shape[0] != self._sources.shape[0]:
-            queries, keys, values = (each.index_select(0, self._sources) for each in (queries, keys, values))
-        if pattern not in self._plans:
-            self._plans[pattern] = self._plan(pattern, queries, key_heads=keys.shape[1])
-        plan, size = self._plans[pattern], queries.shape[2]
-        if self._page:
-            all_keys, all_values = self._page.layer(layer, keys, values)
-            all_keys[self._cells], all_values[self._cells] = keys, values
-        else:
-            all_keys, all_values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-        parts = queries.reshape(-1, size).index_select(0, plan.stacked).split_with_sizes(plan.sizes)
-        results = [
-            scaled_dot_product_attention(
-                part.view(run.shape), all_keys[run.keys], all_values[run.keys], run.mask, scale=scale
-            ).reshape(-1, size)
-            for part, run in zip(parts, plan.runs, strict=True)
-        ]
-        return (torch.cat(results) if results[1:] else results[0]).index_select(0, plan.real).view_as(queries)
-
-    def _plan(self, pattern: Pattern, queries: Tensor, key_heads: int) -> _Plan:
-        tokens, heads, size = queries.shape
-        sharing, places = heads // key_heads, torch.arange(tokens * heads)
-        runs, stacked, is_real, first = [], [], [], 0
-        for _, members in groupby(enumerate(self._rows), lambda each: _likeness(each[0], each[1], pattern)):
-            rows = [row for _, row in members]
-            count, (low, high) = len(rows[0].computed), _span(rows[0], pattern)
-            padded = torch.arange(count * sharing + -(count * sharing) % _QUERY_STEP)
-            own = padded % (count * sharing)  # the padding repeats a row's first queries
-            by_head = places[first * heads : (first + len(rows) * count) * heads].view(len(rows), count, key_heads, -1)
-            stacked.append(by_head.transpose(1, 2).flatten(2)[:, :, own].flatten())
-            is_real.append((own == padded).repeat(len(rows) * key_heads))
-
-            columns, keys = torch.tensor([row.outlooks for row in rows])[:, own // sharing], torch.arange(low, high)
-            lengths = torch.tensor([len(row.tokens) for row in rows])[:, None, None]
-            mask = torch.where(pattern.allows(columns[:, :, None], keys) & (keys < lengths), 0.0, -torch.inf)
-            if slot := rows[0].slot:
-                where = slice(slot.index, slot.index + len(rows)), slice(None), slice(low, high)
-            else:
-                where = slice(None), slice(None), slice(first, first + count)
-            runs.append(_Run((len(rows), key_heads, len(own), size), where, mask[:, None].to(queries.dtype)))
-            first += len(rows) * count
-        order, real = torch.cat(stacked), torch.cat(is_real).nonzero()[:, 0]
-        return _Plan(runs, list(map(len, stacked)), order, torch.empty_like(real).index_put_((order[real],), real))
-
-
-def _likeness(number: int, row: Query, pattern: Pattern) -> object:
-    """Return what the rows of a run have in common. Their slots must follow one another."""
-    return (len(row.computed), _span(row, pattern), row.slot.index - number) if row.slot else number
-
-
-def _span(row: Query, pattern: Pattern) -> tuple[int, int]:
-    """Return the first column whose key a row reads, and the one after the last."""
-    if not row.slot:
-        return 0, len(row.computed)
-    reach = len(row.tokens) if pattern.reach is None else pattern.reach
-    low, high = max(0, row.computed[0] - reach), min(len(row.tokens), row.computed[-1] + reach + 1)
-    return low - low % KEY_STEP, high + -high % KEY_STEP
-
-
-# The kernel of torch's attention on a CPU. Unlike the public function, it gives the weight of its keys too.
+# The kernel of torch's attention on a CPU. Unlike the public function, it also gives the scores' logsumexp.
 _CPU_FLASH = getattr(torch, "_scaled_dot_product_flash_attention_for_cpu", None)
 
 
+class Pattern(NamedTuple):
+    """Which positions a layer lets a token attend to."""
+
+    window: int | None = None  # the furthest distance, to either side; None: any
+    block: int | None = None  # it sees its own block of this size, and earlier ones; None: all
+
+    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
+        """Return the attention mask between two tensors of positions, which broadcast."""
+        distance = (queries - keys).abs()
+        near = torch.ones_like(distance, dtype=torch.bool) if self.window is None else distance <= self.window
+        return near if self.block is None else near & (keys // self.block <= queries // self.block)
+
+    def span(self, first: int, last: int, length: int) -> range:
+        """Return the positions, in a sequence of `length`, that the tokens from `first` to `last` attend to."""
+        window = length if self.window is None else self.window
+        block_end = length if self.block is None else (last // self.block + 1) * self.block
+        return range(max(0, first - window), min(length, last + window + 1, block_end))
+
+
+class _Member(NamedTuple):
+    """A sequence in an attention batch."""
+
+    row: int  # its slot in the page, or with no KV cache its number in the group
+    tokens: range  # where its computed tokens lie among the packed ones
+    positions: Sequence[int]  # from which each of them attends
+    length: int  # how many keys it has
+
+
+class _Batch(NamedTuple):
+    """One call of the attention kernel. Heads that share their keys are stacked as more queries, to copy no key."""
+
+    page: Page | None
+    shape: tuple[int, ...]  # of the queries: [rows, key heads, stacked queries, head size]
+    key_index: tuple[slice, slice, slice] | Tensor  # into the page, or else [rows, keys] into the packed tokens
+    mask: Tensor | None  # added to the scores, [rows, 1, stacked queries, keys]
+    prefix_mask: Tensor | None  # the same, for the keys of the page's shared prefix
+
+
+class _Plan(NamedTuple):
+    """How the layers of one pattern attend. Both indexes count vectors of one head's size."""
+
+    batches: list[_Batch]
+    sizes: list[int]  # how many query vectors each batch has, with padding
+    to_batches: Tensor  # gathers those from the packed [tokens × heads]
+    to_packed: Tensor  # gathers the packed outputs from the batches'
+
+
 class Packing:
-    """The layout of one pass, worked out on the host, and the attention that follows it."""
+    """The layout of one forward pass, worked out on the host, and the attention that follows it.
+
+    Padded to another's length, a sequence's sums round differently, and int8 or bfloat16 amplifies that until the text
+    changes. So with `batch_invariant`, only sequences of the same shape share a batch.
+    """
 
     def __init__(
-        self, queries: Sequence[Query], patterns: Sequence[Pattern], device: torch.device, *, separate: bool = False
+        self, queries: Sequence[Query], patterns: Sequence[Pattern], device: torch.device, *, batch_invariant: bool
     ) -> None:
-        """`patterns` has an entry for each layer. On a CPU, `separate` rows round alike in whatever company."""
-        self._patterns, self._calls = patterns, 0
-        starts = [0, *accumulate(len(query.computed) for query in queries)]
-        self.rows = upload(torch.tensor([row for row, query in enumerate(queries) for _ in query.computed]), device)
-        self.columns = upload(torch.tensor([column for query in queries for column in query.computed]), device)
-        members = defaultdict(list)
-        for query, start in zip(queries, starts, strict=False):
-            members[query.slot.page if query.slot else size_class(len(query.tokens))].append((query, start))
-        self._blocks = [
-            SeparateRows(each)
-            if separate and not (isinstance(place, Page) and place.shared_prefix)
-            else _Block(each, set(patterns), device)
-            for place, each in members.items()
-        ]
+        self._queries = queries
+        self._patterns = patterns  # by layer
+        self._batch_invariant = batch_invariant
+        self._next_layer = 0
+        self._plans: dict[tuple[Pattern, torch.device], _Plan] = {}  # a model's layers may lie on several devices
+        self._writes: dict[tuple[Page, torch.device], tuple[Tensor, ...]] = {}
+        self.starts = [0, *accumulate(len(query.computed) for query in queries)]
+        pairs = [(number, position) for number, query in enumerate(queries) for position in query.computed]
+        self.sequences, self.positions = upload(torch.tensor(pairs), device).T  # of each packed token
+
+        self._groups: dict[Page | int, list[_Member]] = defaultdict(list)  # by page, or else by size class
+        for query, start in zip(queries, self.starts, strict=False):
+            group = self._groups[query.slot.page if query.slot else size_class(len(query.tokens))]
+            row = query.slot.index if query.slot else len(group)
+            length = len(query.tokens if query.slot else query.computed)
+            group.append(_Member(row, range(start, start + len(query.computed)), _attending_from(query), length))
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        """Compute the next layer's attention. All tensors are [tokens, heads, head size]."""
-        layer, self._calls = self._calls, self._calls + 1
-        arguments = layer, self._patterns[layer], queries, keys, values, scale
-        if len(self._blocks) == 1 and self._blocks[0].is_in_order:
-            return self._blocks[0].attend(*arguments)
-        output = queries.new_empty(*queries.shape[:2], values.shape[2])
-        for block in self._blocks:
-            output[block.sources(queries.device)] = block.attend(*arguments)
-        return output
+        """Compute the next layer's attention, and cache its keys and values. All are [tokens, heads, head size]."""
+        layer = self._next_layer
+        self._next_layer += 1
+        for page in self._groups:
+            if isinstance(page, Page):
+                self._store(page, layer, keys, values)
+        kind = self._patterns[layer], queries.device
+        if kind not in self._plans:
+            self._plans[kind] = self._plan(self._patterns[layer], queries, key_heads=keys.shape[1])
+        plan = self._plans[kind]
+        stacked = queries.flatten(0, 1).index_select(0, plan.to_batches).split_with_sizes(plan.sizes)
+        outputs = [
+            _attend_batch(batch, layer, part.view(batch.shape), keys, values, scale).flatten(0, 2)
+            for batch, part in zip(plan.batches, stacked, strict=True)
+        ]
+        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return output.index_select(0, plan.to_packed).view(*queries.shape[:2], -1)
+
+    def _store(self, page: Page, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Write the new keys and values of a page's sequences into their slots."""
+        if (page, keys.device) not in self._writes:
+            cells = [
+                (start + offset, query.slot.index, position - page.start)
+                for query, start in zip(self._queries, self.starts, strict=False)
+                if query.slot and query.slot.page is page
+                for offset, position in enumerate(query.computed)
+            ]
+            self._writes[page, keys.device] = tuple(upload(torch.tensor(cells), keys.device).T)
+        tokens, slots, positions = self._writes[page, keys.device]
+        for stored, new in zip(page.layer(layer, keys, values), (keys, values), strict=True):
+            stored[slots, :, positions] = new if len(self._groups) == 1 else new[tokens]
+
+    def _plan(self, pattern: Pattern, queries: Tensor, key_heads: int) -> _Plan:
+        """Sort the sequences into batches, and index the way there and back."""
+        batches = []
+        indexes = []
+        for owner, group in self._groups.items():
+            page = owner if isinstance(owner, Page) else None
+            invariant = self._batch_invariant and not (page and page.shared_prefix)
+            parts = [group]
+            if invariant:
+                parts = _same_shapes(group, pattern) if page else [[member] for member in group]
+            for members in parts:
+                batch, index = _plan_batch(members, page, pattern, queries, key_heads, invariant)
+                batches.append(batch)
+                indexes.append(index)
+        index = torch.cat(indexes)
+        real = (index >= 0).nonzero()[:, 0]
+        to_packed = real[index[real].argsort()]
+        to_batches = index.clamp(min=0)  # padding asks the first query again
+        sizes = [len(part) for part in indexes]
+        return _Plan(batches, sizes, upload(to_batches, queries.device), upload(to_packed, queries.device))
 
 
-class _Layout(NamedTuple):
-    """Where a block's tokens lie. A lane is a row of its padded batch, which is [lanes, width]."""
-
-    grid: Tensor  # for each cell of the batch: the place of its token in the packed sequence
-    sources: Tensor  # for each real token: that place,
-    cells: Tensor  # its cell,
-    slots: Tensor  # and its slot and column in the page
-    columns: Tensor
-    masks: Mapping[Pattern, Tensor]  # [lanes, 1, width, keys], for the patterns that hide any of the keys read
+def _attending_from(query: Query) -> Sequence[int]:
+    """Return the position from which each computed token attends. A bidirectional one attends from the last."""
+    if query.bidirectional_from is None:
+        return query.computed
+    last = len(query.tokens) - 1
+    return [position if position < query.bidirectional_from else last for position in query.computed]
 
 
-class _Block:
-    """The rows that share a page, or that have no cache and a similar length. They attend as one padded batch."""
+def _key_span(members: Sequence[_Member], pattern: Pattern, step: int) -> range:
+    """Return the positions of the keys that any of the sequences reads, widened to multiples of `step`."""
+    spans = [pattern.span(member.positions[0], member.positions[-1], member.length) for member in members]
+    start = min(span.start for span in spans)
+    stop = max(span.stop for span in spans)
+    return range(start - start % step, stop + -stop % step)
 
-    def __init__(self, members: Sequence[tuple[Query, int]], patterns: set[Pattern], device: torch.device) -> None:
-        first = members[0][0].slot
-        self._page: Page | None = first.page if first else None
-        start = self._page.start if self._page else 0
-        lanes = [query.slot.index if query.slot else number for number, (query, _) in enumerate(members)]
-        self._slots = slice(min(lanes), max(lanes) + 1)  # those in between that sit this pass out are computed idly
 
-        size = max(lanes) + 1 - min(lanes)
-        sources: list[Sequence[int]] = [[] for _ in range(size)]  # per lane: its tokens' places in the packed sequence
-        columns: list[Sequence[int]] = [[] for _ in range(size)]
-        outlooks, lengths = columns.copy(), [1] * size
-        for (query, place), lane in zip(members, (lane - self._slots.start for lane in lanes), strict=True):
-            sources[lane], columns[lane] = range(place, place + len(query.computed)), query.computed
-            outlooks[lane], lengths[lane] = query.outlooks, len(query.tokens)
-        grid, real = padded(sources, 0), padded(sources, -1) >= 0
-        column_grid, outlook_grid = (padded(own, min(each[0] for each in own if each)) for own in (columns, outlooks))
-        self._shape = grid.shape
-        # If so, the block's tokens open the packed sequence just as the batch needs them, and none is copied.
-        self.is_in_order = bool(real.all()) and torch.equal(grid.flatten(), torch.arange(grid.numel()))
+def _same_shapes(group: Sequence[_Member], pattern: Pattern) -> list[list[_Member]]:
+    """Split a page's sequences into runs of neighbouring slots that have as many queries, and read the same keys."""
+    runs: list[list[_Member]] = []
+    continues_run = None
+    for member in sorted(group, key=lambda member: member.row):
+        shape = len(member.tokens), _key_span([member], pattern, KEY_STEP)
+        if (member.row, shape) != continues_run:
+            runs.append([])
+        runs[-1].append(member)
+        continues_run = member.row + 1, shape
+    return runs
 
-        self._spans: dict[Pattern, slice] = {}  # the keys that are read, as the page counts them
-        masks, keys = {}, torch.arange(max(lengths))
-        for pattern in patterns:  # a local layer reads only the keys that some query can reach
-            allowed = pattern.allows(outlook_grid[:, :, None], keys) & (keys < torch.tensor(lengths)[:, None, None])
-            used = allowed.any(dim=(0, 1)).nonzero()[:, 0]
-            low, high = 0 if start else int(used[0]), int(used[-1]) + 1
-            self._spans[pattern] = slice(low, high - start)
-            if not allowed[:, :, low:high].all():
-                masks[pattern] = allowed[:, None, :, low:high]
-        cells, slots = real.flatten().nonzero()[:, 0], real.nonzero()[:, 0] + self._slots.start
-        self._layout = _Layout(grid.flatten(), grid[real], cells, slots, column_grid[real] - start, masks)
-        self._copies: dict[torch.device, _Layout] = {}
-        self.on(device)
 
-    def on(self, device: torch.device) -> _Layout:
-        """A model's layers may lie on several devices."""
-        if device not in self._copies:
-            grid, sources, cells, slots, columns = (upload(each, device) for each in self._layout[:5])
-            masks = {pattern: upload(mask, device) for pattern, mask in self._layout.masks.items()}
-            self._copies[device] = _Layout(grid, sources, cells, slots, columns, masks)
-        return self._copies[device]
+def _plan_batch(
+    members: Sequence[_Member], page: Page | None, pattern: Pattern, queries: Tensor, key_heads: int, invariant: bool
+) -> tuple[_Batch, Tensor]:
+    """Return a batch, and the index of each of its query vectors among the packed ones, or -1 for padding."""
+    _, heads, head_size = queries.shape
+    sharing = heads // key_heads
+    by_row = {member.row: member for member in members}
+    slots = range(min(by_row), max(by_row) + 1)
+    idle = members[0]._replace(tokens=range(0))  # a slot in between that sits this pass out is all padding
+    rows = [by_row.get(slot, idle) for slot in slots]
 
-    def sources(self, device: torch.device) -> Tensor:
-        return self.on(device).sources
+    # A row's stacked queries are its tokens, each with the `sharing` heads that read one key head.
+    width = sharing * max(len(row.tokens) for row in rows)
+    stacked = torch.arange(width + -width % _QUERY_STEP if invariant else width)
+    offsets = stacked // sharing  # [stacked], the token of each
+    starts, counts, lengths = torch.tensor([(row.tokens.start, len(row.tokens), row.length) for row in rows]).T
+    head_numbers = torch.arange(key_heads)[:, None] * sharing + stacked % sharing  # [key heads, stacked]
+    index = (starts[:, None, None] + offsets) * heads + head_numbers  # [rows, key heads, stacked]
+    index = index.masked_fill(offsets >= counts[:, None, None], -1)
 
-    def attend(
-        self, layer: int, pattern: Pattern, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
-    ) -> Tensor:
-        """Return the attention of the block's real tokens, in the order of their `sources`."""
-        (size, width), span, layout = self._shape, self._spans[pattern], self.on(queries.device)
-        as_they_lie = self.is_in_order and len(queries) == size * width
-        if self._page:
-            all_keys, all_values = self._page.layer(layer, keys, values)
-            for stored, new in ((all_keys, keys), (all_values, values)):
-                stored[layout.slots, :, layout.columns] = new if as_they_lie else new[layout.sources]
-            all_keys, all_values = all_keys[self._slots, :, span], all_values[self._slots, :, span]
-        else:
-            padded_pair = (keys, values) if as_they_lie else (keys[layout.grid], values[layout.grid])
-            all_keys, all_values = (each.unflatten(0, self._shape)[:, span].transpose(1, 2) for each in padded_pair)
-        # Heads that share their keys are stacked as more queries of one head, so that no key is copied.
-        heads, sharing = queries.shape[1], queries.shape[1] // keys.shape[1]
-        stacked = (queries if as_they_lie else queries[layout.grid]).view(size, width, heads, -1).transpose(1, 2)
-        stacked = stacked.reshape(size, keys.shape[1], sharing * width, -1)
-        if (mask := layout.masks.get(pattern)) is not None and 1 not in (sharing, width):
-            mask = mask.repeat(1, 1, sharing, 1)
-        if self._page and self._page.shared_prefix:
-            prefix = self._page.shared_prefix.layer(layer)
-            result = _attend_after(prefix, stacked, all_keys, all_values, mask, scale, pattern.reach is not None)
-        else:
-            result = scaled_dot_product_attention(stacked, all_keys, all_values, mask, scale=scale)
-        result = result.reshape(size, heads, width, -1).transpose(1, 2).flatten(0, 1)
-        return result if as_they_lie else result[layout.cells]
+    prefix_length = page.start if page else 0
+    span = _key_span(members, pattern, KEY_STEP if invariant and page else 1)
+    keys = torch.arange(0 if prefix_length else span.start, span.stop)
+    positions = padded([row.positions for row in rows], filler=members[0].positions[0])  # [rows, tokens]
+    allowed = pattern.allows(positions[:, :, None], keys) & (keys < lengths[:, None, None])  # [rows, tokens, keys]
+
+    def additive(allowed: Tensor) -> Tensor | None:
+        if not invariant and allowed.all():  # with no mask, torch may choose flash attention
+            return None
+        mask = torch.where(upload(allowed, queries.device), 0.0, -torch.inf).to(queries.dtype)
+        return mask[:, None, upload(offsets.clamp(max=positions.shape[1] - 1), queries.device)]
+
+    key_index: tuple[slice, slice, slice] | Tensor
+    if page:
+        key_index = slice(slots.start, slots.stop), slice(None), slice(int(keys[0]), span.stop - prefix_length)
+    else:
+        key_index = upload(starts[:, None] + keys.minimum(lengths[:, None] - 1), queries.device)
+    prefix_mask = additive(allowed[:, :, :prefix_length]) if prefix_length else None
+    batch = _Batch(page, (*index.shape, head_size), key_index, additive(allowed[:, :, prefix_length:]), prefix_mask)
+    return batch, index.flatten()
+
+
+def _attend_batch(
+    batch: _Batch, layer: int, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None
+) -> Tensor:
+    """Attend to the page, or with none to the packed `keys` and `values`. The result has the `queries`' shape."""
+    if batch.page:
+        keys, values = (stored[batch.key_index] for stored in batch.page.layers[layer])
+    else:
+        keys, values = (packed[batch.key_index].transpose(1, 2) for packed in (keys, values))
+    if batch.page and batch.page.shared_prefix:
+        prefix = batch.page.shared_prefix.slot.read(layer, 0, batch.page.start)
+        return _attend_after(prefix, batch.prefix_mask, queries, keys, values, batch.mask, scale)
+    return scaled_dot_product_attention(queries, keys, values, batch.mask, scale=scale)
 
 
 def _attend_after(
     prefix: tuple[Tensor, Tensor],
+    prefix_mask: Tensor | None,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
     mask: Tensor | None,
     scale: float | None,
-    is_windowed: bool = True,
 ) -> Tensor:
-    """Attend to a shared prefix [heads, columns, head size], read once for all lanes, and then to each lane's own."""
-    first_keys, first_values, keys, values = (each.float() for each in (*prefix, keys, values))
-    dtype = queries.dtype  # in half precision, scores would lose their differences or overflow
-    queries = queries.float() * (scale or queries.shape[-1] ** -0.5)  # [lanes, heads, queries, head size]
-    (lanes, heads, width, size), length = queries.shape, first_keys.shape[1]
-    own, own_weight = _attend_part(queries, keys, values, None if mask is None else mask[..., length:])
-    first_mask = None
-    if is_windowed and mask is not None:
-        first_mask = mask[:, 0, :, :length].expand(lanes, width, length).flatten(0, 1)
-    together = queries.transpose(0, 1).reshape(1, heads, lanes * width, size)
-    first, first_weight = (
-        each.reshape(heads, lanes, width, -1).transpose(0, 1)
-        for each in _attend_part(together, first_keys[None], first_values[None], first_mask)
+    """Attend to a shared prefix [heads, positions, head size] and to each row's own keys, and join the two results.
+
+    The prefix is read once, by all rows' queries as one. It computes in float32, since half-precision scores overflow.
+    """
+    rows, heads, width, head_size = queries.shape
+    scaled = queries.float() * (scale or head_size**-0.5)
+    output, log_weight = _attend_part(scaled, keys, values, mask)
+    as_one_row = scaled.transpose(0, 1).reshape(1, heads, rows * width, head_size)
+    prefix_mask = None if prefix_mask is None else prefix_mask.flatten(0, 2)
+    prefix_output, prefix_log_weight = (
+        part.reshape(heads, rows, width, -1).transpose(0, 1)
+        for part in _attend_part(as_one_row, prefix[0][None], prefix[1][None], prefix_mask)
     )
-    return own.lerp_(first, (first_weight - own_weight[..., None]).sigmoid_()).to(dtype)
+    prefix_share = (prefix_log_weight - log_weight[..., None]).sigmoid_()
+    return output.lerp_(prefix_output, prefix_share).to(queries.dtype)
 
 
 def _attend_part(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the attention to some of the keys, and the logarithm of their weight, by which such parts are joined."""
-    penalties = None if mask is None else torch.where(mask, 0.0, torch.finfo(queries.dtype).min)
+    """Return the attention to some of the keys, and the logsumexp of their scores, which weighs it against the rest."""
+    if mask is not None:
+        mask = mask.float().clamp(min=torch.finfo(torch.float32).min)  # a part may be masked whole, without a NaN
     if _CPU_FLASH and queries.is_cpu and keys.shape == values.shape:
-        return _CPU_FLASH(queries, keys, values, attn_mask=penalties, scale=1.0)
-    scores = queries @ keys.mT
-    scores = scores if penalties is None else scores.add_(penalties)
-    return scores.softmax(dim=-1) @ values, scores.logsumexp(dim=-1)
+        return _CPU_FLASH(queries, keys.float(), values.float(), attn_mask=mask, scale=1.0)
+    scores = queries @ keys.float().mT
+    if mask is not None:
+        scores += mask
+    return scores.softmax(dim=-1) @ values.float(), scores.logsumexp(dim=-1)

@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-_GROUP = 128
+T = TypeVar("T")
+
+_GROUP = 128  # columns
 
 
 def true_indexes(wanted: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's indexes where `wanted` is True, padded on the right, and a mask that is False on padding."""
-    indexes = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, : int(wanted.sum(dim=1).max())]
+    most = int(wanted.sum(dim=1).max())
+    indexes = wanted.byte().argsort(dim=1, descending=True, stable=True)[:, :most]
     return indexes, wanted.gather(1, indexes)
 
 
@@ -35,28 +38,23 @@ def download(*tensors: Tensor) -> list[list[Any]]:
 
 def top_few(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """As `topk`, and faster on a CPU: it looks only into the groups of columns that have the largest maxima."""
-    whole = rows.shape[1] - rows.shape[1] % _GROUP
-    if not rows.is_cpu or whole <= count * _GROUP:
+    width = rows.shape[1]
+    grouped = width - width % _GROUP
+    if not rows.is_cpu or grouped <= count * _GROUP:
         return rows.topk(count)
-    groups = rows[:, :whole].unflatten(1, (-1, _GROUP)).amax(dim=2).topk(count).indices
-    inside = (groups[:, :, None] * _GROUP + torch.arange(_GROUP)).flatten(1)
-    columns = torch.cat([inside, torch.arange(whole, rows.shape[1]).expand(len(rows), -1)], dim=1)
-    best, places = rows.gather(1, columns).topk(count)
-    return best, columns.gather(1, places)
+    best_groups = rows[:, :grouped].unflatten(1, (-1, _GROUP)).amax(dim=2).topk(count).indices  # [rows, count]
+    in_best_groups = (best_groups[:, :, None] * _GROUP + torch.arange(_GROUP)).flatten(1)
+    ungrouped = torch.arange(grouped, width).expand(len(rows), -1)
+    candidates = torch.cat([in_best_groups, ungrouped], dim=1)
+    values, indexes = rows.gather(1, candidates).topk(count)
+    return values, candidates.gather(1, indexes)
 
 
-# Batches of similar length, which waste little on padding.
-
-T = TypeVar("T")
-
-
-def by_length(
-    items: Iterable[T], length: Callable[[T], int], tokens: int, rows: int | None = None
-) -> Iterator[list[T]]:
-    """Yield batches of so many `rows`, or else of at most so many `tokens` after padding. A longer item goes alone."""
+def by_length(items: Iterable[T], length: Callable[[T], int], tokens: int) -> Iterator[list[T]]:
+    """Yield batches of similar length, each of at most so many `tokens` after padding. A longer item goes alone."""
     batch: list[T] = []
     for item in sorted(items, key=length):
-        if batch and (len(batch) == rows if rows else (len(batch) + 1) * length(item) > tokens):
+        if batch and (len(batch) + 1) * length(item) > tokens:
             yield batch
             batch = []
         batch.append(item)
