@@ -73,7 +73,7 @@ def from_record(record: Row, *, is_checked: bool = False) -> Result:
     `needs_review` too, so the caller says whether the run `is_checked`.
     """
     fields = {name: record[name] for name in ("index", "sample", "task", "target", "input", "finish_reason", "error")}
-    review = {name: record.get(name) for name in _review_columns(record["task"], is_checked)}
+    review: Row = {name: record.get(name) for name in _review_columns(record["task"], is_checked)}
     if review and not isinstance(review["needs_review"], bool):
         review |= {"needs_review": True, "review_reason": "An earlier release wrote it, with weaker checks."}
     for name, kind in (("trace", Commit), ("frames", Frame), ("attempts", Attempt), ("passages", Outcome)):
