@@ -27,7 +27,7 @@ from dlmsteer.steering.scores import describe, typical_words
 Steer = Steering | str | Iterable[Steering | str] | None
 
 
-class Described(NamedTuple):
+class WordsOnly(NamedTuple):
     """A built-in attribute that has no table, and so steers by words alone."""
 
     name: str
@@ -40,7 +40,7 @@ class Described(NamedTuple):
         raise InputError(f"{self.name} is built in and has no token scores, so there is nothing to save.")
 
 
-Fitted = ScoreTable | Directions | Described
+Fitted = ScoreTable | Directions | WordsOnly
 
 
 class Attribute:
@@ -58,7 +58,7 @@ class Attribute:
         label = choose(str(name), self.classes, "class")
         if isinstance(self._fitted, Directions):
             return ActivationSteering(label, directions=self._fitted)
-        if isinstance(self._fitted, Described):
+        if isinstance(self._fitted, WordsOnly):
             return prompt_steering(self._fitted.name, label)
         return TokenBias(label, table=self._fitted)
 
@@ -90,7 +90,7 @@ def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> Fitted:
     """Open a built-in attribute, a file from `fit`, or a folder of the authors' scores. A file needs no tokenizer."""
     path = Path(name).expanduser()
     if fold(name) in BUILTINS:
-        return builtin_table(fold(name), vocabulary()) if has_counts(fold(name)) else Described(fold(name))
+        return builtin_table(fold(name), vocabulary()) if has_counts(fold(name)) else WordsOnly(fold(name))
     if path.is_file():
         stored = Stored.load(path)
         return (Directions if stored.format == directions.FORMAT else ScoreTable).from_stored(stored, path)
@@ -100,6 +100,7 @@ def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> Fitted:
 
 
 def steer_items(steer: Steer) -> list[Steering | str]:
+    """Return `steer=` as a list, whether it is none, one or several."""
     if isinstance(steer, Attribute):
         raise InputError(f"Pick one of the attribute's classes, as in attribute[{steer.classes[0]!r}].")
     return [steer] if isinstance(steer, Steering | str) else list(steer or [])
@@ -120,6 +121,7 @@ def resolve_steering(
 
 
 def _parse(text: str, vocabulary: Vocabulary) -> Steering:
+    """Read a `--steer` string: like:FILE, guide:CLASSIFIER=LABEL, prompt:WORDINGS=CLASS or ATTRIBUTE=CLASS."""
     spec = parse_spec(text)
     if spec.name == LIKE:
         return spec.applied(like_file(spec.label))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, cast
 
 from torch import Tensor
 
@@ -66,12 +66,9 @@ class TokenContext(NamedTuple):
 
 
 def until_mask(tokens: Sequence[int | None]) -> list[int]:
-    known = []
-    for token in tokens:
-        if token is None:
-            break
-        known.append(token)
-    return known
+    """Return the tokens before the first mask."""
+    end = tokens.index(None) if None in tokens else len(tokens)
+    return cast(list[int], list(tokens[:end]))
 
 
 def completes_match(token: int, context: TokenContext, reach: int, count: Callable[[list[int]], int]) -> bool:
@@ -190,11 +187,11 @@ class Steering:
         """What a rewrite aims at, and is checked for."""
         return self._style_among(()) if self.label else None
 
-    def _style_among(self, classes: Sequence[str], own: Mapping[str, Style] = MappingProxyType({})) -> Style:
-        """Return the target's style. Away from one of two `classes`, that is the other's."""
+    def _style_among(self, classes: Sequence[str], styles: Mapping[str, Style] = MappingProxyType({})) -> Style:
+        """Return the target's style, from `styles` or by its name. Away from one of two `classes`, it is the other."""
         others = [name for name in classes if name != self.label]
         label = others[0] if self.away and len(others) == 1 else self.target
-        return own.get(label) or style_named("non-toxic" if fold(label) == "not toxic" else label, classes)
+        return styles.get(label) or style_named("non-toxic" if fold(label) == "not toxic" else label, classes)
 
     def log_odds(self, text: str, vocabulary: Vocabulary) -> float:
         """Return how much a text speaks for the target, as far as this steering can tell by itself."""

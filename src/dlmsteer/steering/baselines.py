@@ -26,6 +26,8 @@ _MOST_CHARACTERS = 300
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PromptSteering(Steering):
+    """Asks for a style in the prompt, and leaves the logits alone."""
+
     asked: Style
     _journal_name = "PromptSteering"
 
@@ -52,6 +54,7 @@ class PromptSteering(Steering):
 
 
 def described(description: str) -> PromptSteering:
+    """Return the steering for `--style`."""
     text = " ".join(description.split()).rstrip(".")
     if not 0 < len(text) <= _MOST_CHARACTERS:
         raise InputError(f"Describe the style in 1 to {_MOST_CHARACTERS} characters.")
@@ -64,8 +67,8 @@ def prompt_steering(source: str | Mapping[str, str], label: str) -> PromptSteeri
         styles: Mapping[str, Style] = {label: Style(description=label)}
     elif isinstance(source, str) and fold(source) in BUILTINS:
         styles = builtin_styles(fold(source))
-        if not has_counts(fold(source)):  # words are all that it has, so they are the best ones
-            styles = {name: each.replace(prefix=each.preface or each.prefix) for name, each in styles.items()}
+        if not has_counts(fold(source)):  # with no table to help, it takes its stronger wording, the preface
+            styles = {name: style.replace(prefix=style.preface or style.prefix) for name, style in styles.items()}
     else:
         given = _read_wordings(Path(source)) if isinstance(source, str) else source
         styles = {name: Style(description=name, instruction=text, prefix=text) for name, text in given.items()}
@@ -114,6 +117,7 @@ class ActivationSteering(Steering):
 
 
 def chosen_layers(backbone: Backbone, config: Config) -> Sequence[int]:
+    """Return the layers to steer at: the user's, or else the third quarter of them."""
     depth = len(backbone.layers)
     name = backbone.vocabulary.name
     if not depth:

@@ -40,11 +40,10 @@ class TokenBias(Steering):
     def identity(self) -> object:
         """Identify a table by its scores, or by its name if it is built in."""
         name = self.table.source.get("builtin")
-        parts = [
-            table_scores(self.table).tobytes(),
-            *(each.model_dump_json().encode() for each in self.table.styles.values()),
-        ]
-        return [super().identity(), {"built-in": name} if name else bytes_digest(parts)]
+        if name:
+            return [super().identity(), {"built-in": name}]
+        styles = [style.model_dump_json().encode() for style in self.table.styles.values()]
+        return [super().identity(), bytes_digest([table_scores(self.table).tobytes(), *styles])]
 
     def check(self, vocabulary: Vocabulary) -> None:
         self.table.check_vocabulary(vocabulary)
@@ -103,5 +102,6 @@ class DraftBias(Steering):
         table = retokenised(self.table, backbone.vocabulary)
         nats = evidence(table, self.label) * self.signed(USUAL_STRENGTH) / USUAL_STRENGTH
         most = _MOST_PUSH if self.away or self.table.is_marked(self.label) else 0
-        pushes = (np.sign(nats) * (np.abs(nats) - _FAINT).clip(0)).clip(-_MOST_PENALTY, most)
+        beyond_faint = np.sign(nats) * (np.abs(nats) - _FAINT).clip(0)
+        pushes = beyond_faint.clip(-_MOST_PENALTY, most)
         return FixedBias(torch.tensor(np.pad(pushes, (0, backbone.width - len(pushes)))).float().to(backbone.device))

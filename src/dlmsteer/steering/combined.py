@@ -29,6 +29,7 @@ class Controls:
 
     @cached_property
     def shifts(self) -> dict[int, Tensor]:
+        """The sum of the controls' shifts of the residual stream, by layer."""
         total: dict[int, Tensor] = {}
         for control in self.members:
             for layer, shift in control.shifts.items():
@@ -45,12 +46,14 @@ class Controls:
 
     @cached_property
     def varied(self) -> "Controls":
-        return Controls([each.varied() for each in self.members], self.floor, [each.varied for each in self.turns])
+        """The controls for one of several samples, which should differ."""
+        members = [control.varied() for control in self.members]
+        return Controls(members, self.floor, [turn.varied for turn in self.turns])
 
     @cached_property
     def unsteered(self) -> "Controls":
         """The task's own controls, which act with or without steering."""
-        return Controls([each for each in self.members if not each.is_steering], self.floor)
+        return Controls([control for control in self.members if not control.is_steering], self.floor)
 
     @property
     def suited_temperature(self) -> float | None:
@@ -81,6 +84,7 @@ class Controls:
         return steered
 
     def allows(self, token: int, context: TokenContext) -> bool:
+        """Check a token against every control. Only a hard constraint can refuse one that a control insists on."""
         is_wanted = any(token in control.insists_on for control in self.members)
         return all((is_wanted and control.limited) or control.allows(token, context) for control in self.members)
 
@@ -107,12 +111,12 @@ class Controls:
 
 def bind_all(steering: Sequence[Steering], backbone: Backbone, config: Config) -> Controls:
     """Bind each steering to the model. With `one_guide`, each step uses one guide at random, and all other steering."""
-    bound = {each: each.bind(backbone, config) for each in steering}
-    if sum(control.reference is not None for control in bound.values()) > 1:
+    controls = {method: method.bind(backbone, config) for method in steering}
+    if sum(control.reference is not None for control in controls.values()) > 1:
         raise InputError("An output can follow one like:FILE only. Join the texts in one file.")
-    guides = [each for each in bound if each.is_guide and config.one_guide]
-    turns = [
-        Controls([control for each, control in bound.items() if each is guide or not each.is_guide], config.floor)
-        for guide in guides
-    ]
-    return Controls(list(bound.values()), config.floor, turns)
+    guides = [method for method in controls if method.is_guide and config.one_guide]
+    turns = []
+    for guide in guides:
+        acting = [control for method, control in controls.items() if method is guide or not method.is_guide]
+        turns.append(Controls(acting, config.floor))
+    return Controls(list(controls.values()), config.floor, turns)

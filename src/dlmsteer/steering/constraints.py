@@ -1,4 +1,4 @@
-"""Words that must never appear, however they are split into tokens, and words that must appear."""
+"""Hard constraints on an output: words that it must not have, words that it must, and a schema or regex."""
 
 import json
 import re
@@ -25,16 +25,21 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.options import Schema
 from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View, completes_match
 from dlmsteer.steering.grammar import Grammar, fault_in
-from dlmsteer.steering.prose import Endings
+from dlmsteer.steering.prose import sentence_marks
 from dlmsteer.text.words import literal, tidy, word_pattern
 
+_MAX_CHARACTERS = 100  # of a word or phrase
+
+# Banned words
+
 MAX_BANS = 10_000
-_MAX_CHARACTERS = 100
 _JSON_ESCAPE = regex.compile(r"\\(?:[nrtbf]|u00[0-9a-fA-F]{2})")  # it parts two words, though it ends in a letter
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WordBan(Steering):
+    """Words that must never appear, however they are split into tokens."""
+
     words: tuple[str, ...]
 
     @cached_property
@@ -52,6 +57,7 @@ class WordBan(Steering):
 
 
 def word_bans(words: Iterable[str]) -> tuple[Steering, ...]:
+    """Return the steering for `--ban`, or none if there are no words."""
     listed = tuple(word.strip() for word in words)
     if len(listed) > MAX_BANS or not all(0 < len(word) <= _MAX_CHARACTERS for word in listed):
         raise InputError(f"Ban at most {MAX_BANS:,} words or phrases, each of 1 to {_MAX_CHARACTERS} characters.")
@@ -68,12 +74,14 @@ class _Banning(Control):
     limited = False  # a ban holds whatever asks for the word
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        def matches(tokens: list[int]) -> int:
+        def count_banned(tokens: list[int]) -> int:
             text = tidy(self.backbone.vocabulary.decode(tokens))
-            return max(len(self.pattern.findall(each)) for each in {text, _JSON_ESCAPE.sub(" ", text)})
+            return max(len(self.pattern.findall(reading)) for reading in {text, _JSON_ESCAPE.sub(" ", text)})
 
-        return token in self.backbone.stop_ids or not completes_match(token, context, self.reach, matches)
+        return token in self.backbone.stop_ids or not completes_match(token, context, self.reach, count_banned)
 
+
+# Included words
 
 MAX_INCLUDES = 16
 _FIRST_BOOST = 2.0  # nats, at the start
@@ -88,13 +96,8 @@ class WordInclusion(Steering):
 
     words: tuple[str, ...]
 
-    @cached_property
-    def patterns(self) -> list[regex.Pattern[str]]:
-        return [word_pattern(literal([word])) for word in self.words]
-
     def fault(self, text: str) -> str | None:
-        pairs = zip(self.words, self.patterns, strict=True)
-        missing = [repr(word) for word, pattern in pairs if not pattern.search(tidy(text))]
+        missing = [repr(word) for word in self.words if not word_pattern(literal([word])).search(tidy(text))]
         remedy = "Allow a longer text, or try another seed."
         return f"The text ended without {listing(missing)}. {remedy}" if missing else None
 
@@ -102,9 +105,8 @@ class WordInclusion(Steering):
         return ["WordInclusion", *self.words]
 
     def reword(self, prompt: Prompt) -> Prompt:
-        listed = ", ".join(self.words)
         if prompt.chat:
-            return prompt._replace(text=f"{prompt.text}\nUse these words: {listed}.")
+            return prompt._replace(text=f"{prompt.text}\nUse these words: {', '.join(self.words)}.")
         return prompt._replace(text=f"This is a story about {' and '.join(self.words)}. {prompt.text}")
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
@@ -118,6 +120,7 @@ class WordInclusion(Steering):
 
 
 def word_inclusions(words: Iterable[str]) -> tuple[Steering, ...]:
+    """Return the steering for `--include`, or none if there are no words."""
     listed = tuple(dict.fromkeys(" ".join(tidy(check_text(word)).split()) for word in words))
     if len(listed) > MAX_INCLUDES or not all(0 < len(word) <= _MAX_CHARACTERS for word in listed):
         raise InputError(f"Include at most {MAX_INCLUDES} words or phrases, each of 1 to {_MAX_CHARACTERS} characters.")
@@ -129,42 +132,52 @@ class _Including(Control):
 
     def __init__(self, words: Sequence[str], backbone: Backbone, config: Config) -> None:
         self._backbone = backbone
-        self._endings = Endings(backbone, config)
-        # Each word as it is boosted, and then as it may come of itself.
-        forms = [[f" {word}", word, f" {word[0].upper()}{word[1:]}", f"{word[0].upper()}{word[1:]}"] for word in words]
-        self._spellings = [[backbone.vocabulary.encode(form) for form in cases] for cases in forms]
+        self._sentences = config.sentences
+        self._spellings = []  # of each word: first as it is boosted, and then as it may come by itself
+        for word in words:
+            capitalised = word[0].upper() + word[1:]
+            forms = [f" {word}", word, f" {capitalised}", capitalised]
+            self._spellings.append([backbone.vocabulary.encode(form) for form in forms])
         self._stops = torch.tensor(sorted(backbone.stop_ids), dtype=torch.long, device=backbone.device)
         room = config.max_new_tokens - sum(len(spellings[0]) for spellings in self._spellings)
-        self._due = max(1, min(0.7 * room, _USUAL_TOKENS * (config.sentences or 2)))
+        self._usual_length = max(1, min(0.7 * room, _USUAL_TOKENS * (config.sentences or 2)))
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
+        """Boost each missing word's first token, force the rest once it has begun, and keep the text from ending."""
         written = view.tokens.masked_fill(~view.written, -1)
-        boost = _FIRST_BOOST + (_LAST_BOOST - _FIRST_BOOST) * view.written.sum(dim=1) / self._due  # [sequences]
+        boost = _FIRST_BOOST + (_LAST_BOOST - _FIRST_BOOST) * view.written.sum(dim=1) / self._usual_length
         bias = torch.zeros_like(logits)
-        lacking = torch.zeros_like(view.owners, dtype=torch.bool)
+        too_early = torch.zeros_like(view.owners, dtype=torch.bool)  # [positions]: an end here would lose a word
         for spellings in self._spellings:
-            is_behind = torch.stack([_follows(written, tokens) for tokens in spellings]).any(dim=0).cumsum(dim=1) > 0
-            missing = ~is_behind[view.owners, -1]  # [positions]
-            lacking |= ~is_behind[view.owners, view.positions]  # an end at this position would cut the word off
-            bias[:, spellings[0][0]] += missing * boost[view.owners]
-            for size, token in enumerate(spellings[0][1:], 1):
-                has_begun = _follows(written, spellings[0][:size])[view.owners, view.positions]
-                bias[:, token] += _CERTAIN * (has_begun & missing)
-        bias[:, self._stops] -= _CERTAIN * lacking[:, None]
-        return bias + _CERTAIN * self._endings.hold(view, lacking)
+            word_ends = torch.stack([_follows(written, tokens) for tokens in spellings]).any(dim=0)
+            is_after_word = word_ends.cumsum(dim=1) > 0  # [sequences, length + 1]
+            is_missing = ~is_after_word[view.owners, -1]  # [positions]
+            too_early |= ~is_after_word[view.owners, view.positions]
+            word = spellings[0]
+            bias[:, word[0]] += is_missing * boost[view.owners]
+            for index in range(1, len(word)):
+                has_begun = _follows(written, word[:index])[view.owners, view.positions]
+                bias[:, word[index]] += _CERTAIN * (has_begun & is_missing)
+        bias[:, self._stops] -= _CERTAIN * too_early[:, None]
+        if self._sentences:  # the end of the last sentence would end the text too
+            marks = sentence_marks(self._backbone).any_end
+            in_last_sentence = (marks[view.tokens] * view.written).sum(dim=1) >= self._sentences - 1
+            bias -= _CERTAIN * (too_early & in_last_sentence[view.owners])[:, None] * marks
+        return bias
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        """Refuse to start a word that has no room for all of its tokens, or to join letters to its end."""
-        for [tokens, *_] in self._spellings:
-            if self._joins(token) and list(context.before[-len(tokens) :]) == tokens:
+        """Refuse to join letters to a word's end, or to start a word that has no room for all of its tokens."""
+        for word, *_ in self._spellings:
+            if self._continues_a_word(token) and list(context.before[-len(word) :]) == word:
                 return False
-            if token == tokens[0] and not _is_among(tokens, context.before):
-                *room, following = [*context.after[: len(tokens)], *[None] * len(tokens)][: len(tokens)]
-                if self._joins(following) or any(each is not None for each in room):
+            if token == word[0] and not _contains(context.before, word):
+                after = [*context.after[: len(word)], *[None] * len(word)]  # masks stand in past the end
+                has_room = all(neighbour is None for neighbour in after[: len(word) - 1])
+                if not has_room or self._continues_a_word(after[len(word) - 1]):
                     return False
         return True
 
-    def _joins(self, token: int | None) -> bool:
+    def _continues_a_word(self, token: int | None) -> bool:
         return token is not None and bool(regex.match(r"[\p{Latin}\d]", self._backbone.token_texts[token]))
 
 
@@ -174,11 +187,11 @@ def _follows(written: Tensor, tokens: Sequence[int]) -> Tensor:
     return torch.stack([windows[:, :, offset] == token for offset, token in enumerate(tokens)]).all(dim=0)
 
 
-def _is_among(tokens: Sequence[int], text: Sequence[int | None]) -> bool:
-    return any(list(text[start : start + len(tokens)]) == list(tokens) for start in range(len(text)))
+def _contains(text: Sequence[int | None], tokens: list[int]) -> bool:
+    return any(list(text[start : start + len(tokens)]) == tokens for start in range(len(text)))
 
 
-# `--schema` and `--regex`, as steering.
+# Schemas and regexes
 
 # One layout, so that all between two values is fixed. A schema cannot ask to have a keyword passed over.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -195,6 +208,8 @@ _FORMATS.checks("date-time", ValueError)(lambda text: not isinstance(text, str) 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Structure(Steering):
+    """Holds the whole output to a JSON schema or a regex. The engine applies its grammar."""
+
     source: str  # the schema as JSON, or the pattern
     lark: str  # an expression for it, in llguidance's notation
     is_json: bool
@@ -231,10 +246,10 @@ class _Holding(Control):
 
 
 def structures(schema: Schema | None, regex: str | None) -> tuple[Steering, ...]:
-    """Refuse what cannot be honoured, which needs no model. `schema` is JSON."""
+    """Return the steering for `--schema` or `--regex`, if any. What cannot be honoured is refused, with no model."""
     if regex is not None:
         lark = f"/{regex_to_lark(regex, 'd')}/"
-        _check("regular expression", f"start: {lark}")
+        _require_writable("regular expression", f"start: {lark}")
         return (Structure("", source=regex, lark=lark, is_json=False),)
     if schema is None:
         return ()
@@ -242,7 +257,7 @@ def structures(schema: Schema | None, regex: str | None) -> tuple[Steering, ...]
     lark = _as_lark(_narrowed(given, close='"allOf"' not in schema))
     if fault_in(f"start: {lark}"):  # a reference with keywords beside it may need the other keys
         lark = _as_lark(_narrowed(given, close=False))
-        _check("schema", f"start: {lark}")
+        _require_writable("schema", f"start: {lark}")
     return (Structure("", source=schema, lark=lark, is_json=True),)
 
 
@@ -251,13 +266,13 @@ def _validate(text: str, schema: Schema) -> None:
     if schema.model:
         schema.model.model_validate_json(text)
     rules = json.loads(schema, parse_float=Decimal)
-    kind = next((each for each in _DRAFTS if each(each.META_SCHEMA).is_valid(rules)), _DRAFTS[0])
-    kind = jsonschema.validators.extend(kind, {"pattern": lambda *_: ()})  # the grammar holds it, in Rust's syntax
-    value = json.loads(text, parse_float=Decimal, object_pairs_hook=_unique)
-    kind(rules, format_checker=_FORMATS, registry=Registry()).validate(value)  # an empty registry fetches nothing
+    draft = next((draft for draft in _DRAFTS if draft(draft.META_SCHEMA).is_valid(rules)), _DRAFTS[0])
+    validator = jsonschema.validators.extend(draft, {"pattern": lambda *_: ()})  # the grammar holds it, as Rust does
+    value = json.loads(text, parse_float=Decimal, object_pairs_hook=_without_repeated_keys)
+    validator(rules, format_checker=_FORMATS, registry=Registry()).validate(value)  # an empty registry fetches nothing
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(dict(pairs)) < len(pairs):
         raise ValueError("an object repeats a key")
     return dict(pairs)
@@ -267,37 +282,43 @@ def _as_lark(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
 
 
-def _check(kind: str, lark: str) -> None:
-    if fault := fault_in(lark):
-        reason = re.search(r"^error: (.*)", fault, re.MULTILINE) or re.match(r"(?:at \d+\(\d+\): )?(.*)", fault)
-        text = reason[1].removeprefix("failed to compile JSON schema: ").partition(". Enable")[0] if reason else fault
-        raise InputError(f"Cannot honour the {kind}: {text.rstrip('.')}. Drop or change that part of it.")
+def _require_writable(kind: str, lark: str) -> None:
+    """Refuse a grammar under which no text can be written, with the one line of llguidance's message that says why."""
+    fault = fault_in(lark)
+    if not fault:
+        return
+    line = re.search(r"^error: (.*)", fault, re.MULTILINE) or re.match(r"(?:at \d+\(\d+\): )?(.*)", fault)
+    reason = line[1].removeprefix("failed to compile JSON schema: ").partition(". Enable")[0] if line else fault
+    raise InputError(f"Cannot honour the {kind}: {reason.rstrip('.')}. Drop or change that part of it.")
 
 
 def _narrowed(schema: Any, close: bool) -> Any:
-    """Return the schema to write by. Each object gets its tags, even optional ones, which tell a union's members apart.
+    """Return a stricter schema to write by, in which optional tags are required: they tell a union's members apart.
 
     With `close`, an object that names its keys has no others. JSON Schema allows any, and a model would invent some.
     """
     if isinstance(schema, list):
-        return [_narrowed(each, close) for each in schema]
+        return [_narrowed(inner, close) for inner in schema]
     if not isinstance(schema, dict):
         return schema
     close = close and not ("properties" in schema and schema.keys() & {"anyOf", "oneOf"})
     narrow = schema | {name: _narrowed(schema[name], close) for name in _INNER_SCHEMAS if name in schema}
     for name in _NAMED_SCHEMAS:
         if isinstance(schema.get(name), dict):
-            narrow[name] = {key: _narrowed(each, close) for key, each in schema[name].items()}
+            narrow[name] = {key: _narrowed(inner, close) for key, inner in schema[name].items()}
     if schema.get("propertyNames") in ({"type": "string"}, {}, True):  # every key is a string
         del narrow["propertyNames"]
-    names, required = schema.get("properties"), schema.get("required", [])
-    if not (names and isinstance(names, dict) and isinstance(required, list)):
+    properties = schema.get("properties")
+    required = schema.get("required", [])
+    if not (properties and isinstance(properties, dict) and isinstance(required, list)):
         return narrow
-    narrow["required"] = required + [key for key, each in names.items() if _is_tag(each) and key not in required]
-    if close and not schema.keys() & _MAY_NEED_MORE_KEYS and all(key in list(names) for key in required):
+    tags = [key for key, inner in properties.items() if _is_tag(inner)]
+    narrow["required"] = required + [key for key in tags if key not in required]
+    if close and not schema.keys() & _MAY_NEED_MORE_KEYS and all(key in list(properties) for key in required):
         narrow["additionalProperties"] = False
     return narrow
 
 
 def _is_tag(schema: Any) -> bool:
+    """Say whether a property is a constant, or an enum with a default."""
     return isinstance(schema, dict) and ("const" in schema or schema.keys() >= {"enum", "default"})

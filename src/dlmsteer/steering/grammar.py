@@ -1,4 +1,8 @@
-"""A grammar that is compiled for one model, and the shortest way to finish a text under it."""
+"""Constrained decoding: a schema's or regex's grammar, compiled by llguidance for one model's tokens.
+
+llguidance says which tokens may come next. This file adds what it takes to finish in a fixed number of tokens: which
+JSON values are open, and the shortest way to end a text. grammar_cursor.py uses both at each step.
+"""
 
 import json
 import re
@@ -17,20 +21,31 @@ from dlmsteer.errors import InputError, first_line
 from dlmsteer.models.backbone import Backbone
 
 OBJECT, LIST, STRING, KEY, BARE = "{", "[", '"', "key", "bare"  # a bare value is a number, true, false or null
+VALUE_TOKENS = 64  # the room for each string, list and open object, where no length is given
+_LONGEST_ENDING = 4096  # bytes
+_OPENING_QUOTE = re.compile(rb'^[^"]*[ ,:(\[{]"')  # in prose it begins a quotation, but in JSON it would end the string
+# All bytes, in the order in which a short ending tries them.
+_PREFERRED = b']},"0123456789tfn[{' + bytes(range(ord("a"), ord("z") + 1)) + bytes(range(32, 256)) + bytes(range(32))
+_RANKS = [_PREFERRED.index(byte) for byte in range(256)]
 
 
-class Open(NamedTuple):
+class OpenValue(NamedTuple):
+    """A JSON value that has begun and not ended."""
+
     kind: str
-    due: int | None = None  # the length of the output, in tokens, from which it should close
+    deadline: int | None = None  # the length of the output, in tokens, from which it should close
 
 
 class Nesting(NamedTuple):
-    values: tuple[Open, ...] = ()  # the outermost first
-    escaping: bool = False
+    """The state of a JSON parser that only tracks which values are open."""
+
+    values: tuple[OpenValue, ...] = ()  # the outermost first
+    escaping: bool = False  # whether a backslash in a string came last
     last: str = ""  # outside strings, the last character that is not a space
 
     @property
     def kind(self) -> str | None:
+        """The kind of the innermost open value."""
         return self.values[-1].kind if self.values else None
 
     @property
@@ -38,11 +53,13 @@ class Nesting(NamedTuple):
         return self.kind in (STRING, KEY)
 
     def after(self, byte: int) -> "Nesting":
-        values, character = self.values, chr(byte)
+        """Return the state after one more byte of valid JSON."""
+        values = self.values
+        character = chr(byte)
         if self.is_quoted:
             if character == '"' and not self.escaping:
                 return Nesting(values[:-1], last=character)
-            return Nesting(values, character == "\\" and not self.escaping)
+            return Nesting(values, escaping=character == "\\" and not self.escaping)
         if character == " ":
             return self
         if self.kind == BARE and character in ",]}":
@@ -50,26 +67,20 @@ class Nesting(NamedTuple):
         if character in "]}":
             values = values[:-1]
         elif character == '"':
-            values += (Open(KEY if self.kind == OBJECT and self.last != ":" else STRING),)
-        elif character in "[{":
-            values += (Open(character),)
+            values += (OpenValue(KEY if self.kind == OBJECT and self.last != ":" else STRING),)
+        elif character in (LIST, OBJECT):
+            values += (OpenValue(character),)
         elif character not in ",:" and self.kind != BARE:
-            values += (Open(BARE),)
+            values += (OpenValue(BARE),)
         return Nesting(values, last=character)
 
 
-VALUE_TOKENS = 64  # the room for each string, list and open object, where no length is given
-_LONGEST_OUTLINE = 4096  # bytes
-_OPENING_QUOTE = re.compile(rb'^[^"]*[ ,:(\[{]"')  # in prose it begins a quotation, but in JSON it would end the string
-_PREFERRED = b']},"0123456789tfn[{' + bytes(range(ord("a"), ord("z") + 1)) + bytes(range(32, 256)) + bytes(range(32))
-_RANKS = [_PREFERRED.index(byte) for byte in range(256)]
-
-
-class Tokens:
-    """A model's tokens as bytes. The arrays are [vocab]."""
+class TokenBytes:
+    """A model's tokens as bytes, which is how a grammar reads them. The arrays are [vocab]."""
 
     def __init__(self, backbone: Backbone) -> None:
-        vocabulary, self.width = backbone.vocabulary, backbone.width
+        vocabulary = backbone.vocabulary
+        self.width = backbone.width
         spec = json.loads(vocabulary.tokenizer.backend_tokenizer.to_str())
         # With no other added token, a key such as "[MASK]" is spelt out. The end token is only for llguidance.
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -87,91 +98,124 @@ class Tokens:
         for token in vocabulary.added:
             if token < self.width and self.bytes[token].strip():  # runs of spaces are the only text among them
                 self.bytes[token] = b""
-        self.is_text = np.array([bool(each) for each in self.bytes])
-        self.is_usual = self.is_text & backbone.bans.isfinite().cpu().numpy()
-        self.first_bytes = np.array([each[0] if each else 0 for each in self.bytes])
-        self.has_quote = np.array([b'"' in each.replace(b'\\"', b"") for each in self.bytes])
-        self.opens_quote = np.array([bool(_OPENING_QUOTE.search(each)) for each in self.bytes])
-        self.closers = [self.bytes.index(each) for each in (b'"', b'",', b'"]', b'"}') if each in self.bytes]
-        self.end = min(backbone.stop_ids, default=backbone.mask_id)  # drawn to end a text, and never written
+        self.is_text = np.array([bool(spelling) for spelling in self.bytes])
+        self.is_unbanned = self.is_text & backbone.bans.isfinite().cpu().numpy()  # by the model's family
+        self.first_bytes = np.array([spelling[0] if spelling else 0 for spelling in self.bytes])
+        self.has_quote = np.array([b'"' in spelling.replace(b'\\"', b"") for spelling in self.bytes])  # unescaped
+        self.opens_quote = np.array([bool(_OPENING_QUOTE.search(spelling)) for spelling in self.bytes])
+        self.string_ends = [self.bytes.index(end) for end in (b'"', b'",', b'"]', b'"}') if end in self.bytes]
+        self.end = min(backbone.stop_ids, default=backbone.mask_id)  # sampled to end a text, and never written
 
     def spell(self, tokens: Sequence[int]) -> bytes:
         return b"".join(self.bytes[token] for token in tokens)
 
 
-_TOKENS: WeakKeyDictionary[Backbone, Tokens] = WeakKeyDictionary()
+_TOKEN_BYTES: WeakKeyDictionary[Backbone, TokenBytes] = WeakKeyDictionary()
 
 
 class Grammar:
+    """A grammar for one model. `lark` is its expression in llguidance's notation, and `source` the schema or regex."""
+
     def __init__(self, lark: str, source: str, is_json: bool, backbone: Backbone) -> None:
-        if backbone not in _TOKENS:
-            _TOKENS[backbone] = Tokens(backbone)
-        self.tokens, self.is_json, self._lark, self._source = _TOKENS[backbone], is_json, lark, source
+        if backbone not in _TOKEN_BYTES:
+            _TOKEN_BYTES[backbone] = TokenBytes(backbone)
+        self.tokens = _TOKEN_BYTES[backbone]
+        self.is_json = is_json
         self.has_end_token = bool(backbone.stop_ids)
+        self._lark = lark
+        self._source = source
         self._matchers: dict[str, tuple[LLMatcher, LLMatcher]] = {}
 
     def matchers(self, lead: str = "") -> tuple[LLMatcher, LLMatcher]:
         """Return new matchers for the text after a fixed `lead`: one that reads tokens, and one that reads bytes."""
         if lead not in self._matchers:
             lark = f"start: {json.dumps(lead) if lead else ''} body\nbody: {self._lark}"
-            self._matchers[lead] = _matcher(self.tokens.tokenizer, lark), _matcher(_bytes(), lark)
+            self._matchers[lead] = _matcher(self.tokens.tokenizer, lark), _matcher(_byte_tokenizer(), lark)
         by_token, by_byte = self._matchers[lead]
         return by_token.deep_copy(), by_byte.deep_copy()
 
     def lead_after(self, prompt: str) -> str:
-        """Return the space that parts a match from the word before it, unless the pattern may begin with its own."""
-        is_needed = not self.is_json and prompt.rstrip(" ")[-1:].strip()
-        return " " if is_needed and not self.matchers()[1].validate_tokens(list(b" ")) else ""
+        """Return the space that parts a regex's match from the prompt's last word, unless it may begin with its own."""
+        if self.is_json or not prompt.rstrip(" ")[-1:].strip():  # the prompt is empty, or ends in a line break
+            return ""
+        _, by_byte = self.matchers()
+        return "" if accepts(by_byte, b" ") else " "
 
     @cached_property
     def room(self) -> int:
-        """The length that suits it, in tokens. The source stands in for the parts that may be left out."""
-        fixed, values = self.remaining(self.matchers()[1], Nesting())
+        """The default length of an output, in tokens: what the grammar requires, and room for each free value."""
+        _, by_byte = self.matchers()
+        required, free_values = self.remaining(by_byte, Nesting())
+        # The shortest text has no optional parts, so those are estimated from the source.
         optional = len(self.tokens.tokenizer.tokenize_str(self._source)) // 4
-        return min(MAX_NEW_TOKENS, fixed + optional + VALUE_TOKENS * (max(values, self._source.count('"string"')) + 2))
+        free_values = max(free_values, self._source.count('"string"'))
+        return min(MAX_NEW_TOKENS, required + optional + VALUE_TOKENS * (free_values + 2))
 
     def remaining(self, by_byte: LLMatcher, nesting: Nesting) -> tuple[int, int]:
-        """Return about how many more tokens a text needs, and how many values of open length it has yet to begin."""
-        rest = outline(by_byte, nesting if self.is_json else None)
-        return len(self.tokens.tokenizer.tokenize_bytes(rest)), sum(map(rest.count, (b'""', b"[]", b"{}")))
+        """Return about how many more tokens a text needs, and how many values of free length it has yet to begin."""
+        ending = short_ending(by_byte, nesting if self.is_json else None)
+        empty_values = ending.count(b'""') + ending.count(b"[]") + ending.count(b"{}")
+        return len(self.tokens.tokenizer.tokenize_bytes(ending)), empty_values
 
 
-def outline(by_byte: LLMatcher, nesting: Nesting | None) -> bytes:
-    """Return a short way to finish: close what can be closed, and within a pattern try each byte in turn."""
-    matcher, rest, used = by_byte.deep_copy(), bytearray(), Counter[int]()
-    while len(rest) < _LONGEST_OUTLINE and not matcher.is_accepting():
-        if not (more := matcher.compute_ff_bytes()):
-            if not (choices := next_bytes(matcher)):
+def short_ending(by_byte: LLMatcher, nesting: Nesting | None) -> bytes:
+    """Return a short way to finish a text from the matcher's state. `nesting` is None for a regex.
+
+    It closes whatever can be closed. Within a pattern it takes the byte that it has used least, to get out of loops.
+    """
+    matcher = by_byte.deep_copy()
+    ending = bytearray()
+    used = Counter[int]()
+    while len(ending) < _LONGEST_ENDING and not matcher.is_accepting():
+        piece = matcher.compute_ff_bytes()  # what the grammar forces next
+        if not piece:
+            choices = next_bytes(matcher)
+            if not choices:
                 break
             if nesting and nesting.is_quoted and ord('"') in choices:
                 choices = [ord('"')]
-            more = bytes([min(choices, key=lambda byte: (not 32 <= byte < 127, used[byte], _RANKS[byte]))])
-            used.update(more)
-        matcher.consume_tokens(list(more))
-        rest += more
-        for byte in more:
-            if nesting and not (nesting := nesting.after(byte)).is_quoted:
-                used.clear()
-    return bytes(rest)
+            piece = bytes([min(choices, key=lambda byte: (not 32 <= byte < 127, used[byte], _RANKS[byte]))])
+            used.update(piece)
+        matcher.consume_tokens(list(piece))
+        ending += piece
+        if nesting:
+            for byte in piece:
+                nesting = nesting.after(byte)
+                if not nesting.is_quoted:
+                    used.clear()
+    return bytes(ending)
+
+
+def fault_in(lark: str) -> str:
+    """Return why no text can be written under a grammar, or "" if one can."""
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(lark)
+    if is_error or messages:  # a warning is of a keyword that would be passed over
+        return messages[0]
+    matcher = _matcher(_byte_tokenizer(), lark)
+    if len(matcher.compute_ff_bytes()) > _LONGEST_ENDING:
+        return f"it contains itself without end, or fixes over {_LONGEST_ENDING:,} characters in a row"
+    return "" if matcher.is_accepting() or next_bytes(matcher) else "no text can match it"
+
+
+def allowed_by(matcher: LLMatcher) -> NDArray[np.bool_]:
+    """Say which of the matcher's tokens may come next [vocab]."""
+    return np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
 
 
 def next_bytes(by_byte: LLMatcher) -> list[int]:
     return np.flatnonzero(allowed_by(by_byte)[:256]).tolist()
 
 
-def allowed_by(matcher: LLMatcher) -> NDArray[np.bool_]:
-    return np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+def accepts(by_byte: LLMatcher, text: bytes) -> bool:
+    """Say whether these bytes may come next."""
+    return by_byte.validate_tokens(list(text)) == len(text)
 
 
-def fault_in(lark: str) -> str:
-    """Return why no text can be written under a grammar, or nothing."""
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(lark)
-    if is_error or messages:  # a warning is of a keyword that would be passed over
-        return messages[0]
-    matcher = _matcher(_bytes(), lark)
-    if len(matcher.compute_ff_bytes()) > _LONGEST_OUTLINE:
-        return f"it contains itself without end, or fixes over {_LONGEST_OUTLINE:,} characters in a row"
-    return "" if matcher.is_accepting() or next_bytes(matcher) else "no text can match it"
+def advanced(matcher: LLMatcher, tokens: Sequence[int]) -> LLMatcher:
+    """Return a copy of the matcher that has read these tokens."""
+    matcher = matcher.deep_copy()
+    matcher.consume_tokens(list(tokens))
+    return matcher
 
 
 def _matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
@@ -179,5 +223,5 @@ def _matcher(tokenizer: LLTokenizer, lark: str) -> LLMatcher:
 
 
 @cache
-def _bytes() -> LLTokenizer:
+def _byte_tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")

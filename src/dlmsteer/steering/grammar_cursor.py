@@ -1,6 +1,8 @@
 """Where one output stands in its grammar: what may come next, what must, and when an open value should close."""
 
 from collections.abc import Sequence
+from functools import reduce
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -18,7 +20,9 @@ from dlmsteer.steering.grammar import (
     VALUE_TOKENS,
     Grammar,
     Nesting,
-    Open,
+    OpenValue,
+    accepts,
+    advanced,
     allowed_by,
     next_bytes,
 )
@@ -32,14 +36,22 @@ _VALUE_STARTS = b'ntf"[-0123456789'  # of all but an object
 
 
 class Cursor:
-    """Only `take` and `take_fixed` change it."""
+    """One output's state in its grammar. Only `take` and `take_fixed` change it.
+
+    An output must be whole before its room runs out. So each open value gets a deadline, after which it is biased more
+    and more toward closing.
+    """
 
     def __init__(self, grammar: Grammar, room: int, lead: str = "") -> None:
         """`room` is the most tokens that the output may have."""
-        self._grammar, self._tokens, self._room, self._lead = grammar, grammar.tokens, room, lead
+        self._grammar = grammar
+        self._tokens = grammar.tokens
+        self._room = room
+        self._lead = lead
         self._by_token, self._by_byte = grammar.matchers(lead)
-        self._nesting = Nesting() if grammar.is_json else Nesting((Open(STRING),))  # a match is one long string
-        self.length, self._last_byte = 0, 0
+        self._nesting = Nesting() if grammar.is_json else Nesting((OpenValue(STRING),))  # a match is one long string
+        self.length = 0  # in tokens
+        self._last_byte = 0
         self._allowed: NDArray[np.bool_] | None = None
         self.is_over = False
 
@@ -57,7 +69,7 @@ class Cursor:
     def is_in_prose(self) -> bool:
         """Whether the model is free to write words. An address leaves it many tokens too, but no space."""
         is_open = self._nesting.kind == STRING and self.allowed.mean() > _PROSE_SHARE
-        return bool(is_open and self._by_byte.validate_tokens(list(b" ")))
+        return bool(is_open and accepts(self._by_byte, b" "))
 
     @property
     def allowed(self) -> NDArray[np.bool_]:
@@ -67,39 +79,42 @@ class Cursor:
             if self._by_token.is_error():
                 fault = self._by_token.get_error().partition("\n")[0]
                 raise InputError(f"Cannot go on under the schema or regex: {fault}. Simplify it.")
-            usual = fitting & self._tokens.is_usual
-            self._allowed = usual if usual.any() else fitting & self._tokens.is_text
+            unbanned = fitting & self._tokens.is_unbanned
+            self._allowed = unbanned if unbanned.any() else fitting & self._tokens.is_text
         return self._allowed
 
     def restrict(self, logits: Tensor) -> None:
-        """Change `logits` [vocab] in place.
+        """Mask `logits` [vocab] in place to the allowed tokens, and bias an overdue value toward closing.
 
-        Where a text may end, to want a token that cannot come is to want its end: a model that would write "} or a line
-        break is done with its string, even if the schema has more keys.
+        Where the string or the output may end, the token that ends it gets the probability of all forbidden tokens:
+        a model that would write "} or a line break is done with its string, even if the schema has more keys.
         """
-        bias, ending = np.where(self.allowed, self._urge(), np.float32(-np.inf)), self._ending()
+        bias = np.where(self.allowed, self._closing_bias(), np.float32(-np.inf))
         if self._grammar.is_json and self.is_in_prose:
             bias[self._tokens.opens_quote] -= 2 * _CERTAIN
-        if ending is None and not self.allowed.any():
-            raise InputError("This model has no token for what the schema or regex needs next.")
+        ending = self._ending_token()
         if ending is None:
+            if not self.allowed.any():
+                raise InputError("This model has no token for what the schema or regex needs next.")
             logits += upload(torch.from_numpy(bias), logits.device)
             return
-        urge = self._urgency if self.is_end(ending) else float(bias[ending])
-        bias[ending] = -np.inf
-        on_device = upload(torch.from_numpy(bias), logits.device)
-        refused = logits.masked_fill(on_device.isfinite(), -torch.inf).logsumexp(dim=0)
-        logits += on_device
-        logits[ending] = refused + urge
+        ending_bias = self._urgency if self.is_end(ending) else float(bias[ending])
+        bias[ending] = -np.inf  # so that its own probability is in the sum below
+        device_bias = upload(torch.from_numpy(bias), logits.device)
+        forbidden_logit = logits.masked_fill(device_bias.isfinite(), -torch.inf).logsumexp(dim=0)
+        logits += device_bias
+        logits[ending] = forbidden_logit + ending_bias
 
-    def _ending(self) -> int | None:
+    def _ending_token(self) -> int | None:
         """Return the plainest token that ends the output or its open string, if that may end here."""
         if self._by_byte.is_accepting():
             return self._tokens.end
         if not (self._grammar.is_json and self.is_in_prose):
             return None
-        fitting = [token for token in self._tokens.closers if self.allowed[token]]
-        return fitting[-1 if len(fitting) == 2 else 0] if fitting else None  # with what follows, if that is no choice
+        fitting = [token for token in self._tokens.string_ends if self.allowed[token]]
+        if len(fitting) == 2:  # the bare quote, and the quote with the only mark that can follow it
+            return fitting[1]
+        return fitting[0] if fitting else None
 
     def closes(self, token: int) -> bool:
         """Say whether the token ends the string that it is in."""
@@ -107,118 +122,122 @@ class Cursor:
 
     def overruns(self, token: int) -> bool:
         """Say whether the token adds an item or opens an object that there is no room for, where it need not."""
-        nesting, spelling = self._nesting, self._tokens.bytes[token]
-        for place, byte in enumerate(spelling if self._grammar.is_json else b""):
-            before, nesting = nesting, nesting.after(byte)
+        if not self._grammar.is_json:
+            return False
+        spelling = self._tokens.bytes[token]
+        after = self._nesting
+        for index, byte in enumerate(spelling):
+            before = after
+            after = before.after(byte)
             if before.is_quoted or byte in b" ]}":
                 continue
-            if byte == ord(",") or before.last in (LIST, OBJECT):
-                *outer, own = (nesting if byte == ord(",") else before).values
-                is_late = any(map(self._overdue, [own, *(each for each in outer if each.kind == LIST)]))
-                others = b"]}"
-            elif byte == ord("{"):
-                is_late, others = False, _VALUE_STARTS
+            if byte == ord(",") or before.last in (LIST, OBJECT):  # it adds an item, where it might close instead
+                *outer, container = after.values if byte == ord(",") else before.values
+                outer_lists = [value for value in outer if value.kind == LIST]
+                is_late = any(self._overdue(value) for value in [container, *outer_lists])
+                alternatives = b"]}"
+            elif byte == ord("{"):  # it opens an object, where it might give a simpler value
+                is_late = False
+                alternatives = _VALUE_STARTS
             else:
                 continue
-            can_avoid = any(self._by_byte.validate_tokens([*spelling[:place], each]) > place for each in others)
-            if can_avoid and (is_late or self._is_too_deep(spelling[: place + 1], nesting)):
+            is_optional = any(accepts(self._by_byte, spelling[:index] + bytes([other])) for other in alternatives)
+            if is_optional and (is_late or self._is_too_deep(spelling[: index + 1], after)):
                 return True
         return False
 
     def _is_too_deep(self, spelling: bytes, nesting: Nesting) -> bool:
         """Say whether these bytes lead into objects within objects that the room left could not finish."""
-        if sum(each.kind == OBJECT for each in nesting.values) < 2:
+        if sum(value.kind == OBJECT for value in nesting.values) < 2:
             return False
-        matcher = self._by_byte.deep_copy()
-        matcher.consume_tokens(list(spelling))
-        fixed, values = self._grammar.remaining(matcher, nesting)
-        return self.length + fixed + VALUE_TOKENS * (values + 1) > self._room
+        required, free_values = self._grammar.remaining(advanced(self._by_byte, spelling), nesting)
+        return self.length + required + VALUE_TOKENS * (free_values + 1) > self._room
 
     def rest_of_word(self, token: int) -> list[int]:
         """Return the tokens that the grammar would add to the word that this one begins, as in an enum."""
         if self.is_in_prose:
             return []
-        matcher = self._by_token.deep_copy()
-        matcher.consume_token(token)
-        rest: list[int] = []
-        for each in matcher.compute_ff_tokens():
-            if self.closes(rest[-1] if rest else token):
+        word = [token]
+        for forced in advanced(self._by_token, word).compute_ff_tokens():
+            if self.closes(word[-1]):
                 break
-            rest.append(each)
-        return rest
+            word.append(forced)
+        return word[1:]
 
     def take(self, token: int) -> None:
+        """Move past a token."""
         if self.is_end(token):
             self.is_over = True
             return
         spelling = self._tokens.bytes[token]
         self._by_token.consume_token(token)
         self._by_byte.consume_tokens(list(spelling))
-        for byte in spelling if self._grammar.is_json else b"":
-            self._nesting = self._nesting.after(byte)
-        self.length, self._last_byte, self._allowed = self.length + 1, spelling[-1], None
+        if self._grammar.is_json:
+            self._nesting = reduce(Nesting.after, spelling, self._nesting)
+        self.length += 1
+        self._last_byte = spelling[-1]
+        self._allowed = None
         self.is_over = self._by_byte.is_accepting() and not next_bytes(self._by_byte.deep_copy())
 
     def take_fixed(self, *, first: bool = False) -> list[int]:
         """Take and return the tokens that must come next. At `first`, one at least is left for the model to write."""
         fixed = [] if self.is_over else self._by_token.compute_ff_tokens()[: self._room]
-        if first and fixed and (len(fixed) == self._room or self._ends_with(fixed)):
+        if first and fixed and (len(fixed) == self._room or advanced(self._by_token, fixed).is_accepting()):
             fixed.pop()
-        taken = []
-        for token in fixed:
-            if not self._tokens.is_text[token]:
-                break
+        taken = list(takewhile(lambda token: self._tokens.is_text[token], fixed))
+        for token in taken:
             self.take(token)
-            taken.append(token)
-        if not self.is_over and any(each.due is None for each in self._nesting.values):
-            self._nesting = self._nesting._replace(values=self._with_dues())
+        if not self.is_over and any(value.deadline is None for value in self._nesting.values):
+            self._set_deadlines()
         return taken
 
-    def _ends_with(self, tokens: list[int]) -> bool:
-        matcher = self._by_token.deep_copy()
-        return matcher.consume_tokens(tokens) and matcher.is_accepting()
-
-    def _with_dues(self) -> tuple[Open, ...]:
-        """Share out the room that is left: a list may take half, and a string as much as each value still to come."""
-        fixed, values = self._grammar.remaining(self._by_byte, self._nesting)
-        spare = self._room - self.length - fixed
-        shares = {OBJECT: spare // 2, LIST: spare // 2, STRING: spare // (values + 2), KEY: 0, BARE: 0}
+    def _set_deadlines(self) -> None:
+        """Give each new value a share of the spare room: half for a list, and for a string as much as each to come."""
+        required, free_values = self._grammar.remaining(self._by_byte, self._nesting)
+        spare = self._room - self.length - required
+        shares = {OBJECT: spare // 2, LIST: spare // 2, STRING: spare // (free_values + 2), KEY: 0, BARE: 0}
         if not self._grammar.has_end_token:
             shares |= {LIST: min(spare // 2, 2 * _USUAL_TOKENS), STRING: 0}
-        return tuple(
-            each._replace(due=self.length + max(_USUAL_TOKENS, shares[each.kind])) if each.due is None else each
-            for each in self._nesting.values
+        values = tuple(
+            OpenValue(kind, deadline or self.length + max(_USUAL_TOKENS, shares[kind]))
+            for kind, deadline in self._nesting.values
         )
+        self._nesting = self._nesting._replace(values=values)
 
-    def _overdue(self, value: Open) -> int:
-        return 0 if value.due is None else max(0, self.length - value.due)
+    def _overdue(self, value: OpenValue) -> int:
+        """Return by how many tokens a value is past its deadline."""
+        return 0 if value.deadline is None else max(0, self.length - value.deadline)
 
     @property
     def _urgency(self) -> float:
+        """The nats toward closing the innermost value."""
         return _SLOPE * self._overdue(self._nesting.values[-1]) if self._nesting.values else 0.0
 
-    def _urge(self) -> NDArray[np.float32]:
+    def _closing_bias(self) -> NDArray[np.float32]:
         """Return the bias [vocab] toward closing an overdue string or number, at a sentence's end if it has one."""
-        tokens, urgency = self._tokens, np.float32(self._urgency)
+        tokens = self._tokens
+        urgency = np.float32(self._urgency)
         if not urgency or self._nesting.kind in (LIST, OBJECT) or self._by_byte.is_accepting():
             return np.zeros(tokens.width, np.float32)
         if self._nesting.kind == BARE:
             return urgency * np.isin(tokens.first_bytes, list(b",]}"))
-        if not (self._grammar.is_json and self._by_byte.validate_tokens(list(b'"'))):
-            return urgency * np.isin(tokens.first_bytes, self._turning_bytes())
-        if self._last_byte in _SENTENCE_ENDS and self.is_in_prose:
-            return np.float32(_CERTAIN) * (tokens.first_bytes == ord('"'))
+        if not (self._grammar.is_json and accepts(self._by_byte, b'"')):  # a pattern is not yet matched
+            return urgency * np.isin(tokens.first_bytes, self._advancing_bytes())
         if not self.is_in_prose:
             return urgency * tokens.has_quote
-        late = max(np.float32(0), urgency - np.float32(_SLOPE * _USUAL_TOKENS))  # a full stop gets its chance first
-        return np.where(np.isin(tokens.first_bytes, _SENTENCE_ENDS), urgency, late * tokens.has_quote)
+        if self._last_byte in _SENTENCE_ENDS:
+            return np.float32(_CERTAIN) * (tokens.first_bytes == ord('"'))
+        # In mid-sentence, a full stop gets its chance before the quote does.
+        quote_urgency = max(np.float32(0), urgency - np.float32(_SLOPE * _USUAL_TOKENS))
+        return np.where(np.isin(tokens.first_bytes, _SENTENCE_ENDS), urgency, quote_urgency * tokens.has_quote)
 
-    def _turning_bytes(self) -> list[int]:
-        """Return the bytes that lead on to another part of a pattern, as the @ of an address does."""
-        now, turning = next_bytes(self._by_byte), []
-        for byte in now:
+    def _advancing_bytes(self) -> list[int]:
+        """Return the ASCII bytes that finish a pattern or lead on to its next part, as the @ of an address does."""
+        allowed_now = next_bytes(self._by_byte)
+        advancing = []
+        for byte in allowed_now:
             if byte < 128 and byte != ord("\\"):
-                matcher = self._by_byte.deep_copy()
-                matcher.consume_token(byte)
-                turning += [byte] if matcher.is_accepting() or not set(next_bytes(matcher)) <= set(now) else []
-        return turning
+                matcher = advanced(self._by_byte, [byte])
+                if matcher.is_accepting() or set(next_bytes(matcher)).difference(allowed_now):
+                    advancing.append(byte)
+        return advancing

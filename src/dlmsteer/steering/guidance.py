@@ -36,10 +36,10 @@ class Reader:
 
     def __init__(self, classifier: Classifier, backbone: Backbone) -> None:
         self.classifier = classifier
-        self._source = backbone.vocabulary
-        self._own = Vocabulary(classifier.tokenizer, classifier.name)
-        self._shared = self._own.fingerprint == self._source.fingerprint
-        self._opening, self._closing = self._own.frame
+        self._denoiser_vocabulary = backbone.vocabulary
+        self._vocabulary = Vocabulary(classifier.tokenizer, classifier.name)
+        self._shared = self._vocabulary.fingerprint == self._denoiser_vocabulary.fingerprint
+        self._opening, self._closing = self._vocabulary.frame
         self._room = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
         bridge = None if self._shared else self._bridge(backbone.dtype).to(backbone.device)
         self._model = classifier.model.to(backbone.device, backbone.dtype)
@@ -50,7 +50,7 @@ class Reader:
 
     def _bridge(self, dtype: torch.dtype) -> Tensor:
         """Embed each of the denoiser's tokens as the mean of the classifier's embeddings for its text."""
-        pieces = self._own.encode_all(self._source.texts)
+        pieces = self._vocabulary.encode_all(self._denoiser_vocabulary.texts)
         ids = list(chain.from_iterable(pieces))
         ends = [0, *accumulate(map(len, pieces))]
         weights = self.classifier.model.get_input_embeddings().weight.to("cpu", dtype)  # MPS may lack the operator
@@ -58,17 +58,19 @@ class Reader:
 
     def soft_logits(self, embeddings: Tensor, readable: Tensor) -> Tensor:
         """Classify `embeddings` [sequences, length, hidden] at their `readable` positions, differentiably."""
-        readable = readable & (readable.flip(1).cumsum(dim=1).flip(1) <= self._room)
+        count_from_end = readable.flip(1).cumsum(dim=1).flip(1)
+        readable = readable & (count_from_end <= self._room)
         opening, closing = (self._weights[ids].expand(len(readable), -1, -1) for ids in (self._opening, self._closing))
-        columns, attention = true_indexes(pad(readable, (len(self._opening), len(self._closing)), value=True))
+        # Close up the gaps, so that the classifier reads one text between its special tokens.
+        positions, attention = true_indexes(pad(readable, (len(self._opening), len(self._closing)), value=True))
         inputs = torch.cat([opening, embeddings, closing], dim=1)
-        inputs = inputs.gather(1, columns[:, :, None].expand(-1, -1, inputs.shape[2]))
+        inputs = inputs.gather(1, positions[:, :, None].expand(-1, -1, inputs.shape[2]))
         return self._model(inputs_embeds=inputs, attention_mask=attention.long()).logits.float()
 
     def hard_logits(self, texts: Sequence[Sequence[int]], *, int8: bool = False) -> Tensor:
         """Classify texts of the denoiser's tokens. Under another tokenizer they are spelt out and encoded again."""
         if not self._shared:
-            texts = self._own.encode_all([self._source.decode(text).strip() for text in texts])
+            texts = self._vocabulary.encode_all([self._denoiser_vocabulary.decode(text).strip() for text in texts])
         ids = [[*self._opening, *text[-self._room :], *self._closing] for text in texts]
         return (self._int8 if int8 else self.classifier).encoded_logits({"input_ids": ids}).to(self.embeddings.device)
 
@@ -105,12 +107,13 @@ class Guidance(Steering):
         return [super().identity(), self.classifier.name, {"weights": self.classifier.digest}]
 
     def reader(self, backbone: Backbone) -> Reader:
+        """Return the classifier as fitted to this model, which is done once."""
         with _READERS_LOCK:
             readers = _READERS.setdefault(backbone, {})
             if self.classifier not in readers:
-                own = copy(self.classifier)  # a reader converts it to the backbone's device and dtype
-                own.model = shallow_copy(own.model)
-                readers[self.classifier] = Reader(own, backbone)
+                private = copy(self.classifier)  # a reader converts it to the backbone's device and dtype
+                private.model = shallow_copy(private.model)
+                readers[self.classifier] = Reader(private, backbone)
             return readers[self.classifier]
 
     def log_probs(self, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -168,18 +171,20 @@ class Guides:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def resolve(self, specs: str | Iterable[str] | None) -> tuple[Steering, ...]:
-        found = []
+        guides = []
         for spec in map(parse_spec, [specs] if isinstance(specs, str) else specs or []):
             with self._lock:
                 if spec.name not in self.loaded or self.loaded[spec.name].digest != checkpoint_digest(spec.name):
                     self.loaded[spec.name] = Classifier(spec.name, "cpu", fast=False)
             classifier = self.loaded[spec.name]
-            found.append(spec.applied(Guidance(choose(spec.label, classifier.labels, "label"), classifier=classifier)))
-        return tuple(found)
+            guides.append(spec.applied(Guidance(choose(spec.label, classifier.labels, "label"), classifier=classifier)))
+        return tuple(guides)
 
 
 @dataclass
 class _Guiding(Control):
+    """What all methods of guidance share: the objective, its gradient, and the schedule of the strength."""
+
     guide: Guidance
     reader: Reader
     config: Config
@@ -240,6 +245,7 @@ class _Differentiating(_Guiding):
         return bias
 
     def shift(self, view: View, guided: Tensor, logits: Tensor, strength: Tensor) -> Tensor:
+        """Return the bias [positions, vocab] for the `guided` sequences, whose λ is `strength` [positions, 1]."""
         raise NotImplementedError
 
     def importance(self, view: View) -> Tensor | None:
@@ -262,6 +268,8 @@ class _Gradient(_Differentiating):
         return torch.zeros_like(logits).scatter_(1, ids, shift)
 
     def _iterate(self, view: View, guided: Tensor, logits: Tensor, embeddings: Tensor, strength: Tensor) -> Tensor:
+        """Return the sum of the guidance steps on `logits`, over the tokens that have these `embeddings`."""
+
         def classifier_gradient(inputs: Tensor) -> Tensor:
             self.last = self.gradient(view, guided, inputs)
             return self.last[view.owners, view.positions]
@@ -289,6 +297,7 @@ class _Exact(_Guiding):
     """D-CBG: add γ · log p(target | the text with this token in this position), for each candidate."""
 
     def rescore(self, view: View, logits: Tensor) -> Tensor:
+        """Score the likeliest tokens that pass the floor, at each position that has a choice between several."""
         strength = self.strength(view)[view.owners]
         values, ids = logits.topk(min(self.config.guide_candidates or logits.shape[1], logits.shape[1]))
         tried = values.isfinite() & (strength > 0)[:, None]

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import filterfalse, product
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import regex
@@ -13,8 +14,10 @@ from dlmsteer.config import Config
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering.base import Control, Steering, TokenContext, View, completes_match
 
+# Loops
+
 _REACH = 48  # tokens on each side
-_LONGEST_RUN = 8
+_LONGEST_RUN = 8  # tokens
 _PAUSES = {",", ";", ":"}
 
 
@@ -22,24 +25,30 @@ def repeats(backbone: Backbone, token: int, context: TokenContext) -> bool:
     """Say whether the token would repeat three words in a row of the output, or say anything twice running."""
     if not _is_wordy(backbone, token):
         return False
-    sides = context.before[len(context.before) - min(context.written, _REACH) :], context.after[:_REACH]
-    before, after = ([each for each in side if _is_wordy(backbone, each)] for side in sides)
-    text = [*before, token, *after]
-    triples = list(zip(text, text[1:], text[2:], strict=False))
-    with_token = triples[max(0, len(before) - 2) : len(before) + 1]
-    if any(triples.count(triple) > 1 and all(_starts_word(backbone, each) for each in triple) for triple in with_token):
-        return True
-    return _recurs([each if each is None else backbone.token_texts[each].lower() for each in text], len(before))
+    recent = context.before[len(context.before) - min(context.written, _REACH) :]
+    before = [other for other in recent if _is_wordy(backbone, other)]
+    after = [other for other in context.after[:_REACH] if _is_wordy(backbone, other)]
+    tokens = [*before, token, *after]
+    index = len(before)
+    trigrams = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
+    for trigram in trigrams[max(0, index - 2) : index + 1]:  # those that have the token
+        if trigrams.count(trigram) > 1 and all(_starts_word(backbone, part) for part in trigram):
+            return True
+    texts = [None if part is None else backbone.token_texts[part].lower() for part in tokens]
+    return _is_in_repeated_run(texts, index)
 
 
-def _recurs(texts: Sequence[str | None], index: int) -> bool:
+def _is_in_repeated_run(texts: Sequence[str | None], index: int) -> bool:
     """Say whether `index` lies in a run that comes twice running, as in "no way, NO WAY", or thrice within a word."""
-    spelt = [text and text.strip() for text in texts]
+    stripped = [text and text.strip() for text in texts]
     for size, times in product(range(1, _LONGEST_RUN + 1), (2, 3)):
-        for start in range(max(0, index - times * size + 1), min(index, len(texts) - times * size) + 1):
-            run = spelt[start : start + size]
-            is_new_word = (texts[start + size] or "").startswith(" ")
-            if run * times == spelt[start : start + times * size] and None not in run and (is_new_word or times > 2):
+        span = size * times
+        for start in range(max(0, index - span + 1), min(index, len(texts) - span) + 1):  # each span over `index`
+            run = stripped[start : start + size]
+            if None in run or run * times != stripped[start : start + span]:
+                continue
+            repeat_starts_word = (texts[start + size] or "").startswith(" ")
+            if repeat_starts_word or times == 3:
                 return True
     return False
 
@@ -50,14 +59,14 @@ def stutters(backbone: Backbone, token: int, context: TokenContext) -> bool:
     Masks that are filled together all favour the commonest tokens, and a model then takes the run as meant.
     """
 
-    def spelt(each: int | None) -> str | None:
-        return None if each is None else backbone.token_texts[each].strip()
+    def is_pause(other: int | None) -> bool:
+        return other is not None and backbone.token_texts[other].strip() in _PAUSES
 
-    sides = reversed(context.before), iter(context.after)
-    if spelt(token) in _PAUSES:
-        return any(spelt(next(side, None)) in _PAUSES for side in sides)
-    nearest = (next((each for each in side if spelt(each) not in _PAUSES), None) for side in sides)
-    return _starts_word(backbone, token) and token in nearest
+    sides = reversed(context.before), iter(context.after)  # each runs outward from the token
+    if is_pause(token):
+        return any(is_pause(next(side, None)) for side in sides)
+    nearest_words = [next(filterfalse(is_pause, side), None) for side in sides]
+    return _starts_word(backbone, token) and token in nearest_words
 
 
 def _is_wordy(backbone: Backbone, token: int | None) -> bool:
@@ -72,9 +81,11 @@ def _starts_word(backbone: Backbone, token: int | None) -> bool:
     return token is not None and backbone.token_texts[token].startswith(" ")
 
 
+# Sentences
+
 _USUAL_TOKENS = 16  # in a sentence. Each one past these makes a full stop likelier
 _SLOPE = 0.3  # nats a token
-# A word of under four letters may be an abbreviation.
+# A sentence's end with no space and capital after it. A word of under four letters may be an abbreviation.
 _FALSE_END = regex.compile(r"""\w{4}[.!?] [^\p{Lu}\p{Lo}\s"“'‘]|[.!?]\p{Lu}\p{Ll}""")
 # An encoder has learnt these from web pages. Once it has written one, it runs on: "(PDF) (English)", or "S.A.R.I.M."
 _NOT_PROSE = regex.compile(
@@ -87,16 +98,16 @@ _NOT_PROSE = regex.compile(
     regex.VERBOSE,
 )
 _PROSE_TOKENS = 5  # on each side, in which those are looked for
-_MARKS: WeakKeyDictionary[Backbone, Tensor] = WeakKeyDictionary()
+_MARKS: "WeakKeyDictionary[Backbone, SentenceMarks]" = WeakKeyDictionary()
 
 
 def is_prose(backbone: Backbone, token: int, context: TokenContext) -> bool:
-    """Say whether a token keeps an encoder's text to prose."""
+    """Say whether a token adds none of the web's markup and small print to a text, or the model is sure of it."""
 
-    def faults(tokens: list[int]) -> int:
-        return len(_NOT_PROSE.findall("".join(backbone.token_texts[each] for each in tokens)))
+    def count_faults(tokens: list[int]) -> int:
+        return len(_NOT_PROSE.findall("".join(backbone.token_texts[part] for part in tokens)))
 
-    return context.is_sure or not completes_match(token, context, _PROSE_TOKENS, faults)
+    return context.is_sure or not completes_match(token, context, _PROSE_TOKENS, count_faults)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -106,53 +117,46 @@ class SentenceEnds(Steering):
     after: int
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        return _Ending(Endings(backbone, config), self.after, backbone)
-
-
-class Endings:
-    """A control's view of sentences, which counts the marks that end them. The task itself uses a proper splitter."""
-
-    def __init__(self, backbone: Backbone, config: Config) -> None:
-        self.marks, self.full_stops = _marks(backbone)
-        self.wanted = config.sentences
-
-    def ended(self, view: View) -> Tensor:
-        """Return how many sentences each sequence has ended [sequences]."""
-        return (self.marks[view.tokens] * view.written).sum(dim=1)
-
-    def hold(self, view: View, lacking: Tensor) -> Tensor:
-        """Return a bias [positions, vocab] of -1 against ending the last sentence where a word is still `lacking`."""
-        is_last = (self.ended(view) >= self.wanted - 1) & bool(self.wanted)
-        return (lacking & is_last[view.owners])[:, None] * -self.marks
+        return _Ending(self.after, backbone)
 
 
 @dataclass
 class _Ending(Control):
-    endings: Endings
     after: int
     backbone: Backbone
     is_steering = False
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
-        ends = (self.endings.marks[view.tokens] * view.written).flip(1).cumsum(dim=1).flip(1)
-        running = (view.written & (ends == 0)).sum(dim=1)  # tokens since the last end
-        overdue = torch.minimum(running - _USUAL_TOKENS, view.written.sum(dim=1) - self.after).clamp(min=0)
-        return (_SLOPE * overdue[:, None] * self.endings.full_stops)[view.owners]
+        """Boost the full stop, by how far the last sentence has run past the usual length."""
+        marks = sentence_marks(self.backbone)
+        is_end = marks.any_end[view.tokens] * view.written  # [sequences, length]
+        ends_from_here = is_end.flip(1).cumsum(dim=1).flip(1)
+        sentence_length = (view.written & (ends_from_here == 0)).sum(dim=1)  # [sequences]
+        overdue = torch.minimum(sentence_length - _USUAL_TOKENS, view.written.sum(dim=1) - self.after).clamp(min=0)
+        return (_SLOPE * overdue[:, None] * marks.full_stop)[view.owners]
 
     def allows(self, token: int, context: TokenContext) -> bool:
         """Require a space and a capital after a full stop. All else leads to run-ons, or to a page's small print."""
         if context.written < self.after:
             return True
         around = [*context.before[-2:], token, *context.after[:1]]
-        if _FALSE_END.search("".join("\n" if each is None else self.backbone.token_texts[each] for each in around)):
+        if _FALSE_END.search("".join("\n" if part is None else self.backbone.token_texts[part] for part in around)):
             return False
         return bool(self.backbone.stop_ids) or is_prose(self.backbone, token, context)
 
 
-def _marks(backbone: Backbone) -> Tensor:
-    """Return [2, vocab]: 1 at each token that can end a sentence, and at each plain full stop."""
+class SentenceMarks(NamedTuple):
+    """Each is [vocab], with 1 at the tokens of its kind. Controls count these; a task uses a proper splitter."""
+
+    any_end: Tensor
+    full_stop: Tensor
+
+
+def sentence_marks(backbone: Backbone) -> SentenceMarks:
+    """Find the model's tokens that can end a sentence, once for each model."""
     if backbone not in _MARKS:
-        patterns = regex.compile(r"\W*[.!?]\W*"), regex.compile(r"\.")
-        found = [[bool(pattern.fullmatch(text)) for text in backbone.token_texts] for pattern in patterns]
-        _MARKS[backbone] = torch.tensor(found, dtype=torch.float32, device=backbone.device)
+        end = regex.compile(r"\W*[.!?]\W*")
+        any_end = [bool(end.fullmatch(text)) for text in backbone.token_texts]
+        full_stop = [text == "." for text in backbone.token_texts]
+        _MARKS[backbone] = SentenceMarks(*torch.tensor([any_end, full_stop], device=backbone.device).float())
     return _MARKS[backbone]
