@@ -1,7 +1,7 @@
 """What a check is, and the checks that ask a model: of a text's style, its meaning and its wording.
 
 A check maps pairs of a source and a candidate to verdicts. A small logistic regression turns each model's scores into
-the verdict's probability. `benchmarks/fit_checks.py` fits those, into `weights.json`.
+the verdict's probability. `benchmarks/checks.py` fits those, into `weights.json`.
 """
 
 import json
