@@ -74,6 +74,13 @@ def test_data_that_looks_like_column_names_is_data(write, header):
     assert [row["kind"] for row in table.rows] == ["question", "review", "comment"]
 
 
+def test_one_obvious_name_makes_a_header_only_above_texts(write):
+    labels = read_table(write("a.csv", "utterance,kind\nHi,question\nNice,comment\nWhy not,question\n"))
+    assert (labels.columns, len(list(labels.rows))) == (["utterance", "kind"], 3)
+    with pytest.warns(SteeringWarning, match="Took row 2"):
+        assert read_table(write("b.csv", "Survey,July\nid,comment\n1,Why not\n")).columns == ["id", "comment"]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [

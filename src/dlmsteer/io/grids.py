@@ -54,23 +54,30 @@ def find_header(rows: Sequence[Cells], known: KnownNames) -> Header:
             continue
         # A row with one name is a title, unless the data starts right under it, as under pandas' ",text".
         is_wide = len(filled[row]) >= min(usual_width, 2) or (row == first_full - 1 and len(rows[row]) >= usual_width)
-        if is_wide and (row <= first_full or GIVEN in weights or not _looks_like_data(grid, row)):
+        if is_wide and (row <= first_full or GIVEN in weights or _looks_like_header(grid[row:], known)):
             best = Header(row, sum(weights), min(len(filled[row]), usual_width), row > first_full)
     return best
 
 
 def _is_caption(cells: Sequence[str]) -> bool:
     """Recognise a row such as `Exported:,2026-01-02`. A header has a colon after every name, or after none."""
-    return len(cells) > 1 and cells[0].endswith(":") and not cells[-1].endswith(":")
+    return bool(cells) and cells[0].endswith(":") and (len(cells) == 1 or not cells[-1].endswith(":"))
 
 
-def _looks_like_data(grid: Sequence[Sequence[str]], row: int) -> bool:
-    """Say whether a row has a figure, a sentence, or a value that comes again in its column."""
-    for name, *below in zip_longest(*grid[row:], fillvalue=""):
+def _looks_like_header(grid: Sequence[Sequence[str]], known: KnownNames) -> bool:
+    """Say whether the first row is a header, and not data that happens to hold a word such as "review".
+
+    A header has no figure, no sentence, and no value that comes again in its column. It needs two known names, or one
+    that stands above texts of several words.
+    """
+    signs = 0
+    for name, *below in zip_longest(*grid, fillvalue=""):
         is_sentence = len(name.split()) > 3 or name.endswith((".", "!", "?"))
         if name and (is_sentence or re.fullmatch(r"[\W\d]+", name) or fold(name) in map(fold, below)):
-            return True
-    return False
+            return False
+        if column_key(name) in known:
+            signs += 2 if any(" " in cell for cell in below) else 1
+    return signs >= 2
 
 
 def rows_under_header(grid: Iterator[Cells], path: Path, known: KnownNames, separator: str = "") -> Iterator[Row]:
