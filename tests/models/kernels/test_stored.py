@@ -208,7 +208,7 @@ def test_a_helpers_reading_of_its_instructions_outlasts_the_process(checkpoint, 
     monkeypatch.setattr(
         Backbone, "predict", lambda self, all_: computed.extend(len(q.computed) for q in all_) or predict(self, all_)
     )
-    monkeypatch.setattr(prompts, "_MOST_EXAMPLES", 1)
+    monkeypatch.setattr(prompts, "_MAX_EXAMPLES", 1)
     monkeypatch.setitem(prompts._WORDS, "draft", prompts._WORDS["draft"] | {"system": "Edit.", "ask": "{text}"})
     options = {"steer": "formality=formal", "drafter": str(checkpoint("chat")), "reader": "none", "trace": True}
 
