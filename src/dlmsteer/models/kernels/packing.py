@@ -7,7 +7,7 @@ It sorts the sequences into batches, each of which is one call of the attention 
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -146,7 +146,7 @@ class Packing:
                 indexes.append(index)
         index = torch.cat(indexes)
         real = (index >= 0).nonzero()[:, 0]
-        to_packed = real[index[real].argsort()]
+        to_packed = real[index[real].argsort()]  # the inverse of `index`
         to_batches = index.clamp(min=0)  # padding asks the first query again
         sizes = [len(part) for part in indexes]
         return _Plan(batches, sizes, upload(to_batches, queries.device), upload(to_packed, queries.device))
@@ -185,42 +185,53 @@ def _plan_batch(
     members: Sequence[_Member], page: Page | None, pattern: Pattern, queries: Tensor, key_heads: int, invariant: bool
 ) -> tuple[_Batch, Tensor]:
     """Return a batch, and the index of each of its query vectors among the packed ones, or -1 for padding."""
-    _, heads, head_size = queries.shape
-    sharing = heads // key_heads
     by_row = {member.row: member for member in members}
-    slots = range(min(by_row), max(by_row) + 1)
+    slots = slice(min(by_row), max(by_row) + 1)
     idle = members[0]._replace(tokens=range(0))  # a slot in between that sits this pass out is all padding
-    rows = [by_row.get(slot, idle) for slot in slots]
-
-    # A row's stacked queries are its tokens, each with the `sharing` heads that read one key head.
-    width = sharing * max(len(row.tokens) for row in rows)
-    stacked = torch.arange(width + -width % _QUERY_STEP if invariant else width)
-    offsets = stacked // sharing  # [stacked], the token of each
-    starts, counts, lengths = torch.tensor([(row.tokens.start, len(row.tokens), row.length) for row in rows]).T
-    head_numbers = torch.arange(key_heads)[:, None] * sharing + stacked % sharing  # [key heads, stacked]
-    index = (starts[:, None, None] + offsets) * heads + head_numbers  # [rows, key heads, stacked]
-    index = index.masked_fill(offsets >= counts[:, None, None], -1)
+    rows = [by_row.get(slot, idle) for slot in range(slots.start, slots.stop)]
+    query_index, offsets = _stack_queries(rows, queries.shape[1], key_heads, _QUERY_STEP if invariant else 1)
 
     prefix_length = page.start if page else 0
     span = _key_span(members, pattern, KEY_STEP if invariant and page else 1)
-    keys = torch.arange(0 if prefix_length else span.start, span.stop)
-    positions = padded([row.positions for row in rows], filler=members[0].positions[0])  # [rows, tokens]
-    allowed = pattern.allows(positions[:, :, None], keys) & (keys < lengths[:, None, None])  # [rows, tokens, keys]
+    first_key = 0 if prefix_length else span.start
+    keys = torch.arange(first_key, span.stop)
+    lengths = torch.tensor([[row.length] for row in rows])  # [rows, 1]
+    key_index: tuple[slice, slice, slice] | Tensor
+    if page:
+        key_index = slots, slice(None), slice(first_key, span.stop - prefix_length)
+    else:
+        starts = torch.tensor([[row.tokens.start] for row in rows])
+        key_index = upload(starts + keys.minimum(lengths - 1), queries.device)  # padding repeats the last key
 
-    def additive(allowed: Tensor) -> Tensor | None:
+    positions = padded([row.positions for row in rows], filler=members[0].positions[0])  # [rows, tokens]
+    allowed = pattern.allows(positions[:, :, None], keys) & (keys < lengths)[:, None]  # [rows, tokens, keys]
+
+    def additive_mask(allowed: Tensor) -> Tensor | None:
         if not invariant and allowed.all():  # with no mask, torch may choose flash attention
             return None
         mask = torch.where(upload(allowed, queries.device), 0.0, -torch.inf).to(queries.dtype)
         return mask[:, None, upload(offsets.clamp(max=positions.shape[1] - 1), queries.device)]
 
-    key_index: tuple[slice, slice, slice] | Tensor
-    if page:
-        key_index = slice(slots.start, slots.stop), slice(None), slice(int(keys[0]), span.stop - prefix_length)
-    else:
-        key_index = upload(starts[:, None] + keys.minimum(lengths[:, None] - 1), queries.device)
-    prefix_mask = additive(allowed[:, :, :prefix_length]) if prefix_length else None
-    batch = _Batch(page, (*index.shape, head_size), key_index, additive(allowed[:, :, prefix_length:]), prefix_mask)
-    return batch, index.flatten()
+    mask = additive_mask(allowed[:, :, prefix_length:])
+    prefix_mask = additive_mask(allowed[:, :, :prefix_length]) if prefix_length else None
+    return _Batch(page, (*query_index.shape, queries.shape[2]), key_index, mask, prefix_mask), query_index.flatten()
+
+
+def _stack_queries(rows: Sequence[_Member], heads: int, key_heads: int, step: int) -> tuple[Tensor, Tensor]:
+    """Lay out each row's queries token by token, with all the heads that read one key head, to a multiple of `step`.
+
+    Return their index [rows, key heads, stacked] among the packed [tokens × heads], which is -1 at padding, and
+    which of a row's tokens each belongs to [stacked].
+    """
+    sharing = heads // key_heads
+    starts = torch.tensor([row.tokens.start for row in rows])[:, None, None]
+    counts = torch.tensor([len(row.tokens) for row in rows])[:, None, None]
+    width = sharing * max(len(row.tokens) for row in rows)
+    stacked = torch.arange(width + -width % step)
+    offsets = stacked // sharing
+    head_numbers = torch.arange(key_heads)[:, None] * sharing + stacked % sharing  # [key heads, stacked]
+    index = (starts + offsets) * heads + head_numbers
+    return index.masked_fill(offsets >= counts, -1), offsets
 
 
 def _attend_batch(
@@ -230,7 +241,9 @@ def _attend_batch(
     if batch.page:
         keys, values = (stored[batch.key_index] for stored in batch.page.layers[layer])
     else:
-        keys, values = (packed[batch.key_index].transpose(1, 2) for packed in (keys, values))
+        index = cast(Tensor, batch.key_index)
+        keys = keys.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)  # keys[index], faster
+        values = values.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
     if batch.page and batch.page.shared_prefix:
         prefix = batch.page.shared_prefix.slot.read(layer, 0, batch.page.start)
         return _attend_after(prefix, batch.prefix_mask, queries, keys, values, batch.mask, scale)
