@@ -1,11 +1,13 @@
-"""Fit the logistic regressions that turn the scores of rewriting's checks into probabilities.
+"""Measure the checks of `rewrite` against labels, and fit the regressions that turn their scores into probabilities.
 
-`propose` writes candidates for the tuning rows, `blind` has them labelled, and `measure` puts their scores and labels
-in check_measures.jsonl. `fit` needs only that file.
+To fit anew, `propose` writes candidates for the tuning rows, `blind` has them labelled, and `measure` puts their
+scores and labels in check_measures.jsonl. `fit` needs only that file.
 """
 
 import json
+import random
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +15,22 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GroupKFold, cross_val_predict
 
+import dlmsteer
 from benchmarks import blind
-from benchmarks.common import TEXTS, Corpora, Folder, Row, new_app, read_jsonl, read_lines, write_jsonl
-from benchmarks.rewriting import DESCRIBED, labelled_sources, sources
-from benchmarks.workbench import Workbench
+from benchmarks.common import (
+    TEXTS,
+    Corpora,
+    Folder,
+    Row,
+    Tune,
+    new_app,
+    percentage,
+    read_jsonl,
+    read_lines,
+    with_interval,
+    write_jsonl,
+)
+from benchmarks.rewriting import DESCRIBED, Source, Workbench, sources, texts_file
 from dlmsteer.tasks.rewrite import checks
 
 app = new_app(__doc__)
@@ -41,6 +55,58 @@ REGRESSIONS = {
     "unverified meaning": ("meaning", ["reader", "drops", "level", "reverses"]),
     "wording": ("wording", ["reader", "same", "drops"]),
 }
+REPORTED_APART = (("style", "simplify"), ("unverified meaning", "flip"))  # a regression, and a job with its own AUC
+
+
+# The checks, against labels
+
+
+def labelled_sources(tune: bool) -> dict[Source, bool]:
+    """Return texts with a target, and whether each is on that target as it stands."""
+    rows = [line.split("\t") for line in read_lines(texts_file("already.tsv", tune))]
+    return {Source(text, steer): answer == "yes" for steer, answer, text in rows}
+
+
+@app.command()
+def already(tune: Tune = False) -> None:
+    """Test which of 120 labelled sources `rewrite` would leave alone as `already` on target."""
+    is_fine = labelled_sources(tune)
+    rows = list(is_fine)
+    results = dlmsteer.load(lazy=True).check([row.text for row in rows], steer=lambda index, _: rows[index].steer)
+    called = [row for row, result in zip(rows, results, strict=True) if result.on_target >= checks.ALREADY]
+    print(f"{len(called)} of {len(rows)} are called already. Right: {percentage(is_fine[row] for row in called)}%.")
+    print(f"Of the fine ones, {percentage(row in called for row in rows if is_fine[row])}% are.")
+    for row in called:
+        if not is_fine[row]:
+            print(f"Wrongly: {row.text}")
+
+
+@app.command()
+def meaning(corpora: Corpora) -> None:
+    """Hold the meaning check to two sets of people's ratings."""
+    model = dlmsteer.load(lazy=True)
+    rated = read_jsonl(corpora / "rewrites_rated.jsonl")
+    clear = [row for row in rated if not 3 <= row["meaning_rating"] < 4]
+    print_meaning_auc(model, "Pauli et al.", clear, [row["meaning_rating"] >= 4 for row in clear])
+    plans = random.Random(0).sample(read_jsonl(corpora / "plans_rated.jsonl"), 120)[:60]
+    print_meaning_auc(model, "Babakov et al.", plans, [row["label"] == "OK" for row in plans])
+
+
+def print_meaning_auc(model: dlmsteer.Model, name: str, rows: list[Row], keeps_meaning: list[bool]) -> None:
+    def any_style(sources: list[str], texts: list[str]) -> list[float]:
+        """Pass every text. `check` needs a target or a check, and these pairs have no target."""
+        return [1.0] * len(texts)
+
+    def auc(pairs: Sequence[tuple[bool, float]]) -> float:
+        truths, probabilities = zip(*pairs, strict=True)
+        return roc_auc_score(truths, probabilities)
+
+    results = model.check([row["rewrite"] for row in rows], sources=[row["source"] for row in rows], checks=any_style)
+    pairs = [(truth, result.meaning) for truth, result in zip(keeps_meaning, results, strict=True)]
+    print(f"{name}, n = {len(rows)}: AUC {with_interval(auc, pairs, digits=3)}")
+
+
+# Fitting
 
 
 @app.command()
@@ -101,9 +167,8 @@ def fit() -> None:
     chances = {row["id"]: np.prod(list(held_out[row["id"]].values())) for row in candidates}
     drafts = [row for row in candidates if row["log_prob"] is not None]
     scores = [[checks.log_odds(chances[row["id"]]), row["log_prob"]] for row in drafts]
-    weights["draft"], probabilities = regress(
-        "draft", drafts, ["checks", "log_prob"], scores, [*map(is_usable, drafts)]
-    )
+    truths = [is_usable(row) for row in drafts]
+    weights["draft"], probabilities = regress("draft", drafts, ["checks", "log_prob"], scores, truths)
     chances |= {row["id"]: probability for row, probability in zip(drafts, probabilities, strict=True)}
     print_choices(candidates, chances)
     lines = [f'"{name}": {json.dumps(fitted)}' for name, fitted in weights.items()]
@@ -122,19 +187,17 @@ def is_usable(row: Row) -> bool:
     return all(row["truth"].values())
 
 
-def regress(name, rows, keys, scores, truths):
+def regress(
+    name: str, rows: list[Row], keys: list[str], scores: list[list[float]], truths: list[bool]
+) -> tuple[dict[str, float], np.ndarray]:
     """Return a regression's weights, and each row's probability from a fit that did not see its source."""
     model = LogisticRegression(max_iter=1000)
     groups = [row["source"] for row in rows]
-    probabilities = cross_val_predict(model, scores, truths, groups=groups, cv=GroupKFold(5), method="predict_proba")[
-        :, 1
-    ]
+    by_class = cross_val_predict(model, scores, truths, groups=groups, cv=GroupKFold(5), method="predict_proba")
+    probabilities = by_class[:, 1]
     by_kind = defaultdict(list)
     for row, truth, probability in zip(rows, truths, probabilities, strict=True):
-        is_apart = row["job"] == "planted" or (name, row["job"]) in (
-            ("style", "simplify"),
-            ("unverified meaning", "flip"),
-        )
+        is_apart = row["job"] == "planted" or (name, row["job"]) in REPORTED_APART
         by_kind[row["job"] if is_apart else "the rest"].append((truth, probability))
     for kind, pairs in by_kind.items():
         print(f"{name}, {kind}: n = {len(pairs):,}, AUC {roc_auc_score(*zip(*pairs, strict=True)):.3f}")

@@ -12,8 +12,7 @@ import typer
 
 import dlmsteer
 from benchmarks.common import TEXTS, Corpora, Folder, Row, Tune, new_app, read_jsonl, read_lines
-from benchmarks.rewriting import OPPOSITE, Source, sources, texts_file, write_outputs
-from benchmarks.workbench import Workbench
+from benchmarks.rewriting import OPPOSITE, Source, Workbench, sources, texts_file, write_outputs
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
 from dlmsteer.io.corpus import Example, read_corpus, split
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER

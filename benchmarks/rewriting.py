@@ -1,14 +1,14 @@
-"""Write checked rewrites and their baseline for `blind`, and measure the checks."""
+"""Write checked rewrites and their baseline for `blind`, and time them."""
 
 import csv
 import random
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import transformers
 import typer
-from sklearn.metrics import roc_auc_score
 
 import dlmsteer
 from benchmarks.common import (
@@ -18,19 +18,23 @@ from benchmarks.common import (
     Row,
     Tune,
     new_app,
-    percentage,
     read_jsonl,
     read_lines,
     seconds,
-    with_interval,
     write_jsonl,
 )
-from benchmarks.workbench import Workbench
 from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import DRAFTER
 from dlmsteer.models.hardware import pick_device, pick_dtype
-from dlmsteer.tasks.rewrite import prompts
-from dlmsteer.tasks.rewrite.checks import ALREADY
+from dlmsteer.options import RewriteOptions
+from dlmsteer.steering.attribute import resolve_steering
+from dlmsteer.tasks.base import Request
+from dlmsteer.tasks.rewrite import checks, prompts
+from dlmsteer.tasks.rewrite.drafters import ChatDrafter
+from dlmsteer.tasks.rewrite.exact_checks import check_copied
+from dlmsteer.tasks.rewrite.loop import PassageState, rewrite_all
+from dlmsteer.tasks.rewrite.passages import protected_phrases, shown
+from dlmsteer.tasks.rewrite.prompts import Reader
 
 app = new_app(__doc__)
 
@@ -94,6 +98,82 @@ def write_outputs(path: Path, rows: Sequence[Source], outputs: Sequence[Row]) ->
     write_jsonl(path, [{"input": row.text, "steer": row.steer, **output} for row, output in pairs])
 
 
+# The parts of `rewrite`
+
+WHOLE = 1000  # pieces in a passage, so that each source is one
+ENOUGH = 0.7  # the probability at which a first draft gets no second
+
+
+class Workbench:
+    """Runs the drafters and checks of `rewrite` one at a time, which the public API cannot, on the default models."""
+
+    def __init__(self) -> None:
+        self.model = dlmsteer.load()
+        self.task = self.model._task(RewriteOptions())
+        self.checker = self.task.checker
+        self.steering = {}
+
+    def state(self, text: str, steer: str, index: int = 0) -> PassageState:
+        request = Request(text, resolve_steering(steer, self.model._vocabulary, self.steering), index=index)
+        return PassageState(self.checker.splitter.passages(text, WHOLE)[0], self.checker.target(request), request)
+
+    def drafts(
+        self,
+        rows: list[Source],
+        drafter: str | None = None,
+        steered: bool = False,
+        temperature: float = 0.0,
+        second: bool = False,
+    ) -> list[Row]:
+        """Return each row's `output` and `log_prob`. A `second` try is made only where the first is not enough."""
+        states = [self.state(row.text, row.steer, index) for index, row in enumerate(rows)]
+        if not steered:
+            for state in states:
+                state.target = replace(state.target, steering=())
+        chat = self.checker.chat("drafter", drafter)
+        first = ChatDrafter(chat, range(1), temperature)
+        if not second:
+            return run_drafter(first(states), states)
+        list(rewrite_all(states, [first], self.checker, ENOUGH))
+        pending = [state for state in states if not (state.best and state.best.verdict.probability >= ENOUGH)]
+        return run_drafter(replace(first, numbers=range(1, 2))(pending), states)
+
+    def edits(self, rows: list[Source]) -> list[Row]:
+        """Return each row's `output` from editing in place."""
+        states = [self.state(row.text, row.steer) for row in rows]
+        editor = self.task.drafters[-1]
+        return run_drafter(editor(states), states)
+
+    def measure(self, source: str, steer: str, text: str | None) -> Row:
+        """Return whether a rewrite passes the exact check, and the other checks' scores. With no text, the source's."""
+        state = self.state(source, steer)
+        reader = Reader(self.checker.reader)
+        if text in (None, source, state.source):
+            pairs = [checks.Pair("", state.source, state.target)]
+            return {"exact": True, "scores": {"style": rounded_scores(checks.check_style(reader, pairs))}}
+        pairs = [checks.Pair(state.source, text, state.target, protected_phrases(state.passage.pieces))]
+        by_check = {
+            "style": rounded_scores(checks.check_style(reader, pairs)),
+            "meaning": rounded_scores(checks.check_meaning(reader, self.checker.verifier, pairs)),
+            "wording": rounded_scores(checks.check_wording(reader, pairs)),
+        }
+        return {"exact": check_copied(pairs)[0].probability == 1, "scores": by_check}
+
+
+def rounded_scores(verdicts: Sequence[Any]) -> dict[str, float]:
+    return {name: round(score, 2) for name, score in verdicts[0].scores.items()}
+
+
+def run_drafter(drafting: Generator[Any, None, Any], states: list[PassageState]) -> list[Row]:
+    """Run a drafter's generator to its end, and return each passage's output."""
+    try:
+        while True:
+            next(drafting)
+    except StopIteration as end:
+        drafts = {state: {"output": shown(draft.pieces), "log_prob": draft.log_prob} for state, draft in end.value}
+    return [drafts.get(state, {"output": None}) for state in states]
+
+
 # Checked rewrites, and the drafter alone
 
 
@@ -112,7 +192,7 @@ def rewrite_table(model: dlmsteer.Model, table: list[Row], **options: Any) -> No
 
 @app.command()
 def prompted(corpora: Corpora, folder: Folder, jobs: Jobs = None, rows: int = 60, tune: Tune = False) -> None:
-    """Write FOLDER/prompted.JOB.jsonl with the drafter alone."""
+    """Write FOLDER/prompted.JOB.jsonl with the drafter alone: greedy, with no steering and no checks."""
     bench = Workbench()
     for job in jobs or JOBS:
         path = folder / f"prompted.{job}.jsonl"
@@ -151,51 +231,3 @@ def drafting_chat(text: str, steer: str, with_examples: bool) -> list[dict[str, 
     history, request = prompts.drafting([builtin_styles(attribute)[label]], text)
     turns = history if with_examples else history[:1]
     return [{"role": role, "content": content} for role, content in [*turns, ("user", request)]]
-
-
-# The checks, against labels
-
-
-def labelled_sources(tune: bool) -> dict[Source, bool]:
-    """Return texts with a target, and whether each is on that target as it stands."""
-    rows = [line.split("\t") for line in read_lines(texts_file("already.tsv", tune))]
-    return {Source(text, steer): answer == "yes" for steer, answer, text in rows}
-
-
-@app.command()
-def already(tune: Tune = False) -> None:
-    """Test which of 120 labelled sources `rewrite` would leave alone as `already` on target."""
-    is_fine = labelled_sources(tune)
-    rows = list(is_fine)
-    results = dlmsteer.load(lazy=True).check([row.text for row in rows], steer=lambda index, _: rows[index].steer)
-    called = [row for row, result in zip(rows, results, strict=True) if result.on_target >= ALREADY]
-    print(f"{len(called)} of {len(rows)} are called already. Right: {percentage(is_fine[row] for row in called)}%.")
-    print(f"Of the fine ones, {percentage(row in called for row in rows if is_fine[row])}% are.")
-    for row in called:
-        if not is_fine[row]:
-            print(f"Wrongly: {row.text}")
-
-
-@app.command()
-def meaning(corpora: Corpora) -> None:
-    """Hold the meaning check to two sets of people's ratings."""
-    model = dlmsteer.load(lazy=True)
-    rated = read_jsonl(corpora / "rewrites_rated.jsonl")
-    clear = [row for row in rated if not 3 <= row["meaning_rating"] < 4]
-    print_meaning_auc(model, "Pauli et al.", clear, [row["meaning_rating"] >= 4 for row in clear])
-    plans = random.Random(0).sample(read_jsonl(corpora / "plans_rated.jsonl"), 120)[:60]
-    print_meaning_auc(model, "Babakov et al.", plans, [row["label"] == "OK" for row in plans])
-
-
-def print_meaning_auc(model: dlmsteer.Model, name: str, rows: list[Row], keeps_meaning: list[bool]) -> None:
-    def any_style(sources: list[str], texts: list[str]) -> list[float]:
-        """Pass every text. `check` needs a target or a check, and these pairs have no target."""
-        return [1.0] * len(texts)
-
-    def auc(pairs: Sequence[tuple[bool, float]]) -> float:
-        truths, probabilities = zip(*pairs, strict=True)
-        return roc_auc_score(truths, probabilities)
-
-    results = model.check([row["rewrite"] for row in rows], sources=[row["source"] for row in rows], checks=any_style)
-    pairs = [(truth, result.meaning) for truth, result in zip(keeps_meaning, results, strict=True)]
-    print(f"{name}, n = {len(rows)}: AUC {with_interval(auc, pairs, digits=3)}")

@@ -29,6 +29,7 @@ def test_every_benchmark_imports_and_has_help(name, benchmark):
 
 def test_every_benchmark_that_the_manual_names_exists(benchmark):
     manual = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
+    assert "python -m benchmarks." not in manual
     for command in set(re.findall(r"python -m benchmarks((?: [a-z][a-z-]*)+)", manual)):
         benchmark(*command.split(), "--help")
 
