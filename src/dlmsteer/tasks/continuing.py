@@ -97,7 +97,7 @@ class Generation(Task):
             options.refuse((*FREE_TEXT_SETTINGS, "stop"), reason)
 
     def identity(self) -> dict[str, Any]:
-        one_draw = {"critic": None, "scorer": None}  # so that a run begun with either is not resumed without it
+        one_draw = {"critic": None, "scorer": None, "checked": False}  # so that a resumed run cannot add or drop one
         return super().identity() | one_draw | {"system": self.system, "stop": self._stops, "runs_on": self._runs_on}
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:

@@ -57,6 +57,15 @@ def test_no_text_repeats_another_even_across_a_resume(generate, chat, write):
     assert rows[1]["review_reason"].endswith("repeats another.")
 
 
+def test_a_run_is_not_resumed_with_its_checks_added_or_dropped(model, generate, write):
+    model.generate("Go:", regex=" awful", output="plain.jsonl")
+    generate(regex=" awful", output="checked.jsonl")
+    with pytest.raises(InputError, match=r"checked \(False → True\)"):
+        generate(regex=" awful", output="plain.jsonl")
+    with pytest.raises(InputError, match=r"checked \(True → False\)"):
+        model.generate("Go:", regex=" awful", output="checked.jsonl")
+
+
 def test_the_command_says_what_is_to_review(cli, chat, checkpoint):
     ran = cli("generate", "Go:", "--regex", " awful", "--checked", "--reader", chat.name, "--model", checkpoint())
     assert (ran.out, "draws passed" in ran.err) == (" awful\n", True)

@@ -129,7 +129,7 @@ class FileRun:
 
     def _results(self, journal: Journal) -> Iterator[Result]:
         """Yield the journal's results. Their other columns come from the input, since JSON has no dates."""
-        is_checked = "checked" in self.identity.settings
+        is_checked = self.identity.settings.get("checked", False)
         return (_with_columns(from_record(row, is_checked=is_checked), self.rows) for row in journal.records())
 
     def _may_replace(self, journal: Journal) -> bool:
