@@ -7,6 +7,7 @@ Scores = Mapping[str, Any]
 
 METRICS = {  # heading and number format
     "accuracy": ("Accuracy", ".1%"),
+    "forced_accuracy": ("Forced choice", ".1%"),
     "f1": ("Macro F1", ".2f"),
     "precision": ("Precision", ".2f"),
     "recall": ("Recall", ".2f"),
@@ -30,12 +31,16 @@ METRICS = {  # heading and number format
     "key_change": ("Key-token change", ".3f"),
     "confidence_drop": ("Confidence drop", ".3f"),
     "fluctuation_r": ("r with log perplexity", ".2f"),
+    "reordered": ("Reordered", ".1%"),
+    "cue_lead": ("Lead of cues", ".2f"),
+    "other_lead": ("Lead of other tokens", ".2f"),
     "valid": ("Valid", ".1%"),
     "unique": ("Unique", ".1%"),
     "novel": ("Novel", ".1%"),
     "qed": ("QED", ".3f"),
     "novel_qed": ("QED of novel", ".3f"),
     "seconds": ("Seconds a text", ".2f"),
+    "cpu_seconds": ("CPU seconds a text", ".2f"),
 }
 COUNTS = {"failed": "Failed", "empty": "Empty", "unparsed": "No verdict"}
 

@@ -24,11 +24,20 @@ from dlmsteer.text.words import WORD, words_kept
 
 Measures = dict[str, float | None]  # one sample's value of each metric
 
-DIFFERENCES = ("accuracy", "perplexity", "valid", "qed", "key_change", "confidence_drop")
+DIFFERENCES: tuple[str, ...] = ("accuracy", "forced_accuracy", "entailment", "perplexity", "valid", "qed")
+DIFFERENCES += ("key_change", "confidence_drop")
 DEGENERATE_BELOW = 0.7  # Dist-2
 KEY_SHARE = 0.2  # of the tokens. Those with the largest importance are the key tokens
 _LOOP_WITHOUT_SPACES = re.compile(r"(\S{1,8}?)\1{5}")
 _COMPARISONS: dict[str, Any] = {"bertscore": BertScore, "similarity": Similarity, "entailment": MutualEntailment}
+
+
+class _Texts(NamedTuple):
+    """All that a model reads of a sample."""
+
+    context: str
+    source: str
+    output: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,23 +65,32 @@ class Quality:
     def _known_molecules(self) -> set[str | None]:
         return {canonical_smiles(text) for text in read_texts(Path(self.molecules or ""))}
 
+    @cached_property
+    def _measured(self) -> dict[_Texts, Measures]:
+        """What the models have found so far. Methods often write the same paraphrase, which is measured once."""
+        return {}
+
     def measure(self, samples: Sequence[Sample]) -> list[Measures]:
         """Measure each sample alone. Failed and empty ones have no measures, except that empty is degenerate."""
         if self.molecules:
             return list(_molecule_measures(samples, self._known_molecules))
-        measures = [_lexical_measures(sample) | stability(sample.frames) for sample in samples]
-        usable = [number for number, sample in enumerate(samples) if sample.usable]
-        if not usable:
-            return measures
-        outputs = [samples[number].output or "" for number in usable]
+        texts = [_Texts(sample.context, sample.original, sample.output or "") for sample in samples]
+        unseen = [key for key in dict.fromkeys(texts) if key.output.strip() and key not in self._measured]
+        if unseen:
+            self._measured.update(zip(unseen, self._by_models(unseen), strict=True))
+        return [
+            _lexical_measures(sample) | stability(sample.frames) | self._measured.get(key, {})
+            for sample, key in zip(samples, texts, strict=True)
+        ]
+
+    def _by_models(self, texts: Sequence[_Texts]) -> list[Measures]:
+        contexts, sources, outputs = zip(*texts, strict=True)
+        measures: list[Measures] = [{} for _ in texts]
         if self._perplexity:
-            losses = self._perplexity([samples[number].context for number in usable], outputs)
-            for number, (loss, tokens) in zip(usable, losses, strict=True):
-                measures[number].update(loss=loss, tokens=tokens)
-        sources = [samples[number].original for number in usable]
+            measures = [{"loss": loss, "tokens": tokens} for loss, tokens in self._perplexity(contexts, outputs)]
         for metric, compare in self._comparisons.items():
-            for number, value in zip(usable, compare(sources, outputs), strict=True):
-                measures[number][metric] = value
+            for row, value in zip(measures, compare(sources, outputs), strict=True):
+                row[metric] = value
         return measures
 
 
@@ -144,7 +162,7 @@ def _lexical_measures(sample: Sample) -> Measures:
         return {}
     measures: Measures = {f"dist_{n}": distinct([sample.output], n) for n in (1, 2)}
     measures.update(degenerate=is_degenerate(sample.output), grade=grade_level(sample.output))
-    if sample.task == "rewrite":
+    if sample.task == "rewrite" or (sample.task == "chat" and sample.input == sample.source):  # a paraphrase
         measures.update(kept=words_kept(sample.original, sample.output), changed=sample.output != sample.input)
     return measures
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors import SafetensorError, safe_open
 
+from dlmsteer import defaults
 from dlmsteer.digests import bytes_digest, digest, file_digest
 from dlmsteer.errors import InputError, first_line, listing, require_extra
 from dlmsteer.io.storage import cached_json
@@ -17,7 +18,7 @@ from dlmsteer.memory import reuse_freed_memory
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families import family_of, require_family
 from dlmsteer.models.families.masked_lm import MaskedLM
-from dlmsteer.models.families.rewriter import CHAT_TEMPLATE, WEIGHTS, Adapter, Rewriter
+from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, CHAT_TEMPLATE, WEIGHTS, Adapter, Rewriter
 from dlmsteer.models.hardware import pick_device, pick_dtype
 from dlmsteer.models.kernels import linear
 from dlmsteer.models.kernels.fused import shrink_to_int8
@@ -35,6 +36,8 @@ _SAMPLED = 64  # values of each tensor
 
 def load_vocabulary(name: str, *, to_write: bool = False) -> Vocabulary:
     """Load any model's tokenizer, which is enough to count a corpus. `to_write` refuses a model that we cannot run."""
+    if name == defaults.DIFFUSION and not Path(name).is_dir():
+        name = str(BUILTIN_FOLDER)
     if adapter := Adapter.read(name):
         return _rewriter_vocabulary(adapter, name)
     with fetching(name):

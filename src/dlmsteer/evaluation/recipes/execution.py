@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import timedelta
 from functools import cache, partial
+from itertools import islice
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,6 +20,8 @@ from dlmsteer.evaluation.plots import trace_curves
 from dlmsteer.evaluation.quality import Quality, combine, differences, score_quality
 from dlmsteer.evaluation.recipes.recipe import Cell, Keys, ModelSpec, Recipe
 from dlmsteer.evaluation.recipes.setup import TaskSetup, Workspace, free_models, write_file, write_rows
+from dlmsteer.evaluation.recipes.short_texts import closest_sets
+from dlmsteer.evaluation.recipes.unmasking import compare_orders
 from dlmsteer.evaluation.samples import Sample, read_run
 from dlmsteer.io.corpus import Example
 from dlmsteer.io.disk import read_text
@@ -41,6 +44,7 @@ def run_recipe(
         log(f"{setup.name}: judged as {', '.join(setup.judge.classes)}")  # one that is to be trained is trained now
 
     written = []
+    cues = {}  # of the traced runs that a table steers
     for spec in recipe.models:
         model_name = without_passwords(spec.name)
         cells = list(recipe.cells(spec.name))
@@ -49,7 +53,10 @@ def run_recipe(
         model = _load(spec, workspace)
         for number, cell in enumerate(cells, 1):
             log(f"{model_name}, run {number} of {len(cells)}: {cell}")
-            written.append((model_name, cell, _write_run(cell, tasks[cell.task], model)))
+            path = _write_run(cell, tasks[cell.task], model)
+            written.append((model_name, cell, path))
+            if cell.method.trace and cell.method.steer == "bias":
+                cues[path] = tasks[cell.task].cues(cell.method, model)
         del model
         free_models()
 
@@ -63,6 +70,11 @@ def run_recipe(
         about = {"model": model_name, "task": cell.task, "method": cell.name, "swept": cell.swept}
         runs.append(about | {"run": path.relative_to(folder).as_posix()} | scores)
     _add_differences(runs, recipe)
+    traced = {(name, *cell[:2]): path for name, cell, path in written if cell.method.trace and not cell.swept}
+    for run, (model_name, cell, path) in zip(runs, written, strict=True):
+        baseline = traced.get((model_name, cell.task, recipe.tasks[cell.task].baseline or ""))
+        if baseline and baseline != path and path in cues:
+            run["order"] = compare_orders(path, baseline, cues[path])
     judges = {
         name: {"name": setup.judge_name, "validation": _validations(setup, runs)} for name, setup in tasks.items()
     }
@@ -146,9 +158,11 @@ def _write_run(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> Path:
     path = folder / f"{stream().fingerprint}.jsonl"
     is_new = not any(folder.glob(f"{path.name}*"))
     start = time.perf_counter()
+    cpu_start = time.process_time()
     outputs = sum(event.result is not None for event in stream(output=path))
+    times = {"seconds": time.perf_counter() - start, "cpu_seconds": time.process_time() - cpu_start}
     if is_new:  # a resumed run's time would be partial
-        _stored(path.with_suffix(".time"), lambda: {"seconds": (time.perf_counter() - start) / outputs})
+        _stored(path.with_suffix(".time"), lambda: {name: total / outputs for name, total in times.items()})
     return path
 
 
@@ -159,6 +173,7 @@ def _prepare_stream(
     task = setup.task
     method = cell.method
     steerings = {target: setup.steering(method, target, model) for target in setup.targets}
+    references = {target: [setup.reference(method, target)] for target in setup.targets if method.steer == "like"}
     guide = method.guide and setup.workspace.model(method.guide)
     rows = []
     for source, _ in pairs:
@@ -170,7 +185,7 @@ def _prepare_stream(
         _, target = pairs[index]
         guides = [f"guide:{guide}={target}"] if guide else []
         also = [method.also[sample % len(method.also)]] if method.also else []
-        return [steerings[target], *guides, *also]
+        return [steerings[target], *references.get(target, []), *guides, *also]
 
     return partial(
         model.stream,
@@ -193,6 +208,8 @@ def _score(path: Path, setup: TaskSetup, quality: Quality) -> dict[str, Any]:
     task = setup.task
     judge = setup.judge
     samples = read_run(path, source_column="source" if task.template and not task.rewrite else None)
+    # ILRR's file is named in the target, after the class.
+    samples = [replace(sample, target=sample.target and sample.target.partition(" + like ")[0]) for sample in samples]
     verdicts_on = partial(judge_samples, samples, judge, whole=task.judge_on == "whole")
     verdicts = verdicts_on(forced=False)
     measures = quality.measure(samples)
@@ -200,13 +217,16 @@ def _score(path: Path, setup: TaskSetup, quality: Quality) -> dict[str, Any]:
     if path.with_suffix(".time").exists():
         scores |= json.loads(read_text(path.with_suffix(".time")))
 
+    outcomes = outcomes_of(samples, verdicts, judge)
+    rows = [row | {"accuracy": outcome.is_hit} for row, outcome in zip(measures, outcomes, strict=True)]
     forced_choice = None
     has_every_class = len(setup.targets) == len(judge.classes) and not (task.rewrite or task.against)
     if has_every_class and task.template and all(len(sample.aims) == 1 for sample in samples):
-        forced_choice = score_verdicts(samples, verdicts_on(forced=True), judge)
+        choices = verdicts_on(forced=True)
+        forced_choice = score_verdicts(samples, choices, judge)
+        for row, outcome in zip(rows, outcomes_of(samples, choices, judge), strict=True):
+            row["forced_accuracy"] = outcome.is_hit
 
-    outcomes = outcomes_of(samples, verdicts, judge)
-    rows = [row | {"accuracy": outcome.is_hit} for row, outcome in zip(measures, outcomes, strict=True)]
     first_samples = outcomes[:: task.samples]
     return {
         "scores": scores,
@@ -239,7 +259,10 @@ def _add_differences(runs: Sequence[dict[str, Any]], recipe: Recipe) -> None:
 
 
 def _validations(setup: TaskSetup, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Score a task's judge on the test part, whole and cut to the length of the outputs that it judged."""
+    """Score a task's judge on the test part, whole and cut to the length of the outputs that it judged.
+
+    Texts that are short already are not cut, and are also put to a forced choice.
+    """
     by_class = setup.by_class("test", setup.classes)
     size = min(_VALIDATION_TEXTS, *map(len, by_class))
     if not size:
@@ -248,11 +271,16 @@ def _validations(setup: TaskSetup, runs: Sequence[dict[str, Any]]) -> dict[str, 
     words = max(1, round(median(run["words"] for run in runs if run["task"] == setup.name)))
     cut = [example._replace(text=" ".join(example.text.split()[:words])) for example in whole]
 
-    def score(examples: list[Example]) -> dict[str, Any]:
+    def score(examples: list[Example], forced: bool = False) -> dict[str, Any]:
         path = setup.workspace.folder / "scores" / f"{digest(setup.judge_identity, examples)}.json"
-        return _stored(path, lambda: validate(examples, setup.judge))
+        return _stored(path, lambda: validate(examples, setup.judge, forced=forced))
 
-    return {"whole texts": score(whole), f"their first {words} words": score(cut)}
+    if not setup.task.max_words:
+        return {"whole texts": score(whole), f"their first {words} words": score(cut)}
+    scores = {"short texts, alone": score(whole)}
+    if len(setup.classes) == len(setup.judge.classes):
+        scores["short texts, by forced choice"] = score(list(islice(closest_sets(by_class), len(whole))), forced=True)
+    return scores
 
 
 def _stored(path: Path, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:

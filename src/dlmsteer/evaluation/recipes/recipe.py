@@ -21,7 +21,7 @@ Keys = Mapping[str, Any]
 # One seeded split of each corpus. Tables and judges never share a text, and settings are tuned apart from the test.
 SPLIT = {"table": 0.40, "judge": 0.30, "tune": 0.08, "test": 0.22}
 SPLIT_SEED = 0
-_STEERING = ("none", "prompt", "activation", "bias", "real")  # real: the corpus's own texts
+_STEERING = ("none", "prompt", "activation", "like", "bias", "real")  # real: the corpus's own texts
 _COUNT = About(between=(1, math.inf))
 
 
@@ -90,6 +90,8 @@ class TaskSpec(Source):
     prompts: str | None = None  # a file of sources, in place of the corpus's
     prompt_column: str | None = None
     sources: Annotated[int | None, _COUNT] = None
+    max_words: Annotated[int | None, _COUNT] = None  # of a source, and of a text that validates the judge
+    by_sentence: bool = False  # the sources and the judge's texts are single sentences of the corpus
     targets: Sequence[str] = ()
     samples: Annotated[int, About(between=(1, 10_000))] = 1
     template: str = "{text}"

@@ -13,8 +13,9 @@ from markdown_it import MarkdownIt
 
 from dlmsteer.evaluation.formatting import Grid, Scores, comparison
 from dlmsteer.evaluation.plots import class_plot, is_plot, sweep_plot, trace_figures, tradeoff_plot
-from dlmsteer.evaluation.quality import DIFFERENCES
+from dlmsteer.evaluation.quality import DIFFERENCES, combine
 from dlmsteer.evaluation.recipes.setup import write_file
+from dlmsteer.evaluation.recipes.unmasking import ORDER_METRICS
 from dlmsteer.evaluation.statistics import FEWEST_CLUSTERS
 from dlmsteer.io.disk import check_replaceable
 
@@ -27,10 +28,11 @@ class Picture(NamedTuple):
 Block = Grid | Picture | str  # a string is Markdown, in which a user's text has been through `_literal`
 Run = Mapping[str, Any]
 
-_HEADLINE = ["accuracy", "perplexity", "dist_2", "dist_3", "degenerate", "valid", "unique", "novel", "qed", "novel_qed"]
+_HEADLINE = ["accuracy", "entailment", "perplexity", "dist_2", "dist_3", "degenerate"]
+_HEADLINE += ["valid", "unique", "novel", "qed", "novel_qed"]
 _STABILITY = ["fluctuation", "forgetting", "key_change", "confidence_drop", "fluctuation_r"]
 _CLASSIFICATION = ["accuracy", "f1", "precision", "recall"]
-_TEXT = ["dist_1", "grade", "bertscore", "similarity", "changed", "kept", "entailment", "seconds"]
+_TEXT = ["dist_1", "grade", "bertscore", "similarity", "changed", "kept", "seconds", "cpu_seconds"]
 _LEGEND = "Brackets hold 95% bootstrap intervals over sources."  # every report has it, and is known by it
 
 
@@ -119,6 +121,9 @@ def _blocks(results: Mapping[str, Any]) -> Iterator[Block]:
             if paired:
                 title = f"Differences from {recipe['tasks'][task]['baseline']}, on the same inputs and seeds"
                 yield comparison(title, "Method", paired, DIFFERENCES)
+            orders = {_name(run): run["order"] for run in runs if "order" in run}
+            if orders:
+                yield comparison("The order of unmasking, against the baseline's", "Method", orders, ORDER_METRICS)
 
 
 def _name(run: Run) -> str:
@@ -129,9 +134,9 @@ def _method_blocks(runs: Sequence[Run], reference: Mapping[str, str]) -> Iterato
     """Yield the tables, figures and samples that compare the methods. `reference` has their published figures."""
     alone = {run["method"]: run["scores"] for run in runs}
     yield comparison("Each text judged alone", "Method", alone, _HEADLINE)
-    forced = {run["method"]: {"n": run["scores"]["n"]} | run["forced_choice"] for run in runs if run["forced_choice"]}
+    forced = {run["method"]: combine(run["scores"], run["forced_choice"]) for run in runs if run["forced_choice"]}
     if forced:
-        yield comparison("Forced choice among one source's outputs", "Method", forced, _CLASSIFICATION)
+        yield comparison("Forced choice among one source's outputs", "Method", forced, [*_CLASSIFICATION, "entailment"])
     published = [[method, reference[method]] for method in alone if method in reference]
     if published:
         yield Grid("Published figures, with the paper's backbones and judge", ["Method", "Figure"], published)

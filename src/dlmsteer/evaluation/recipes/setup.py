@@ -4,6 +4,7 @@ import csv
 import gc
 import io
 import json
+import math
 import urllib.request
 import zipfile
 from collections import Counter
@@ -29,6 +30,7 @@ from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.judging import Judge, judge_samples
 from dlmsteer.evaluation.quality import drug_likeness
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED, Method, Recipe, Source, Stage, TaskSpec
+from dlmsteer.evaluation.recipes.short_texts import own_sentences
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.io.corpus import Example, read_corpus, read_texts, split
 from dlmsteer.io.disk import replacing, to_line
@@ -39,6 +41,8 @@ from dlmsteer.training.classifier import load_tokenizer, train_classifier
 from dlmsteer.training.denoiser import train_denoiser
 from dlmsteer.training.loop import CHECKPOINT, Observer
 from dlmsteer.training.plans import SCRATCH, ClassifierPlan, DenoiserPlan
+
+_CUES = 100  # tokens of each class
 
 
 @dataclass
@@ -169,14 +173,29 @@ class TaskSetup:
         return chosen
 
     def by_class(self, part: str, classes: Sequence[str]) -> list[list[Example]]:
-        return [[example for example in self.parts[part] if example.label == name] for name in classes]
+        examples = self._short_texts(part)
+        return [[example for example in examples if example.label == name] for name in classes]
+
+    def _short_texts(self, part: str) -> list[Example]:
+        """Return a part's texts or sentences, without those that are too long for the task."""
+        examples = own_sentences(self.parts[part]) if self.task.by_sentence else self.parts[part]
+        return [example for example in examples if len(example.text.split()) <= (self.task.max_words or math.inf)]
+
+    @cached_property
+    def _judge_texts(self) -> list[Example]:
+        return self._short_texts("judge") if self.task.by_sentence else self.parts["judge"]
+
+    def cues(self, method: Method, model: Model) -> dict[str, set[str]]:
+        """Return each class's strongest tokens in a method's table."""
+        classes = self._table(method, model).describe(_CUES)["classes"]
+        return {name: {cue["token"] for cue in about["top"]} for name, about in classes.items()}
 
     def steering(self, method: Method, target: str, model: Model) -> Steering | str:
         """Return what a method steers with toward a target, besides its guide and its `also`."""
         if method.steer == "prompt":
             strength = "" if method.strength is None else f"@{method.strength}"
             return f"prompt:{self._wordings(method, target)}={target}{strength}"
-        if method.steer == "none":
+        if method.steer in ("none", "like"):
             steering = Steering(target)
         elif ":" in method.steer:
             steering = _users_steering(method, target)
@@ -185,6 +204,14 @@ class TaskSetup:
         else:
             steering = self._table(method, model)[target]
         return steering if method.strength is None else steering.at(method.strength)
+
+    def reference(self, method: Method, target: str) -> str:
+        """Return the `--steer` string that has ILRR follow a method's text for a target."""
+        text = (method.wording or {}).get(target)
+        if not text:
+            raise InputError(f'steer = "like" needs a text to write like for {target!r}. Add it under wording.')
+        path = write_file(self.workspace.folder / "wordings" / f"{digest(text)}.txt", text.encode())
+        return f"like:{path}@{'auto' if method.strength is None else method.strength}"
 
     def _wordings(self, method: Method, target: str) -> str:
         """Return the name of the built-in wordings that know the target, or of a file with the method's own."""
@@ -223,7 +250,7 @@ class TaskSetup:
     def judge_identity(self) -> str:
         """A digest that changes whenever the verdicts could, so that stored scores are not reused."""
         files = [path_digest(self.task.judge.get(name, "")) for name in ("name", "base", "rubric")]
-        return digest(defaults.VERSION, self.task.judge, files, self.classes, self.parts["judge"])
+        return digest(defaults.VERSION, self.task.judge, files, self.classes, self._judge_texts)
 
     @cached_property
     def judge(self) -> Judge:
@@ -231,7 +258,7 @@ class TaskSetup:
         if "name" in self.task.judge:
             return build(JudgeSpec, self.task.judge).load(self.classes, self.workspace.device)
         plan = build(ClassifierPlan, {"held_out": 0, **self.task.judge})
-        path = self.workspace.trained(f"the judge of {self.name}", plan, self.parts["judge"])
+        path = self.workspace.trained(f"the judge of {self.name}", plan, self._judge_texts)
         return JudgeSpec(name=str(path)).load([], self.workspace.device)
 
     def probe_judge(self, text: str) -> None:
@@ -247,7 +274,7 @@ class TaskSetup:
     @property
     def judge_name(self) -> str:
         base = self.task.judge.get("base", ClassifierPlan.base)
-        return self.task.judge.get("name") or f"{base}, fine-tuned on {len(self.parts['judge']):,} texts"
+        return self.task.judge.get("name") or f"{base}, fine-tuned on {len(self._judge_texts):,} texts"
 
 
 def _users_steering(method: Method, target: str) -> Steering:
