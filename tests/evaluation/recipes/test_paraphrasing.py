@@ -84,7 +84,7 @@ def test_every_kind_of_method_runs_on_the_built_in_rewriter(checkpoint, write, t
         unsteered = {{ steer = "none", trace = true }}
         prompt = {{ steer = "prompt", wording = {{ positive = "glad", negative = "sad", neutral = "calm" }} }}
         activation = {{ steer = "activation" }}
-        ILRR = {{ steer = "like", strength = 20, wording = {{ positive = "great", negative = "awful", neutral = "a" }} }}
+        ILRR = {{ steer = "like", strength = 20, wording = {{ positive = "great", negative = "rude", neutral = "a" }} }}
         bias = {{ strength = 5, trace = true }}
         TTA = {{ steer = "none", guide = "{checkpoint("classifier")}", allocation = "adaptive", trace = true }}
     """
