@@ -25,6 +25,7 @@ class Round(NamedTuple):
     examples: int
     learning_rate: float
     preference: int  # for the pairs that were written for this round, as odds
+    paraphrases: float = 18  # the share of that style, beside those in SHARES
 
 
 ROUNDS = {
@@ -34,10 +35,10 @@ ROUNDS = {
     4: Round(examples=720, learning_rate=2e-4, preference=80),
     5: Round(examples=4500, learning_rate=5e-4, preference=1),
     6: Round(examples=3000, learning_rate=4e-4, preference=100),
+    7: Round(examples=1300, learning_rate=3e-4, preference=1000, paraphrases=100),
 }
 # Each style's share of a round's examples.
 SHARES = {
-    "paraphrase": 18,
     "polite": 17,
     "elementary": 16,
     "non-toxic": 13,
@@ -83,8 +84,9 @@ def examples_of(number: int) -> list[Pair]:
             if pair not in seen:
                 by_style[pair.style].append((rng.random() / (ROUNDS[number].preference if is_new else 1), pair))
     chosen = []
-    for style, share in SHARES.items():
-        count = round(ROUNDS[number].examples * share / sum(SHARES.values()))
+    shares = {"paraphrase": ROUNDS[number].paraphrases, **SHARES}
+    for style, share in shares.items():
+        count = round(ROUNDS[number].examples * share / sum(shares.values()))
         chosen += [pair for _, pair in sorted(by_style[style])[:count]]
     return chosen
 
