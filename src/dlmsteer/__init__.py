@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 __all__ = [  # noqa: F405
     "Attribute",
+    "Comparison",
     "Control",
     "Event",
     "InputError",

@@ -78,10 +78,15 @@ def parse_spec(text: str, *, paths: bool = True) -> Spec:
         label, at_sign, strength = text[cut + 1 :].partition("@")
     if not (name and label):
         raise InputError(f"Cannot read {text!r}. Write ATTRIBUTE=CLASS[@STRENGTH], such as {_suggest_specs(text)}.")
-    if not at_sign or fold(strength) in ("auto", "-auto"):
-        return Spec(name, label, strength=None, away=strength.startswith("-"))
+    return Spec(name, label, *parse_strength(strength if at_sign else "auto", text))
+
+
+def parse_strength(strength: str, text: str) -> tuple[float | None, bool]:
+    """Return a `Spec`'s last two fields, from what follows the @ in `text`."""
+    if fold(strength) in ("auto", "-auto"):
+        return None, strength.startswith("-")
     try:
-        return Spec(name, label, float(strength), away=False)
+        return float(strength), False
     except ValueError:
         raise InputError(f"The strength in {text!r} must be a number such as 0.5, or auto or -auto.") from None
 
@@ -150,6 +155,12 @@ _STEER = About(
     metavar="ATTRIBUTE=CLASS[@STRENGTH]",
 )
 _GUIDE = About("Repeatable. Any sequence classifier: a Hub name or a folder.", metavar="CLASSIFIER=LABEL[@STRENGTH]")
+_COMPARED_ATTRIBUTE = About(
+    f"Repeatable. Compare the classes of {', '.join(defaults.BUILTINS)} or a file from fit. "
+    "ATTRIBUTE=CLASS adds only that class.",
+    metavar="ATTRIBUTE[@STRENGTH]",
+)
+_COMPARED_GUIDE = About("Repeatable. Compare the labels of a sequence classifier.", metavar="CLASSIFIER[@STRENGTH]")
 _PRESET = About("fast is approximate, best tries more texts, paper is as published.", choices=[*PRESETS])
 
 
@@ -285,6 +296,16 @@ class RewriteOptions(CheckOptions, Options):
     task = "rewrite"
 
     mode: Annotated[str, About("edit only swaps words, and paraphrase checks nothing.", choices=_MODES)] = "auto"
+
+
+class CompareOptions(BaseOptions, Config):
+    """In a comparison, each class that `steer`, `guide` or `style` stands for gets a text of its own."""
+
+    task = "compare"
+    everyday = ("temperature",)
+
+    steer: Annotated[Any, _COMPARED_ATTRIBUTE] = None
+    guide: Annotated[Texts, BeforeValidator(lambda it: str(it) if isinstance(it, Path) else it), _COMPARED_GUIDE] = ()
 
 
 TASK_OPTIONS = {record.task: record for record in (GenerateOptions, RewriteOptions, InfillOptions)}

@@ -37,6 +37,7 @@ from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.tasks.base import Event as Event
 from dlmsteer.tasks.base import Result
+from dlmsteer.tasks.comparing import Comparison as Comparison
 from dlmsteer.tasks.runs.journal import to_record
 from dlmsteer.training.pairs import read_training_pairs
 from dlmsteer.training.plans import RewriterPlan

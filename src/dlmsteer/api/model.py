@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, product
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from dlmsteer import defaults
 from dlmsteer.config import Config, Texts, listed, takes
 from dlmsteer.engine.runner import Runner
 from dlmsteer.engine.scheduler import Scheduler
@@ -25,11 +26,12 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.names import choose
+from dlmsteer.names import choose, fold
 from dlmsteer.options import (
     TASK_OPTIONS,
     BaseOptions,
     CheckOptions,
+    CompareOptions,
     GenerateOptions,
     InfillOptions,
     Options,
@@ -47,6 +49,7 @@ from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.ilrr import LikeText
 from dlmsteer.tasks.base import Checked, Event, Request, Result, Task
 from dlmsteer.tasks.best_of import generating
+from dlmsteer.tasks.comparing import Comparison, targets_of
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.infilling import Infilling
 from dlmsteer.tasks.rewrite.checking import Checker
@@ -153,6 +156,48 @@ class Model:
         """
         return _results(self.stream(texts, task="rewrite", **keywords))
 
+    @takes(CompareOptions)
+    def compare(self, text: str, *, watch: Callable[[str, Event], object] | None = None, **keywords: Any) -> Comparison:
+        """Write one text toward each class of `steer` or `guide`, and one unsteered, in one batch with the same noise.
+
+        `steer` is an attribute, its name or file with an optional @STRENGTH, one class, or a list of these.
+        A model that can paraphrase does so, as in `rewrite(mode="paraphrase")`. Any other continues the text.
+        `watch` is called with a text's label and each of its events.
+        """
+        given = CompareOptions(**keywords)
+        if not isinstance(text, str):
+            raise InputError(f"compare takes one text, as a string, and not {text!r:.60}.")
+        targets = targets_of(given, self._vocabulary, self._guides)
+        options = self._options_to_compare(given)
+        if isinstance(options, RewriteOptions) and not text.strip():
+            raise InputError("There is nothing to paraphrase. Give a text.")
+        requests = []
+        for index, steer in enumerate(targets.values()):
+            [request] = make_requests([Input(text, {})], options.replace(steer=steer), self._vocabulary, self._guides)
+            requests.append(replace(request, index=index, is_compared=True))
+        labels = list(targets)
+        results = {}
+        task = self._task(options)
+        try:
+            for event in task.run(requests):
+                if event.result and event.result.error:
+                    raise InputError(event.result.error)
+                if event.result:
+                    results[labels[event.index]] = event.result
+                if watch:
+                    watch(labels[event.index], event)
+        finally:
+            task.runner.cancel()
+        return Comparison({label: results[label] for label in labels})
+
+    def _options_to_compare(self, given: CompareOptions) -> Options:
+        """Return the options of the task that writes a comparison's texts, without their steering."""
+        shared = {name: getattr(given, name) for name in given.model_fields_set - {"steer", "guide", "style"}}
+        paraphrases = self._has_rewriter or (self.can_chat and self._backbone.process == "masked")
+        if paraphrases and not given.simplex:
+            return RewriteOptions(mode="paraphrase", trace=True, **shared)
+        return GenerateOptions(chat=False, critic="none", trace=True, **shared)
+
     @takes(CheckOptions)
     def check(
         self, texts: Texts, *, sources: Texts | None = None, threshold: float | None = None, **keywords: Any
@@ -232,8 +277,15 @@ class Model:
             self._loaded = self._loaded or load_backbone(self._vocabulary, **self._hardware)
             return self._loaded
 
+    @property
+    def _has_rewriter(self) -> bool:
+        """Whether it is the default model, for which the package has an adapter that paraphrases."""
+        return fold(self._name) == fold(defaults.MODEL)
+
     def _task(self, options: Options) -> Task:
-        runner = AnyLoopRunner(self._backbone, self._scheduler, options.batch_size, options.trace)
+        by_rewriter = self._has_rewriter and isinstance(options, RewriteOptions) and options.mode == "paraphrase"
+        backbone = self._helpers.rewriter() if by_rewriter else self._backbone  # so that only one of them loads
+        runner = AnyLoopRunner(backbone, self._scheduler, options.batch_size, options.trace)
         if runner.backbone.has_own_loop:
             check_own_loop(self.name, options)
         return _TASKS[options.task](runner, options, self._helpers)

@@ -176,7 +176,8 @@ class _RemoteGeneration:
         text = min((whole.partition(stop)[0] for stop in self._options.stop), key=len, default=whole)
         reason = "length" if reply.is_cut and text == whole else "stop"
         text = text.rstrip() if self._chat else text
-        return Event.of(result_of(request, self.name, text, reason if text.strip() else "empty"))
+        reason = reason if text.strip() else "empty"
+        return Event.of(result_of(request, self.name, text, reason, writer=self._model.endpoint.model))
 
     def _prompt(self, request: Request) -> str | list[tuple[str, str]]:
         """Return the text to continue, or a chat's roles and contents, with the steering's instructions added."""

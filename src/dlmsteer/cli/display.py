@@ -2,33 +2,29 @@
 
 import json
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Table
 from rich.text import Text
 
+from dlmsteer.text.figures import MASK
+from dlmsteer.text.figures import plain as plain
 from dlmsteer.text.words import word_changes
 
 if TYPE_CHECKING:
-    from dlmsteer import Result
+    from dlmsteer import Event, Result
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_MOST_DRAFTS = 16  # that stream at once
 _DIFF_MARKS = {None: ("", "", ""), "removed": ("[-", "-]", "red"), "added": ("{+", "+}", "green")}
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Return text for the terminal, with each control character spelt as its escape."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n")), style)
 
 
 def tell(message: str, style: str = "") -> None:
@@ -60,7 +56,7 @@ def explanation(result: "Result") -> Table | Text:
         return _table("Candidates", header, rows) if rows else Text("Nothing was proposed.")
     rows = []
     for commit in sorted(result.trace or (), key=lambda commit: -commit.boost):
-        if commit.boost > math.log(2):
+        if commit.is_favoured:
             unsteered = commit.probability * math.exp(-commit.boost)
             rows.append([repr(commit.token), f"{unsteered:.2%}", f"{commit.probability:.2%}", f"{commit.boost:+.1f}"])
     header = ["Token", "Unsteered", "Steered", "Boost (nats)"]
@@ -94,19 +90,27 @@ def progress_bar(description: str) -> Iterator[Callable[[int, int | None], None]
 
 
 @contextmanager
-def unmasking(prefix: str) -> Iterator[Callable[[Sequence[str | None]], None]]:
-    """Yield a function that shows a draft, with ░ for each mask and the newest tokens lit."""
-    previous: list[str | None] = []
+def unmasking(prefix: str = "") -> Iterator[Callable[[str, "Event"], None]]:
+    """Yield a function that shows a draft after its label, with ░ for each mask and the newest tokens lit.
 
-    def show(draft: Sequence[str | None]) -> None:
-        text = plain(prefix, "dim")
-        for token, before in zip(draft, previous + [None] * len(draft), strict=False):
-            text += plain(" ░", "dim") if token is None else plain(token, "" if token == before else "bold green")
-        previous[:] = draft
-        if err.is_terminal:
-            live.update(text, refresh=True)
-        else:
-            err.print(text, soft_wrap=True)
+    A terminal redraws the latest drafts in place, and clears them at the end. Any other stream gets a line a step.
+    """
+    live = Live(console=err, auto_refresh=False, transient=True)
+    lines: dict[tuple[int, int, int], Text] = {}
 
-    with Live(console=err, auto_refresh=False, transient=True) as live:
+    def show(label: str, event: "Event") -> None:
+        newest = {commit.position for commit in event.commits}
+        line = Text.assemble(plain(label and f"{label}: ", "bold"), plain(prefix, "dim"))
+        for position, token in enumerate(event.tokens):
+            line += plain(MASK, "dim") if token is None else plain(token, "bold green" if position in newest else "")
+        if err.is_terminal and event.tokens:
+            lines[event.index, event.sample, event.part] = line
+            live.start()  # only now, so that it draws over no download's progress bar
+            live.update(Group(*list(lines.values())[-_MOST_DRAFTS:]), refresh=True)
+        elif any(event.tokens):
+            err.print(line, soft_wrap=True)
+
+    try:
         yield show
+    finally:
+        live.stop()

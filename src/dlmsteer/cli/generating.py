@@ -4,25 +4,25 @@ import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from dlmsteer.cli.display import err, explanation, plain, progress_bar, tell, unmasking, word_diff
+from dlmsteer.cli.display import err, explanation, out, plain, print_json, progress_bar, tell, unmasking, word_diff
 from dlmsteer.cli.documents import names_a_file, rewrite_files
-from dlmsteer.cli.options import ModelOptions, flags_of, keywords_of
+from dlmsteer.cli.options import AsJson, ModelOptions, flags_of, keywords_of
 from dlmsteer.defaults import REWRITE_STATUSES
 from dlmsteer.errors import InputError, warn
 from dlmsteer.io.disk import refuse_utf16
-from dlmsteer.options import GenerateOptions, InfillOptions, Options, RewriteOptions
+from dlmsteer.options import CompareOptions, GenerateOptions, InfillOptions, Options, RewriteOptions
 
 if TYPE_CHECKING:
     from dlmsteer import Result
 
+CompareFlags: Any = flags_of(CompareOptions)
 GenerateFlags: Any = flags_of(GenerateOptions)
 RewriteFlags: Any = flags_of(RewriteOptions)
 InfillFlags: Any = flags_of(InfillOptions)
@@ -31,8 +31,28 @@ InfillFlags: Any = flags_of(InfillOptions)
 @dataclass
 class TerminalOptions:
     input: Annotated[Path | None, Option(help="A .txt with one text a line, or any table that fit reads.")] = None
-    show: Annotated[bool, Option("--show", help="Watch the text unmask.")] = False
+    show: Annotated[bool, Option("--show", help="Watch the text unmask, also in a file or a log.")] = False
     explain: Annotated[bool, Option("--explain", help="List the favoured tokens, or a rewrite's candidates.")] = False
+
+
+def compare(
+    text: Annotated[str, Argument(help="The text to paraphrase, or to continue if the model cannot paraphrase.")],
+    *,
+    flags: CompareFlags,
+    as_json: AsJson = False,
+    model: ModelOptions,
+) -> None:
+    """Steer one text toward each class of an attribute, and show how each version unmasked."""
+    keywords = keywords_of(flags)
+    CompareOptions(**keywords)  # a mistake shows before the wait for torch
+    with unmasking() as show:
+        comparison = model.load().compare(text, watch=show if err.is_terminal else None, **keywords)
+    if as_json:
+        print_json({label: asdict(result) for label, result in comparison.items()})
+    elif out.is_terminal:
+        out.print(comparison)
+    else:
+        print(comparison)
 
 
 def generate(
@@ -102,12 +122,15 @@ def _run(text: str | None, options: Options, run: TerminalOptions, model: ModelO
 
 
 def _results(text: str | None, options: Options, run: TerminalOptions, model: ModelOptions) -> "Iterator[Result]":
-    """Yield results as they finish. With --show, also draw each step."""
-    display = unmasking(text or "") if run.show else nullcontext()
-    with display as show, model.load().run(run.input or text or "", options) as stream:
+    """Yield results as they finish. Draw each step under --show, and where one text is written in a terminal."""
+    is_paraphrase = isinstance(options, RewriteOptions) and options.mode == "paraphrase"
+    continues = isinstance(options, GenerateOptions)
+    streams = run.show or (err.is_terminal and (continues or is_paraphrase) and not options.output)
+    prefix = text if text and continues else ""
+    with unmasking(prefix) as show, model.load().run(run.input or text or "", options) as stream:
         for event in stream:
-            if show and any(token is not None for token in event.tokens):
-                show(event.tokens)
+            if streams:
+                show("", event)
             if event.result:
                 yield event.result
 

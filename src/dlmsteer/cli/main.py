@@ -28,7 +28,7 @@ def cache(clear: Annotated[bool, Option("--clear", help="Delete it all. That onl
 
 
 app = Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-add_commands(app, generating.generate, generating.rewrite, generating.infill, documents.check)
+add_commands(app, generating.compare, generating.generate, generating.rewrite, generating.infill, documents.check)
 add_commands(app, attributes.fit, attributes.inspect, attributes.fit_activations, attributes.export)
 add_commands(app, evaluating.evaluate, evaluating.validate, evaluating.experiment, serving.serve, cache)
 app.add_typer(training.train, name="train")

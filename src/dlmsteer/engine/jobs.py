@@ -93,6 +93,11 @@ class Commit:
     boost: float  # how much the logit bias raised its log-probability; for an edit, the evidence that it gained
     replaced: str | None = None  # for an edit, the words that `token` stands in for
 
+    @property
+    def is_favoured(self) -> bool:
+        """Whether steering made the token at least twice as likely."""
+        return self.boost > math.log(2)
+
 
 class LogProbs(NamedTuple):
     """A sampled token and its likeliest alternatives, with log-probabilities under steering and before temperature."""

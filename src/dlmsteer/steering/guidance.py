@@ -173,12 +173,15 @@ class Guides:
     def resolve(self, specs: str | Iterable[str] | None) -> tuple[Steering, ...]:
         guides = []
         for spec in map(parse_spec, [specs] if isinstance(specs, str) else specs or []):
-            with self._lock:
-                if spec.name not in self.loaded or self.loaded[spec.name].digest != checkpoint_digest(spec.name):
-                    self.loaded[spec.name] = Classifier(spec.name, "cpu", fast=False)
-            classifier = self.loaded[spec.name]
+            classifier = self.classifier(spec.name)
             guides.append(spec.applied(Guidance(choose(spec.label, classifier.labels, "label"), classifier=classifier)))
         return tuple(guides)
+
+    def classifier(self, name: str) -> Classifier:
+        with self._lock:
+            if name not in self.loaded or self.loaded[name].digest != checkpoint_digest(name):
+                self.loaded[name] = Classifier(name, "cpu", fast=False)
+            return self.loaded[name]
 
 
 @dataclass

@@ -3,7 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
+
+from rich.pretty import Pretty
 
 from dlmsteer.config import Values
 from dlmsteer.digests import object_digest
@@ -14,6 +17,8 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.names import fold
 from dlmsteer.options import Options, resolve
 from dlmsteer.steering.base import Steering
+from dlmsteer.tasks.helpers import writer_name
+from dlmsteer.text.figures import Figure, Span, aligned
 from dlmsteer.text.words import tidy
 
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
@@ -33,11 +38,12 @@ class Request:
     length: int | None = None  # the most tokens to write, in place of the setting
     source: str | None = None  # the text to rewrite, where `text` has instructions around it
     history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message of a conversation
+    is_compared: bool = False  # whether it has the first input's noise, so that only the steering differs
 
     @property
     def noise(self) -> tuple[int, ...]:
         """The seed of its sequence."""
-        whole = (self.seed, self.index, self.sample)
+        whole = (self.seed, 0 if self.is_compared else self.index, self.sample)
         if self.draft:
             return (*whole, self.part, self.draft)
         return (*whole, self.part) if self.part else whole
@@ -63,6 +69,7 @@ class Outcome:
     status: str  # as `Result.rewrite_status`
     reason: str | None = None  # why a person should read it
     start: int | None = None  # where `source` stands in the input. An older run file does not say
+    writer: str | None = None  # the model that wrote `text`, if that is new
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +102,34 @@ class Result:
     attempts: tuple[Attempt, ...] | None = None
     passages: tuple[Outcome, ...] | None = None
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the input row's others
+    writer: str | None = field(default=None, compare=False)  # the model that wrote the text. A run file does not say
+
+    @property
+    def spans(self) -> list[Span]:
+        """The text, after the prompt that it continues, cut into the tokens of its trace and what lies between."""
+        trace = sorted(self.trace or (), key=lambda commit: commit.position)
+        tokens = []
+        for commit in trace:
+            time = fmean(frame.times[commit.position] for frame in self.frames) if self.frames else None
+            tokens.append(Span(commit.token, commit.step + 1, commit.is_favoured, time))
+        keeps_input = self.task == "infill" or all(commit.replaced for commit in trace)
+        spans = aligned(tokens, self.text or "", template=self.input if keeps_input else "")
+        return [Span(self.input), *spans] if self.task == "continue" else spans
+
+    def __rich__(self) -> Figure | Pretty:
+        return self._figure() or Pretty(self)
+
+    def _repr_html_(self) -> str | None:
+        figure = self._figure()
+        return figure.html() if figure else None
+
+    def _figure(self) -> Figure | None:
+        """Return what a traced result shows of itself."""
+        if self.trace is None or self.text is None:
+            return None
+        source = [] if self.task == "continue" else [("source", [Span(self.input)])]
+        notes = [self.writer and f"Written by {self.writer}.", self.review_reason]
+        return Figure([*source, (self.target or "unsteered", self.spans)], list(filter(None, notes)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +167,7 @@ class Event:
 
     index: int
     sample: int
+    part: int = 0  # the passage that `tokens` are of, in a rewrite
     tokens: tuple[str | None, ...] = ()  # what is being written, with None for a mask
     commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed; under best-of-N, the last has all
     text: str = ""  # the start of the result's text, as far as it can no longer change
@@ -199,7 +235,7 @@ class Trace:
 def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
     """Append the trace of a later piece of the same output."""
     steps = trace[-1].step + 1 if trace else 0
-    tokens = len(trace)
+    tokens = max((commit.position + 1 for commit in trace), default=0)
     trace += [replace(commit, step=steps + commit.step, position=tokens + commit.position) for commit in more]
 
 
@@ -223,6 +259,7 @@ class Task(ABC):
             backbone = backbone.packed
         self.backbone = backbone
         self.vocabulary = backbone.vocabulary
+        self.writer = writer_name(backbone)
         self.runner = replace(runner, backbone=backbone)
 
     def _gains_by_packing(self, backbone: Backbone) -> bool:
@@ -262,4 +299,6 @@ def draft_event(request: Request, update: Update, backbone: Backbone) -> Event:
         is_partial = text.endswith("\ufffd") and len(unfinished) + 1 < _LONGEST_CHARACTER
         tokens.append("" if is_partial else text)
         unfinished = [*unfinished, token] if is_partial else []
-    return Event(index=request.index, sample=request.sample, tokens=tuple(tokens), commits=update.commits)
+    return Event(
+        index=request.index, sample=request.sample, part=request.part, tokens=tuple(tokens), commits=update.commits
+    )

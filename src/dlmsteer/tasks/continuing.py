@@ -216,9 +216,8 @@ class Generation(Task):
             if fault := steering.fault(text):
                 return failure(request, self.name, fault)
         reason = reason or ("stop" if job.cursor else "length")
-        return replace(
-            event, result=result_of(request, self.name, text, reason if text.strip() else "empty", **details)
-        )
+        reason = reason if text.strip() else "empty"
+        return replace(event, result=result_of(request, self.name, text, reason, writer=self.writer, **details))
 
 
 class _Decoded(NamedTuple):

@@ -87,6 +87,12 @@ class Helpers:
             return self._loaded[key]
 
 
+def writer_name(backbone: Backbone) -> str:
+    """Return what a result calls the model that wrote it."""
+    name = backbone.vocabulary.name
+    return f"{defaults.MODEL} with the diffusion rewriter's adapter" if name == str(BUILTIN_FOLDER) else name
+
+
 def _is_on_disk(name: str) -> bool:
     """Say whether a model needs no download."""
     if parse_endpoint(name) or Path(name).exists() or name.startswith((".", "/", "~")):

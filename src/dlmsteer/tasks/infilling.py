@@ -220,7 +220,7 @@ class Infilling(Task):
                 unfinished.append(template)
             else:
                 trace = tuple(template.trace) if self.runner.trace else None
-                yield Event.of(result_of(template.request, self.name, template.done, "stop", trace=trace))
+                yield self._final_event(template, trace=trace)
         return unfinished
 
     def _first_gap(self, template: _Template) -> Gap:
@@ -270,7 +270,10 @@ class Infilling(Task):
                     fill = list(islice(written, piece.length or _UNFILLED))
                     template.done += self.vocabulary.decode(fill).strip() + piece.text
                 details = traces[number].details if self.runner.trace else {}
-                yield Event.of(result_of(template.request, self.name, template.done, "stop", **details))
+                yield self._final_event(template, **details)
+
+    def _final_event(self, template: _Template, **details: object) -> Event:
+        return Event.of(result_of(template.request, self.name, template.done, "stop", writer=self.writer, **details))
 
     def _masked(self, pieces: Sequence[_Piece]) -> list[int | None]:
         """Return the pieces' tokens, with masks in their gaps."""

@@ -6,10 +6,9 @@ text, and the page never reads any of it as markup.
 
 import asyncio
 import json
-import math
 import re
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -32,6 +31,7 @@ from dlmsteer.server.gate import MAX_UPLOAD_BYTES
 from dlmsteer.server.orders import raise_failure
 from dlmsteer.server.playground.uploads import Upload, Uploads
 from dlmsteer.server.service import Service
+from dlmsteer.text.figures import MASK
 from dlmsteer.text.words import word_changes
 
 # By class. The page opens on the first that the server offers.
@@ -52,7 +52,6 @@ MAX_STYLE_CHARACTERS = 200
 Text = Annotated[str, Body()]
 Length = Annotated[int, Body(ge=1, le=MAX_TOKENS)]
 _SILENT_SECONDS = 5  # then an empty line goes out, or a proxy would take a long wait for a dead server
-_FAVOURED = math.log(2)  # the boost from which a token is highlighted
 _outbox: ContextVar[asyncio.Queue[dict[str, Any]]] = ContextVar("outbox")  # the lines of the running action
 
 
@@ -129,10 +128,11 @@ def _part(source: str, text: str | None = None, status: str | None = None, reaso
     return {"source": source, "text": text, "status": status, "reason": reason, "changes": changes}
 
 
-def _shown_tokens(event: Event, boosts: Mapping[int, float]) -> list[tuple[str, str | None]]:
-    """Return each token, or ░ for a mask, with "favoured" where the steering boosted it."""
+def _shown_tokens(event: Event, favoured: dict[int, bool]) -> list[tuple[str, str | None]]:
+    """Return each token, or ░ for a mask, with its kind. `favoured` remembers the positions that steering chose."""
+    favoured |= {commit.position: commit.is_favoured for commit in event.commits}
     return [
-        (" ░", None) if token is None else (token, "favoured" if boosts.get(position, 0) > _FAVOURED else None)
+        (MASK, None) if token is None else (token, "favoured" if favoured.get(position) else None)
         for position, token in enumerate(event.tokens)
     ]
 
@@ -214,12 +214,11 @@ class Actions:
         calls = [(prompt, keywords.pop("steer")), (prompt, None)]
         order = await self.service.generate(calls, max_new_tokens=tokens, seed=seed % 2**64, **keywords)
         prefix = "" if self.service.model.can_chat else prompt
-        boosts: list[dict[int, float]] = [{}, {}]
+        favoured: list[dict[int, bool]] = [{}, {}]
         async with aclosing(order.follow()) as events:
             async for side, event in events:
                 raise_failure(event)
-                boosts[side] |= {commit.position: commit.boost for commit in event.commits}
-                _send({"side": side, "draft": [(prefix, None), *_shown_tokens(event, boosts[side])]})
+                _send({"side": side, "draft": [(prefix, None), *_shown_tokens(event, favoured[side])]})
 
     async def cues(self, target: Target) -> list[str]:
         """Return the words that most set the target's class apart."""

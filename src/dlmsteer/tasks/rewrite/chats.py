@@ -17,6 +17,7 @@ from dlmsteer.names import Endpoint
 from dlmsteer.options import GenerateOptions
 from dlmsteer.tasks.base import Event, Request, Result, result_of
 from dlmsteer.tasks.continuing import Generation
+from dlmsteer.tasks.helpers import writer_name
 
 Turns = tuple[tuple[str, str], ...]  # the role and content of each message
 Answers = Sequence[float] | InputError  # for each blank of a form, the log-odds of Yes over No
@@ -44,6 +45,7 @@ class LocalChat:
         self.options = options
         self.backbone = runner.backbone
         self.digest = runner.backbone.digest
+        self.name = writer_name(runner.backbone)
 
     def cache_prefix(self, history: Turns, lead: str) -> None:
         """Get ready for prompts that begin so. The prefix may be cached on disk, so it must hold no user's text."""
@@ -123,6 +125,7 @@ class RemoteChat:
     def __init__(self, endpoint: Endpoint, key_env: str | None) -> None:
         self._client = Client(endpoint, key_env, "--key-env")
         self.digest = digest(endpoint.model, self._client.url)
+        self.name = endpoint.model
 
     def write(self, requests: Sequence[Request], temperature: float) -> Generator[Event, None, list[Result]]:
         """Answer each request, and yield an empty event as each one ends, so that the caller can cancel."""

@@ -15,6 +15,7 @@ from dlmsteer.names import fold
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.baselines import PromptSteering
 from dlmsteer.tasks.base import Request, extend_trace
+from dlmsteer.tasks.helpers import writer_name
 from dlmsteer.tasks.infilling import Fill, Filler, Gap
 from dlmsteer.tasks.rewrite import prompts
 from dlmsteer.tasks.rewrite.chats import Chat, LocalChat
@@ -53,7 +54,7 @@ class ChatDrafter:
                 paragraphs = _paragraphs(result.text, state.source)
                 text = max(paragraphs, key=partial(ratio, state.source))  # the one that is most like the source
                 pieces = spliced(state.passage.pieces, " ".join(text.split()))
-                candidate = Candidate(pieces, "draft", result.trace or ())
+                candidate = Candidate(pieces, "draft", result.trace or (), writer=self.chat.name)
                 if result.finish_reason == "length" and text == paragraphs[-1]:
                     candidate.reject("is cut off")
                 drafts.append((state, candidate))
@@ -133,7 +134,9 @@ class Editor:
                     edit.positions.clear()
                 else:
                     self._apply_best(edit, fills)
-        return [(edit.state, Candidate(edit.pieces, "edit", edit.trace)) for edit in edits if edit.trace]
+        writer = writer_name(self.filler.runner.backbone)
+        edited = [edit for edit in edits if edit.trace]
+        return [(edit.state, Candidate(edit.pieces, "edit", edit.trace, writer=writer)) for edit in edited]
 
     def _gap(self, edit: _Edit) -> Gap:
         """Return the gap that the next word leaves. It takes one new word, or none unless an opinion is reversed."""

@@ -30,6 +30,7 @@ class Candidate:
     origin: str  # edit or draft
     trace: Sequence[Commit] = ()
     assessment: Assessment | None = None  # a drafter sets this only where it knows of a fault
+    writer: str | None = None  # the model's name
 
     def reject(self, reason: str) -> None:
         self.assessment = Assessment(wording=Verdict(0, reason))
@@ -73,6 +74,11 @@ class PassageState:
     def best(self) -> Candidate | None:
         """Of the candidates that pass, the one that is likeliest to be usable."""
         return likeliest([candidate for candidate in self.candidates if self.passes(candidate)])
+
+    @property
+    def writer(self) -> str | None:
+        best = self.best
+        return best.writer if best else None
 
     def passes(self, candidate: Candidate) -> bool:
         """Say whether a candidate is sound, and nearer to the style than the source is."""
@@ -180,6 +186,7 @@ def final_event(request: Request, states: Sequence[PassageState], checker: Check
         reasons.append("No model read this text, so only word counts have judged its style.")
     reason = next(filter(None, reasons), None)
     details: dict[str, object] = {"rewrite_status": status, "needs_review": bool(reason), "review_reason": reason}
+    details["writer"] = " and ".join(sorted({state.writer for state in states if state.writer})) or None
     if traced:
         details |= _explanation(states)
     return Event.of(result_of(request, "rewrite", text, "stop" if text.strip() else "empty", **details))
@@ -284,10 +291,13 @@ def _explanation(states: Sequence[PassageState]) -> dict[str, object]:
                 chance=round(candidate.verdict.probability, 3),
             )
             attempts.append(attempt)
-        text = join(state.pieces)
-        outcomes.append(
-            Outcome(
-                source=source, text=text, status=state.status, reason=_review_reason(state), start=state.passage.start
-            )
+        outcome = Outcome(
+            source=source,
+            text=join(state.pieces),
+            status=state.status,
+            reason=_review_reason(state),
+            start=state.passage.start,
+            writer=state.writer,
         )
+        outcomes.append(outcome)
     return {"trace": tuple(trace), "attempts": tuple(attempts), "passages": tuple(outcomes)}

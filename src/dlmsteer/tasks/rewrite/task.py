@@ -54,8 +54,6 @@ def rewriting(runner: Runner, options: RewriteOptions, helpers: Helpers) -> Task
         return Rewriting(runner, options, helpers)
     unused = ("keep", "describe", "examples", "checks", "drafter", "reader", "verifier", "flip")
     options.refuse(unused, "The mode paraphrase has one fixed instruction and checks nothing")
-    if fold(name) == fold(defaults.MODEL):
-        runner = replace(runner, backbone=helpers.rewriter())
     return Paraphrasing(runner, options)
 
 
@@ -206,4 +204,6 @@ class Paraphrasing(Task):
         details: dict[str, Any] = {"needs_review": True, "review_reason": "A free paraphrase is not checked."}
         if self.runner.trace:
             details["trace"] = tuple(trace)
-        return Event.of(result_of(request, self.name, text, ending if text.strip() else "empty", **details))
+            details["frames"] = results[0].frames if len(results) == 1 else None  # a frame is of one canvas
+        ending = ending if text.strip() else "empty"
+        return Event.of(result_of(request, self.name, text, ending, writer=self.writer, **details))
