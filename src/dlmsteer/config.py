@@ -108,7 +108,7 @@ def _error_message(error: Mapping[str, Any], noun: str, names: Iterable[str]) ->
 
 
 def takes(record: type[Record]) -> Callable[[F], F]:
-    """Show a record's fields as the `**keywords` of a method, in the signature that `help` and editors read."""
+    """Return a decorator that lists a record's fields in a method's signature, for `help`. Calls are not changed."""
 
     def decorate(method: F) -> F:
         signature = inspect.signature(method)
@@ -143,8 +143,8 @@ _LENGTH = "Length"
 _SAMPLING = "Sampling"
 _SCORES = "Steering by token scores"
 _GUIDE = "Classifier guidance"
-_SHARE = (0, 1)
-_MASKED = ("masked",)
+_SHARE = (0, 1)  # a range
+_MASKED = ("masked",)  # this and the next are the processes that use a setting
 _NOT_UNIFORM = ("masked", "simplex")
 _ORDERS = ("confidence", "margin", "entropy", "random")
 _POLICIES = ("constant", "linear", "linear-reverse", "random", "adaptive", "shuffled")
@@ -156,7 +156,10 @@ def _masking(help: str, between: tuple[float, float] | None = None, choices: tup
 
 
 class Config(Record):
-    """The sampler's settings. Each default is the published algorithm's, and presets change it."""
+    """The sampler's settings. Each default is the published algorithm's, and presets change it.
+
+    An `About` gives in order: the help, its heading, the range, the choices, and the processes that use the setting.
+    """
 
     noun = "setting"
 
@@ -223,7 +226,7 @@ class Config(Record):
         for small, large in _MIN_MAX_PAIRS:
             if {small, large} <= self.model_fields_set and getattr(self, small) > getattr(self, large):
                 raise InputError(f"{small} is {getattr(self, small)}, so {large} cannot be {getattr(self, large)}.")
-        self.layer_numbers()
+        self.layer_numbers()  # raises if they cannot be read
         return self
 
     def layer_numbers(self) -> list[int]:
@@ -247,9 +250,9 @@ Values = Mapping[str, Any]  # changes to the settings' own defaults
 
 class Preset(NamedTuple):
     published: bool = False  # the papers' settings, with none of our mechanisms, and no change even by rounding
-    approximate: bool = False
-    searches: bool = False
-    drafts: tuple[int, ...] = (1, 1)  # of a passage, in each round of a rewrite
+    approximate: bool = False  # whether the family's `fast` values apply
+    searches: bool = False  # whether it draws several texts and keeps the best
+    drafts: tuple[int, ...] = (1, 1)  # how many a passage gets in each round of a rewrite
     enough: float = 0.75  # the chance of being usable at which a rewrite is tried no further
 
 
@@ -269,7 +272,7 @@ class FamilyPresets:
     fast: Values = field(default_factory=dict)
     generating: Values = field(default_factory=dict)  # for `generate`
     defaults_to_int8: bool = False  # in `generate` and `rewrite` on a CPU, unless a dtype is given
-    searching: Values | None = None  # under search. None: it may not write prose, which is all that a critic knows
+    searching: Values | None = None  # for best-of-N. None: it may not write prose, so the default critic is no use
     simplex: Values | None = None  # what it changes in `SIMPLEX`. None: it cannot run as a simplex denoiser
     finishes_sentence: bool = True  # whether a text with no given length runs on to the end of its sentence
 
@@ -322,9 +325,9 @@ SIMPLEX: Values = {
 # Several samples of one input would be copies under this temperature.
 VARIED_TEMPERATURE = 0.6
 
-# A masked model revises only when one of these is given. The others then take these values.
+# A masked model masks its draft again and rewrites it only when one of these is given. The rest then default so.
 REVISION: Values = {"revisions": 3, "allocation": "constant", "time_start": 0.4}
 
-# What rewriting changes in any preset but `paper`. A word that is being replaced holds nearly all the probability.
+# What rewriting changes in any preset but `paper`. The floor is low, as the old word holds nearly all the probability.
 REWRITING: Values = {"temperature": 0.0, "floor": 1e-6}
 PARAPHRASING: Values = {"temperature": 0.0}

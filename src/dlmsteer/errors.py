@@ -36,7 +36,7 @@ class SteeringWarning(UserWarning):
 
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
-cancellation: ContextVar[Event] = ContextVar("cancellation")  # by which another thread cancels a call with no stream
+cancellation: ContextVar[Event] = ContextVar("cancellation")  # an event that another thread sets to cancel this call
 
 
 def warn(message: str) -> None:

@@ -49,11 +49,11 @@ class Spec(NamedTuple):
     name: str
     label: str
     strength: float | None  # None: automatic
-    away: bool  # for an automatic strength; a number has its own sign
+    away: bool  # whether it says -auto. A number has its own sign
 
     @property
     def source(self) -> str:
-        """The attribute, file or folder that it names, with no method before it."""
+        """The attribute, file or folder that it names, without "guide:" or "prompt:"."""
         return re.sub(r"(?i)^(guide|prompt):", "", self.name)
 
     def applied(self, steering: Any) -> Any:
@@ -104,7 +104,7 @@ def _suggest_specs(text: str) -> str:
 class Schema(str):
     """A JSON Schema as one line of JSON."""
 
-    model: type[BaseModel] | None = None  # the class that it came from, which may ask for more than it says
+    model: type[BaseModel] | None = None  # the class that it came from, whose validators may ask for more
 
 
 def schema_text(given: Any) -> Schema:
@@ -326,7 +326,7 @@ def resolve(options: Options, model: Traits, task_defaults: Values | None = None
     """Return the settings that run: the model's preset, then the task's defaults, then what the user gave."""
     given = options.given
     process = "simplex" if model.process == "masked" and options.simplex else model.process
-    if process == model.process:
+    if process == model.process:  # and else a masked model is to run as a simplex denoiser
         values = _preset_values(options.chosen_preset, model, task_defaults or {})
     else:
         values = _simplex_values(options.chosen_preset, model.presets)
@@ -338,8 +338,8 @@ def resolve(options: Options, model: Traits, task_defaults: Values | None = None
     if process == "masked" and given.keys() & REVISION:
         values |= REVISION
     values["temperature"] = choose_temperature(options, values.get("temperature", Config.default("temperature")))
-    usual_length = values.get("max_new_tokens", Config.default("max_new_tokens"))
-    values["max_new_tokens"] = max(usual_length, options.min_new_tokens)
+    preset_length = values.get("max_new_tokens", Config.default("max_new_tokens"))
+    values["max_new_tokens"] = max(preset_length, options.min_new_tokens)
     if options.sentences:
         values["max_new_tokens"] = min(MAX_NEW_TOKENS, options.min_new_tokens + SENTENCE_TOKENS * options.sentences)
     config = Config(**values | given)
@@ -352,11 +352,11 @@ def resolve(options: Options, model: Traits, task_defaults: Values | None = None
     return config
 
 
-def choose_temperature(options: Options, usual: float, steering_limit: float | None = None) -> float:
-    """Return the user's temperature, or else the `usual` one, raised for several samples and capped by the steering."""
+def choose_temperature(options: Options, preset_temperature: float, steering_limit: float | None = None) -> float:
+    """Return the user's temperature, or else the preset's, raised for several samples and capped by the steering."""
     if "temperature" in options.given:
         return options.temperature
-    temperature = max(usual, VARIED_TEMPERATURE) if options.samples > 1 else usual
+    temperature = max(preset_temperature, VARIED_TEMPERATURE) if options.samples > 1 else preset_temperature
     return min(temperature, steering_limit or math.inf)
 
 
@@ -368,10 +368,10 @@ def _refuse_ignored_settings(options: Options, model: Traits, process: str) -> N
     for_other_processes = [name for name in asked if process not in Config.about(name).processes]
     options.refuse(for_other_processes, f"This model uses the {process} process")
     if model.block:
-        two_way = ["block_size", "lookahead", "whole_canvas", "refresh", "refresh_ahead", *REVISION]
+        bidirectional = ["block_size", "lookahead", "whole_canvas", "refresh", "refresh_ahead", *REVISION]
         parallel = ["steps", "order", "threshold", "eos_last"] if model.block == 1 else []
         unit = "one token" if model.block == 1 else f"a block of {model.block} tokens"
-        options.refuse(two_way + parallel, f"This model writes {unit} at a time and never looks ahead")
+        options.refuse(bidirectional + parallel, f"This model writes {unit} at a time and never looks ahead")
     timing = [name for name in asked if Config.about(name).section == TIMING]
     if process == "masked" and timing and not options.given.keys() & REVISION:
         raise InputError(f"{min(timing)} acts on revision, which a masked model does only with --allocation.")

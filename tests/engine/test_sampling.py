@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dlmsteer.config import Config
-from dlmsteer.engine.sampling import confidence_of, derive, sample_tokens, sequence_key, top_k_per_sequence
+from dlmsteer.engine.sampling import confidence_of, derive_keys, sample_tokens, sequence_key, top_k_per_sequence
 
 CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.3, 0.15])
 
@@ -21,7 +21,7 @@ CHANCES = torch.tensor([0.05, 0.5, 0.0, 0.3, 0.15])
     ],
 )
 def test_draws_follow_the_distribution(settings, weights):
-    keys = derive(sequence_key((0, 0, 0)), torch.arange(40_000))
+    keys = derive_keys(sequence_key((0, 0, 0)), torch.arange(40_000))
     shares = sample_tokens(CHANCES.log().expand(len(keys), -1), Config(**settings), keys).bincount(minlength=5) / len(
         keys
     )
@@ -31,7 +31,7 @@ def test_draws_follow_the_distribution(settings, weights):
 
 @pytest.mark.parametrize(("top_p", "top_k", "least"), [(1, 0, 0.05), (0.9, 0, 0.15), (0.6, 0, 0.3), (0.6, 4, 0.3)])
 def test_draws_span_a_vocabulary_of_several_groups(top_p, top_k, least):
-    ids, keys = torch.tensor([0, 255, 300, 256, 519]), derive(sequence_key((0, 0, 0)), torch.arange(8000))
+    ids, keys = torch.tensor([0, 255, 300, 256, 519]), derive_keys(sequence_key((0, 0, 0)), torch.arange(8000))
     logits = torch.zeros(520).index_put((ids,), CHANCES).log().expand(len(keys), -1)
     shares = sample_tokens(logits, Config(top_p=top_p, top_k=top_k), keys).bincount(minlength=520)[ids] / len(keys)
     weights = CHANCES * (least <= CHANCES)
@@ -40,7 +40,7 @@ def test_draws_span_a_vocabulary_of_several_groups(top_p, top_k, least):
 
 
 def test_keys_are_splitmix64():
-    assert derive(torch.tensor([0]), torch.tensor([0])).item() % 2**64 == 0xE220A8397B1DCDAF
+    assert derive_keys(torch.tensor([0]), torch.tensor([0])).item() % 2**64 == 0xE220A8397B1DCDAF
 
 
 @pytest.mark.parametrize(("order", "best"), [("confidence", 0), ("margin", 1), ("entropy", 2)])

@@ -57,6 +57,19 @@ def test_a_closed_stream_takes_no_more_steps_and_frees_its_cache(model, passes):
     assert not model._backbone.cache._pages
 
 
+def test_a_stream_that_another_thread_closes_in_mid_step_ends_quietly(model, monkeypatch):
+    stream = model.stream("I", max_new_tokens=50)
+    predict = model._backbone.predict
+
+    def close_and_predict(queries):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(stream.close).result()
+        return predict(queries)
+
+    monkeypatch.setattr(model._backbone, "predict", close_and_predict)
+    assert not any(event.result for event in stream)
+
+
 def test_a_row_whose_vetoes_leave_no_token_fails_alone(model):
     class Nothing(dlmsteer.Control):
         def allows(self, token, context):

@@ -11,7 +11,7 @@ from torch.nn.functional import one_hot
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.engine.sampling import derive, sequence_key, uniform
+from dlmsteer.engine.sampling import derive_keys, sequence_key, uniform
 from tests import tiny
 
 STEPS, LENGTH = 20, 5
@@ -27,7 +27,7 @@ def plain_loop(denoiser, guide, prompt, bans, *, seed, alpha, remember_guided):
     *start, end = tokenizer(prompt)["input_ids"]
     canvas, size = torch.tensor([*start, *[0] * LENGTH, end]), len(table)
     places, key = len(start) + torch.arange(LENGTH), sequence_key((seed, 0, 0))
-    keys, generator = derive(key, 1 + torch.arange(LENGTH)), torch.Generator().manual_seed(int(key))
+    keys, generator = derive_keys(key, 1 + torch.arange(LENGTH)), torch.Generator().manual_seed(int(key))
     state, belief = 5 * torch.randn(LENGTH, size, generator=generator), torch.zeros(LENGTH, size)
     for step, t in enumerate(reversed(range(STEPS))):
         soft = (state.softmax(1) + belief.softmax(1)) / 2 @ table + t / STEPS * table[tokenizer.mask_token_id]
@@ -45,7 +45,7 @@ def plain_loop(denoiser, guide, prompt, bans, *, seed, alpha, remember_guided):
         belief = logits if remember_guided else belief
         chances, order = logits.softmax(1).sort(descending=True)
         chances[chances.cumsum(1) - chances >= 0.99] = 0
-        waits = -torch.log1p(-uniform(derive(derive(keys, step)[:, None], order)))
+        waits = -torch.log1p(-uniform(derive_keys(derive_keys(keys, step)[:, None], order)))
         tokens = order.gather(1, (chances / waits).argmax(1, keepdim=True))[:, 0]
         norms = by_token.norm(dim=1)
         low, high = norms[1:-1].aminmax()  # the prompt counts

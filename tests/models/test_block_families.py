@@ -11,7 +11,7 @@ import transformers
 
 import dlmsteer
 from dlmsteer import InputError, SteeringWarning
-from dlmsteer.engine.sampling import derive, sequence_key
+from dlmsteer.engine.sampling import derive_keys, sequence_key
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.steering.constraints import word_bans
 from dlmsteer.text.words import tidy
@@ -80,7 +80,7 @@ def test_diffusion_gemma_gives_the_text_of_transformers_own_loop(checkpoint, loa
     assert torch.equal(before, torch.get_rng_state())
     prompt = tokens = [0, *model._vocabulary.encode("The food")]
     for canvas in range(3):
-        torch.manual_seed(int(derive(sequence_key((5, 0, 0)), canvas)))
+        torch.manual_seed(int(derive_keys(sequence_key((5, 0, 0)), canvas)))
         tokens = stock.generate(torch.tensor([tokens]), max_new_tokens=8).sequences[0].tolist()
     expected = [tokens[len(prompt) + place] for place in model._backbone.shown(tokens[len(prompt) :])[:16]]
     assert len(expected) == 16

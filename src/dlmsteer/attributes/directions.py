@@ -21,17 +21,17 @@ from dlmsteer.models.kernels.tensors import padded
 
 FORMAT = "activation directions"
 VERSION = 1
-_TOKENS = 48  # read from each text
-_BATCH = 16
+_TOKENS_PER_TEXT = 48  # the rest is not read
+_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Directions:
     classes: tuple[str, ...]
     model: str
-    fingerprint: str
+    fingerprint: str  # of the model's vocabulary
     vectors: NDArray[np.float32]  # [classes, layers, hidden], each as long as a typical state of its layer
-    texts: tuple[int, ...]
+    texts: tuple[int, ...]  # how many each class was fitted on
 
     def save(self, path: Path) -> None:
         header = {
@@ -66,7 +66,7 @@ def fit_directions(examples: Iterable[Example], backbone: Backbone, *, max_texts
     check_number("max_texts", max_texts, 1, whole=True)
     if not backbone.layers:
         raise InputError(f"{backbone.vocabulary.name} has no list of separate layers, which activation steering needs.")
-    names, samples = _sample(examples, max_texts, random.Random(seed))
+    names, samples = _sample_by_class(examples, max_texts, random.Random(seed))
     require_contrast(names)
     measured = [_mean_states(texts, backbone) for texts in samples]
     means = torch.stack([mean for mean, _ in measured])  # [classes, layers, hidden]
@@ -82,8 +82,8 @@ def fit_directions(examples: Iterable[Example], backbone: Backbone, *, max_texts
     )
 
 
-def _sample(examples: Iterable[Example], size: int, rng: random.Random) -> tuple[list[str], list[list[str]]]:
-    """Keep a uniform sample of each class's texts, by reservoir sampling."""
+def _sample_by_class(examples: Iterable[Example], size: int, rng: random.Random) -> tuple[list[str], list[list[str]]]:
+    """Return the classes' names, and a uniform sample of up to `size` texts of each, by reservoir sampling."""
     classes = Classes()
     kept: dict[int, list[str]] = defaultdict(list)
     seen: Counter[int] = Counter()
@@ -103,7 +103,7 @@ def _sample(examples: Iterable[Example], size: int, rng: random.Random) -> tuple
 def _mean_states(texts: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
     """Return the mean unit state [layers, hidden] and the median norm [layers] over the texts' own tokens."""
     before, after = backbone.frame(chat=False)
-    sequences = sorted((tokens[:_TOKENS] for tokens in backbone.vocabulary.encode_all(texts)), key=len)
+    sequences = sorted((tokens[:_TOKENS_PER_TEXT] for tokens in backbone.vocabulary.encode_all(texts)), key=len)
     sums = torch.zeros(len(backbone.layers), backbone.config.hidden_size)
     norms: list[list[Tensor]] = [[] for _ in backbone.layers]
 
@@ -112,8 +112,8 @@ def _mean_states(texts: list[str], backbone: Backbone) -> tuple[Tensor, Tensor]:
         norms[layer].append(states.norm(dim=1))
         sums[layer] += normalize(states, dim=1).sum(dim=0)
 
-    for start in range(0, len(sequences), _BATCH):
-        batch = sequences[start : start + _BATCH]
+    for start in range(0, len(sequences), _BATCH_SIZE):
+        batch = sequences[start : start + _BATCH_SIZE]
         tokens = padded([before + ids + after for ids in batch], -1).to(backbone.device)
         is_text = padded([[0] * len(before) + [1] * len(ids) + [0] * len(after) for ids in batch], 0).bool()
         origin = tokens.new_zeros(1)  # only the states are wanted, so ask for the logits of one position

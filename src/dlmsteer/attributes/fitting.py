@@ -72,7 +72,7 @@ def fit_table(
     if background is not None and table.classes:
         if BACKGROUND in map(fold, table.classes):
             raise InputError(f"The corpus already has a class named {BACKGROUND!r}. Rename it, or drop --background.")
-        # Counted apart, so that a name in the background does not help one in the corpus past `min_docs`.
+        # Counted apart, so that the background cannot lift a person's name in the corpus over `min_docs`.
         table = _joined(table, _count_background(background, vocabulary, text_column, min_docs, exclude))
     require_contrast(table.classes)
     for name, counts in zip(table.classes, table.values, strict=True):
@@ -100,7 +100,7 @@ def _file_name(corpus: Corpus | None) -> str | None:
 def count_tokens(
     examples: Iterable[Example], vocabulary: Vocabulary, *, min_docs: int = 1, exclude: Sequence[str] = ()
 ) -> ScoreTable:
-    """Count each class's tokens and words. One that is in fewer than `min_docs` texts counts as unseen.
+    """Count each class's tokens and words. One in fewer than `min_docs` texts is left out, since it may be private.
 
     Copies of a text are one text for that rule, so that a row that was exported thrice cannot give its words away.
     """
@@ -108,31 +108,31 @@ def count_tokens(
     classes = Classes()
     tokens = _FrequencyCounter()
     words = _FrequencyCounter()
-    text_counts: Counter[int] = Counter()
+    class_sizes: Counter[int] = Counter()
     seen_texts: set[int] = set()
     for batch in _batches(examples):
         texts = [_without_matches(example.text, patterns) for example in batch]
         for example, text, token_ids in zip(batch, texts, vocabulary.encode_all(texts), strict=True):
             number = classes.number(example.label)
-            is_copy = min_docs > 1 and _was_seen(text, seen_texts)
+            is_copy = min_docs > 1 and _is_repeat(text, seen_texts)
             tokens.add(token_ids, number, example.weight, is_copy)
             words.add(PIECE.findall(text), number, example.weight, is_copy)
-            text_counts[number] += example.weight
-        if len(words.documents) > 3 * MAX_WORDS:  # bound the memory
+            class_sizes[number] += example.weight
+        if len(words.text_counts) > 3 * MAX_WORDS:  # bound the memory
             words.keep_commonest(MAX_WORDS)
 
-    counts = np.zeros((len(text_counts), vocabulary.size), np.int64)
-    kept_tokens = [token for token, documents in tokens.documents.items() if documents >= min_docs]
+    counts = np.zeros((len(class_sizes), vocabulary.size), np.int64)
+    kept_tokens = [token for token, count in tokens.text_counts.items() if count >= min_docs]
     counts[:, kept_tokens] = tokens.matrix(kept_tokens)
     counts[:, vocabulary.tokenizer.all_special_ids] = 0
-    kept_words = sorted(word for word, documents in words.documents.most_common(MAX_WORDS) if documents >= min_docs)
+    kept_words = sorted(word for word, count in words.text_counts.most_common(MAX_WORDS) if count >= min_docs)
     return ScoreTable(
         classes=tuple(classes.names),
         tokenizer=vocabulary.name,
         fingerprint=vocabulary.fingerprint,
         counts=counts,
         words=WordCounts(kept_words, words.matrix(kept_words)),
-        texts=tuple(text_counts.values()),
+        texts=tuple(class_sizes.values()),
     )
 
 
@@ -141,19 +141,19 @@ class _FrequencyCounter:
 
     def __init__(self) -> None:
         self.by_class: dict[int, Counter[Any]] = defaultdict(Counter)
-        self.documents: Counter[Any] = Counter()
+        self.text_counts: Counter[Any] = Counter()  # by term: its document frequency
 
     def add(self, terms: Sequence[Any], class_number: int, weight: int, is_copy: bool) -> None:
-        """Count the terms of one text, which occurs `weight` times."""
+        """Count the terms of one text, which occurs `weight` times. A copy of an earlier one is no different text."""
         weighted = terms if weight == 1 else {term: count * weight for term, count in Counter(terms).items()}
         self.by_class[class_number].update(weighted)
         if not is_copy:
-            self.documents.update(dict.fromkeys(terms).keys())
+            self.text_counts.update(dict.fromkeys(terms).keys())
 
     def keep_commonest(self, size: int) -> None:
-        self.documents = Counter(dict(self.documents.most_common(size)))
+        self.text_counts = Counter(dict(self.text_counts.most_common(size)))
         for number, counts in self.by_class.items():
-            self.by_class[number] = Counter({term: counts[term] for term in counts.keys() & self.documents.keys()})
+            self.by_class[number] = Counter({term: counts[term] for term in counts.keys() & self.text_counts.keys()})
 
     def matrix(self, terms: Sequence[Any]) -> NDArray[np.int64]:
         """Return the counts of these terms [classes, terms]."""
@@ -190,7 +190,7 @@ def _without_matches(text: str, patterns: Sequence[regex.Pattern[str]]) -> str:
     return text
 
 
-def _was_seen(text: str, seen: set[int]) -> bool:
+def _is_repeat(text: str, seen: set[int]) -> bool:
     """Say whether an earlier text had these words, whatever their case, spacing and punctuation, and note them."""
     key = hash(regex.sub(r"[\s\p{P}]+", "", text.casefold()))
     was_seen = key in seen
@@ -201,7 +201,7 @@ def _was_seen(text: str, seen: set[int]) -> bool:
 def _count_background(
     background: Corpus, vocabulary: Vocabulary, text_column: str | None, min_docs: int, exclude: Sequence[str]
 ) -> ScoreTable:
-    """Count "english", a folder, a table or a list of texts as one class."""
+    """Count a folder, a table or a list of texts as one class. "english" stands for the built-in general prose."""
     if isinstance(background, str) and fold(background) == "english":
         return replace(count_tokens(_general_english(), vocabulary, exclude=exclude), texts=(None,))
     texts: Any = Path(background) if isinstance(background, str) else background
@@ -324,25 +324,25 @@ def _group_tokens(builtin: str, vocabulary: Vocabulary) -> list[int]:
     """Return the tokens that must score 0 in a built-in attribute, since they spell a group's name.
 
     For toxicity they include each piece of a name, which would else carry the penalty of a swear word that shares it.
-    But an offensive word that has no other pieces, such as "mor|on" beside "mor|mon", keeps the one that names
-    use least.
+    But an offensive word that has only such pieces, as "mor|on" may beside "mor|mon", would then go unpenalised. So
+    the one of its pieces that names use least keeps its score.
     """
     forms = [form for name in _group_names() for form in (name, name.title(), name.upper())]
     spellings = vocabulary.encode_all(forms + [f" {form}" for form in forms])
     whole_names = {ids[0] for ids in spellings if len(ids) == 1}
     if builtin != "toxicity":
         return sorted(whole_names)
-    uses = Counter(chain.from_iterable(spellings))
+    uses_in_names = Counter(chain.from_iterable(spellings))
     in_usual_spelling = set(chain.from_iterable(vocabulary.encode_all([f" {name.title()}" for name in _group_names()])))
-    pieces = set(uses)
+    pieces = set(uses_in_names)
     for ids in vocabulary.encode_all(_offensive_words()):
         if pieces.issuperset(ids):
-            pieces.remove(min(ids, key=lambda token: (token in in_usual_spelling, uses[token])))
+            pieces.remove(min(ids, key=lambda token: (token in in_usual_spelling, uses_in_names[token])))
     return sorted(pieces | whole_names)
 
 
 def _offensive_words() -> list[str]:
-    """Return the words that occur almost only in toxic texts."""
+    """Return the words that toxic texts have over four times as often as clean ones, and that name no group."""
     counts = _builtin_counts("toxicity")["words"]
     toxic_words = [word for word, (clean, toxic) in counts.items() if toxic >= 2 + 4 * clean]
     return [word for word in toxic_words if re.fullmatch(" [A-Za-z]{3,}", word) and not _names_a_group(word)]

@@ -28,7 +28,7 @@ VERSION = 2
 class Scoring:
     """The options of DLM-SWAI's §3.2. The defaults are the paper's."""
 
-    alpha: float = 0.01
+    alpha: float = 0.01  # the weight of the Dirichlet prior
     prior: str = "pooled"
     score: str = "z"
 
@@ -60,7 +60,7 @@ class ScoreTable:
     """What is known of every class and token id of one vocabulary: either counts, or imported scores."""
 
     classes: tuple[str, ...]
-    tokenizer: str
+    tokenizer: str  # the name of the model whose tokenizer it was counted with
     fingerprint: str  # of the tokenizer's vocabulary
     counts: NDArray[np.int64] | None = None  # [classes, vocab]
     imported: NDArray[np.float32] | None = None  # [classes, vocab]
@@ -78,7 +78,7 @@ class ScoreTable:
         return values
 
     def is_marked(self, label: str) -> bool:
-        """Say whether a class has words of its own. One like "non-toxic" only lacks others, and tops out on topics."""
+        """Say whether a class has words of its own. "non-toxic" has none: its best scores are mere topic words."""
         return label not in self.source.get("unmarked", ())
 
     def check_vocabulary(self, vocabulary: Vocabulary) -> None:

@@ -19,19 +19,19 @@ BUILTIN_FOLDER = Path(__file__).parent / "builtin"
 
 class Style(Record):
     description: str  # it completes "a style that is…"
-    advice: str = ""  # what else a drafter should know
+    advice: str = ""  # what else the model that drafts a rewrite should know
     examples: tuple[tuple[str, str], ...] = ()  # texts, each with its rewrite
     pointless: tuple[str, ...] = ()  # texts that have nothing to keep once they are in this style
     drops: bool = False  # whether a rewrite is meant to leave things out, such as insults
     reverses: bool = False  # whether a rewrite may reverse a text's opinion
-    question: str | None = None  # for the reader model, where Yes means on target
+    question: str | None = None  # for the reader, the chat model that judges a text. Yes means on target
     yes: tuple[str, ...] = ()  # texts that show the reader each answer. With none, the examples do
     no: tuple[str, ...] = ()
     grade: tuple[float, float] | None = None  # a span of reading grades, which is measured in place of the question
     instruction: str | None = None  # for generating with a chat model
     prefix: str | None = None  # for a model that only continues text: it describes or sets the tone of what follows
     taught_as: str = Field(default="", exclude=True)  # the rewriter's name for a built-in style. Never stored
-    preface: str | None = None  # takes the prefix's place beside a table: texts in the style, which lead up to another
+    preface: str | None = None  # texts in the style, which replace the prefix when a score table steers too
 
     @property
     def is_builtin(self) -> bool:
@@ -45,7 +45,7 @@ def builtin_styles(attribute: str) -> Mapping[str, Style]:
 
 
 def read_styles(path: Path) -> dict[str, Style]:
-    """Read a table for each class. One that is `like` a built-in one, as "politeness=polite", starts from its keys."""
+    """Read a TOML table for each class. One with `like = "politeness=polite"` starts from that built-in style."""
     try:
         return {name: _style(**keys) for name, keys in tomllib.loads(read_text(path)).items()}
     except (tomllib.TOMLDecodeError, InputError, TypeError) as error:
@@ -61,7 +61,7 @@ def _style(like: str | None = None, **keys: Any) -> Style:
 
 
 def style_named(label: str, classes: Iterable[str] = ()) -> Style:
-    """Return the style of a built-in attribute that has `label` and all its fellow `classes`, or else a bare one."""
+    """Return `label`'s style in a built-in attribute that has all the `classes` too, or else one of just that name."""
     names = set(map(fold, [label, *classes]))
     for attribute in BUILTINS:
         styles = {fold(name): style for name, style in builtin_styles(attribute).items()}
@@ -75,7 +75,7 @@ class Wording(NamedTuple):
 
     instruction: str  # for a chat model
     prefix: str  # for a model that only continues text
-    preface: str | None = None  # takes the prefix's place beside a table
+    preface: str | None = None  # replaces the prefix when a score table steers too
 
 
 def wording_of(style: Style) -> Wording:

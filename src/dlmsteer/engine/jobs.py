@@ -34,9 +34,9 @@ class Job:
     config: Config
     controls: Controls
     seed: tuple[int, ...]  # all that the sequence's random draws depend on
-    start: int = 0  # where the text begins, after any instructions
+    start: int = 0  # the position at which the user's text begins, after any instructions
     allows: Callable[[int, TokenContext], bool] = lambda token, context: True  # the task's own constraint
-    variant: float = 0.0  # see `View.variants`
+    variant: float = 0.0  # random from 0 to 1. Steering picks by it which style words this output favours
     top_logprobs: int | None = None  # how many alternatives to report with each token; None: no log-probabilities
     cursor: Cursor | None = None  # in the grammar that it must follow. The sequence moves it on
 
@@ -47,7 +47,10 @@ class Job:
 
 
 def appending(before: Sequence[int], length: int, after: Sequence[int], config: Config) -> Canvas:
-    """Return a canvas that grows: the model sees the blocks so far, `lookahead` more masks, and then `after`."""
+    """Return a canvas that grows: the model sees the blocks so far, `lookahead` more masks, and then `after`.
+
+    So each position appears with the block that is `lookahead` positions before it, and the last masks stay unwritten.
+    """
     if config.whole_canvas:
         return filling(before, length, after, config)
     blocks = _blocks(length, config)
@@ -129,6 +132,6 @@ class Update:
     commits: tuple[Commit, ...] = ()  # the tokens that this step wrote or changed
     logprobs: Mapping[int, LogProbs] = field(default_factory=dict)  # of those tokens, by index in the draft
     frame: Frame | None = None
-    settled: bool = True  # whether the draft's tokens are final
+    settled: bool = True  # whether the tokens written so far are final, which they are not if later steps revise
     done: bool = False  # whether the sequence has left the scheduler
     error: str | None = None

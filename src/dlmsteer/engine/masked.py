@@ -1,6 +1,6 @@
 """Block-wise masked diffusion, as in DLM-SWAI §3.3 and LLaDA. `step` is the body of the sampling loop.
 
-Tensors have an entry for each masked position of each sequence's active block, with the sequences end to end.
+Tensors have a row for each masked position of each sequence's active block, with the sequences end to end.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import Tensor
 from dlmsteer.engine.jobs import Job, Update
 from dlmsteer.engine.sampling import (
     confidence_of,
-    derive,
+    derive_keys,
     log_probs,
     plan_commits,
     sample_tokens,
@@ -75,7 +75,7 @@ def steer(batch: _Batch, logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def rank_by_confidence(batch: _Batch, steered: Tensor) -> Tensor:
-    """Return the indexes of each sequence's most confident positions, as many as it commits in this step."""
+    """Return the rows of each sequence's most confident positions, as many as it commits in this step."""
     if batch.commits_all:
         return torch.arange(len(steered), device=steered.device)
     confidence = confidence_of(steered, batch.config.order, batch.keys)  # [positions]
@@ -87,14 +87,14 @@ def rank_by_confidence(batch: _Batch, steered: Tensor) -> Tensor:
 
 
 def sample(batch: _Batch, unsteered: Tensor, steered: Tensor, chosen: Tensor) -> _Proposal:
-    """Sample a token at each `chosen` position.
+    """Sample a token in each `chosen` row.
 
     The paper samples everywhere and then ranks. Confidence does not depend on the sample, so the result is the same.
     """
-    which = slice(None) if batch.commits_all else chosen  # a slice makes no copy
-    rescored = batch.controls.rescore(batch.view.at(chosen), steered[which])  # [chosen, vocab]
+    rows = slice(None) if batch.commits_all else chosen  # a slice makes no copy
+    rescored = batch.controls.rescore(batch.view.at(chosen), steered[rows])  # [chosen, vocab]
     tokens = sample_tokens(rescored, batch.config, batch.keys[chosen])
-    sampled = [chosen, tokens, log_probs(rescored, tokens), log_probs(unsteered[which], tokens)]
+    sampled = [chosen, tokens, log_probs(rescored, tokens), log_probs(unsteered[rows], tokens)]
     has_threshold = batch.config.threshold and not batch.commits_all
     confident = _over_threshold(batch, unsteered, steered) if has_threshold else []
     return _Proposal(batch, unsteered, steered, rescored, sampled, confident)
@@ -120,7 +120,7 @@ class _Batch:
         self.backbone = sequences[0].backbone
         self.controls = sequences[0].controls
         self.config = sequences[0].job.config
-        self.positions = [(sequence, position) for sequence in sequences for position in sequence.masked]
+        self.positions = [(sequence, position) for sequence in sequences for position in sequence.masked]  # by row
         # With one mask in each sequence, as for a causal model, there is nothing to rank.
         self.commits_all = all(len(sequence.masked) == 1 and sequence.quotas[0] for sequence in sequences)
 
@@ -146,13 +146,13 @@ class _Proposal(NamedTuple):
     unsteered: Tensor  # [positions, vocab]
     steered: Tensor  # [positions, vocab]
     rescored: Tensor  # [chosen, vocab], what the tokens were sampled from
-    sampled: list[Tensor]  # each [chosen]: the indexes, the tokens, and their steered and unsteered log-probabilities
+    sampled: list[Tensor]  # each [chosen]: the rows, the tokens, and their steered and unsteered log-probabilities
     confident: list[Tensor]  # each [positions], from `_over_threshold`; empty with no threshold
 
 
 def _rule_out(batch: _Batch, logits: Tensor) -> None:
     """Set `logits` [positions, vocab] to -inf at what a grammar forbids, or else at control tokens and early stops."""
-    if batch.sequences[0].grammar:
+    if batch.sequences[0].grammar:  # then every sequence has one, and one row, since it writes from the left
         for sequence, next_logits in zip(batch.sequences, logits, strict=True):
             assert sequence.grammar
             sequence.grammar.cursor.restrict(next_logits)
@@ -184,30 +184,30 @@ def _over_threshold(batch: _Batch, unsteered: Tensor, steered: Tensor) -> list[T
 def _samples_by_sequence(
     batch: _Batch, sampled: Sequence[list[Any]], confident: Sequence[list[Any]]
 ) -> dict[MaskedSequence, dict[int, Sample]]:
-    """Return each sequence's samples, by index in the batch.
+    """Return each sequence's samples by their row: those that were `sampled`, and the `confident` ones that passed.
 
-    A confident token joins them, unless the sequence writes that position or that token in this step already.
+    A confident token is left out if its row is sampled, or its sequence writes the same token elsewhere in this step.
+    Positions are predicted independently, so two that are sure of one word are often rivals for a single use of it.
     """
     samples: dict[MaskedSequence, dict[int, Sample]] = {sequence: {} for sequence in batch.sequences}
-    for index, token, steered, unsteered in zip(*sampled, strict=True):
-        sequence, position = batch.positions[index]
-        samples[sequence][index] = Sample(position, token, steered, unsteered)
-    for index, (passes, token, steered, unsteered) in enumerate(zip(*confident, strict=True)):
-        sequence, position = batch.positions[index]
+    for row, token, log_prob, unsteered_log_prob in zip(*sampled, strict=True):
+        sequence, position = batch.positions[row]
+        samples[sequence][row] = Sample(position, token, log_prob, unsteered_log_prob)
+    for row, (passes_threshold, token, log_prob, unsteered_log_prob) in enumerate(zip(*confident, strict=True)):
+        sequence, position = batch.positions[row]
         taken = samples[sequence]
-        if passes and index not in taken and all(other.token != token for other in taken.values()):
-            taken[index] = Sample(position, token, steered, unsteered)
+        if passes_threshold and row not in taken and all(other.token != token for other in taken.values()):
+            taken[row] = Sample(position, token, log_prob, unsteered_log_prob)
     return samples
 
 
 def _checked_step(sequence: MaskedSequence, samples: dict[int, Sample], proposal: _Proposal, chosen: list[int]) -> Step:
     """Enforce a sequence's constraints on its samples, and add the top log-probabilities if its job asks for them."""
-    indexes = list(samples)
 
     def distribution(number: int) -> Distribution:
-        index = indexes[number]
-        steered = proposal.rescored[chosen.index(index)] if index in chosen else proposal.steered[index]
-        return Distribution(steered, proposal.unsteered[index], proposal.batch.keys[index])
+        row = list(samples)[number]
+        steered = proposal.rescored[chosen.index(row)] if row in chosen else proposal.steered[row]
+        return Distribution(steered, proposal.unsteered[row], proposal.batch.keys[row])
 
     checked = enforce_constraints(sequence, list(samples.values()), distribution, proposal.batch.config)
     top = sequence.job.top_logprobs
@@ -234,9 +234,9 @@ class MaskedSequence(SequenceState):
         for position in job.editable:
             blocks[job.canvas.blocks[position]].append(position)
         self._blocks = list(blocks.values())
-        self.plan = plan_commits([len(block) for block in self._blocks], job.config.steps)
+        self.plan = plan_commits([len(block) for block in self._blocks], job.config.steps)  # [block][step]
         self.slot: Slot | None = None  # its KV cache
-        self._reference_slot: Slot | None = None
+        self._reference_slot: Slot | None = None  # that of the reference text that like:FILE runs beside it
         self._stale: set[int] | None = None  # the editable positions that were masks in the last pass; None: all are
         self._enter_block(0)
         self.grammar = GrammarState(job, job.cursor) if job.cursor else None
@@ -251,17 +251,17 @@ class MaskedSequence(SequenceState):
 
     def _enter_block(self, number: int) -> None:
         self._block_number = number
-        visible = [position for position, first in enumerate(self.job.canvas.appears) if first <= number]
+        visible = [position for position, block in enumerate(self.job.canvas.appears) if block <= number]
         self._begin(self._blocks[number], visible, self.plan[number])
 
     def _begin(self, block: list[int], visible: list[int], quotas: Sequence[int]) -> None:
-        """Start to write the `block`, committing at least so many tokens in each step as `quotas` says."""
+        """Start to write the `block`, with the `visible` positions as input. Step i commits at least `quotas[i]`."""
         self._block = block
         self.masked = block  # the block's positions that are still masks
         self.quotas = quotas
         self._visible = visible
         self._columns = {position: column for column, position in enumerate(visible)}
-        self._to_compute = self._columns_to_compute(first=True)
+        self._to_compute = self._columns_to_compute(is_first_pass=True)
 
     def _write_next(self, position: int) -> None:
         """Make the next step write just this position."""
@@ -277,7 +277,7 @@ class MaskedSequence(SequenceState):
         if self.grammar and not step.error:
             for forced in self.grammar.leading:
                 self.tokens[forced.position] = None  # so that they are reported as written in this step
-            step = self.grammar.extended(step)
+            step = self.grammar.with_forced_tokens(step)
         return super().apply(step)
 
     def _advance(self, step: Step) -> bool:
@@ -289,26 +289,27 @@ class MaskedSequence(SequenceState):
         self.masked = [position for position in self._block if self.tokens[position] is None]
         if self.masked:
             self.quotas = self.quotas[1:]
-            self._to_compute = self._columns_to_compute(first=False)
+            self._to_compute = self._columns_to_compute(is_first_pass=False)
         else:
             self._enter_block(self._block_number + 1)
         if self.grammar:
             self._write_next(self.grammar.next_position)
         return True
 
-    def _columns_to_compute(self, *, first: bool) -> Sequence[int]:
+    def _columns_to_compute(self, *, is_first_pass: bool) -> Sequence[int]:
         """Return the columns that the next pass computes. The others are read from the KV cache.
 
-        A block's `first` pass refreshes the cache, and covers the masks together with the text, since a bidirectional
-        model's keys depend on what follows. Its other passes compute the block, or under `refresh` what has changed.
+        A block's first pass computes everything, since a bidirectional model's keys depend on what follows. Its other
+        passes compute the block. Under `refresh`, the first pass computes only what has changed and all from `refresh`
+        columns before the block on, and the others only what has changed in the block.
         """
         config = self.job.config
         everything = range(len(self._visible))
-        if not config.cache or self._stale is None or (first and not config.refresh):
+        if not config.cache or self._stale is None or (is_first_pass and not config.refresh):
             return everything
         changed = {self._columns[position] for position in self._stale if position in self._columns}
         block = {self._columns[position] for position in self._block}
-        if first:
+        if is_first_pass:
             wanted = changed.union(everything[max(0, min(block) - config.refresh) :])
             if config.refresh_ahead is not None:
                 wanted = {column for column in wanted if column <= max(block) + config.refresh_ahead}
@@ -325,7 +326,7 @@ class MaskedSequence(SequenceState):
         return len(self._to_compute) * (2 if self.job.controls.reference else 1)
 
     @property
-    def held(self) -> int:
+    def cached_tokens(self) -> int:
         return self.size * (2 if self.job.controls.reference else 1)
 
     @property
@@ -341,7 +342,7 @@ class MaskedSequence(SequenceState):
         return self.controls_at(self.written)
 
     def may_stop(self, position: int) -> bool:
-        return self.ordinals[position] >= self.job.config.min_new_tokens
+        return self.draft_indexes[position] >= self.job.config.min_new_tokens
 
     def query(self) -> Query:
         """Return its input to the next forward pass."""
@@ -355,14 +356,14 @@ class MaskedSequence(SequenceState):
         return replace(query, companion=self._companion(query, reference)) if reference else query
 
     def _companion(self, query: Query, reference: Reference) -> Companion:
-        """Have a control build its second sequence, with a KV cache and random numbers of its own."""
+        """Return the second input that steering such as like:FILE adds to the pass, with its own cache and noise."""
         if self.slot and not self._reference_slot:
             self._reference_slot = self._new_slot()
         output = [index for index, position in enumerate(self._visible) if self._is_output(position)]
-        chances = uniform(derive(self.key, -4 - torch.arange(len(output)))).tolist()
+        chances = uniform(derive_keys(self.key, -4 - torch.arange(len(output)))).tolist()  # -1 to -3 have other uses
         return reference(query, output, chances, self._reference_slot)
 
     def _is_output(self, position: int) -> bool:
         """Say whether a position is editable, or is one of the masks after the last block."""
         is_lookahead = position > self.job.editable[-1] and self.job.canvas.tokens[position] is None
-        return position in self.ordinals or is_lookahead
+        return position in self.draft_indexes or is_lookahead

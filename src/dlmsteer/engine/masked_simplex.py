@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dlmsteer.engine.jobs import Job
-from dlmsteer.engine.sampling import derive, uniform
+from dlmsteer.engine.sampling import NOISING, derive_keys, uniform
 from dlmsteer.engine.sequence import Step, Stepper
 from dlmsteer.engine.timed import Batch, TimedSequence, batches_of, commit, sample, steer
 from dlmsteer.models.backbone import Backbone
@@ -24,7 +24,7 @@ from dlmsteer.models.kernels.tensors import upload
 from dlmsteer.steering.base import TokenContext
 from dlmsteer.steering.prose import repeats, stutters
 
-_GROWING = 0.7  # the share of the steps over which the canvas's blocks come in
+_GROWTH_SHARE = 0.7  # the share of the steps over which the canvas's blocks come in
 
 
 def step(sequences: Sequence[MaskedSimplexSequence]) -> dict[TimedSequence, Step]:
@@ -38,7 +38,7 @@ def step(sequences: Sequence[MaskedSimplexSequence]) -> dict[TimedSequence, Step
         sampled = sample(batch, logits, steered, batch.config, constrain=True)
         allocation = batch.allocate_timesteps(sampled)
         masks = torch.full_like(batch.tokens, batch.backbone.mask_id)
-        steps |= commit(batch, sampled, allocation, masks, logits)
+        steps |= commit(batch, sampled, allocation, noisy=masks, prediction=logits)
     return steps
 
 
@@ -63,7 +63,7 @@ def evidence(times: Tensor, noise: Tensor) -> Tensor:
 class MaskedSimplexSequence(TimedSequence):
     """A sequence that grows from the left, since an encoder writes nonsense among many masks."""
 
-    reads_masks = True
+    uses_masked_model = True
 
     def __init__(self, backbone: Backbone, job: Job) -> None:
         def allows(token: int, context: TokenContext) -> bool:
@@ -77,19 +77,19 @@ class MaskedSimplexSequence(TimedSequence):
     def _add_noise(self) -> None:
         """Draw the next step's noise, and find the tokens that it loses: those now less likely than not."""
         blocks = self.job.canvas.blocks
-        self._last_block = int((max(blocks) + 1) * self.steps / (_GROWING * self.horizon))
-        noise = torch.special.ndtri(uniform(derive(derive(self.keys, self.steps), -2)))  # standard normal
+        self._last_shown_block = int((max(blocks) + 1) * self.steps / (_GROWTH_SHARE * self.horizon))
+        noise_keys = derive_keys(derive_keys(self.keys, self.steps), NOISING)
+        noise = torch.special.ndtri(uniform(noise_keys))  # standard normal
         is_written = torch.tensor([token is not None for token in self.tokens])
         self.evidence = evidence(torch.tensor(self.times), noise) * is_written
         log_odds = self._log_probs.exp().logit(eps=1e-9) + self.evidence
         is_lost = (~is_written | (log_odds < 0)).tolist()
-        self._lost = [
-            position for position in self.job.editable if is_lost[position] and blocks[position] <= self._last_block
-        ]
+        shown = [position for position in self.job.editable if blocks[position] <= self._last_shown_block]
+        self._lost = [position for position in shown if is_lost[position]]
 
     def _advance(self, step: Step) -> bool:
         for sampled in step.samples:
-            self._log_probs[sampled.position] = sampled.unsteered
+            self._log_probs[sampled.position] = sampled.unsteered_log_prob
         if not super()._advance(step):
             return False
         self._add_noise()
@@ -105,7 +105,7 @@ class MaskedSimplexSequence(TimedSequence):
 
     def query(self) -> Query:
         """Return its input to the next forward pass, with a mask for each lost token."""
-        visible = [position for position, first in enumerate(self.job.canvas.appears) if first <= self._last_block]
+        visible = [index for index, block in enumerate(self.job.canvas.appears) if block <= self._last_shown_block]
         read = [None if position in self._lost else self.tokens[position] for position in visible]
         tokens = [self.backbone.mask_id if token is None else token for token in read]
         predicted = [visible.index(position) for position in self._lost]

@@ -30,7 +30,7 @@ _USUAL_BATCH = 64  # sequences, where no batch size is given
 
 
 class Blanks(NamedTuple):
-    """A whole input, and the positions to predict. A causal model reads the tokens there; any other sees masks."""
+    """A whole input, and the positions to predict: a causal model from the tokens before each, any other by masks."""
 
     tokens: Sequence[int]
     positions: Sequence[int]
@@ -44,7 +44,7 @@ class Runner:
     backbone: Backbone
     scheduler: Scheduler = field(default_factory=Scheduler)
     batch_size: int | None = None  # None: by a budget of tokens
-    trace: bool = False
+    trace: bool = False  # whether each update also describes its step
     cancelled: threading.Event = field(default_factory=threading.Event)
     _bound: dict[object, Controls] = field(default_factory=dict, init=False)
 
@@ -124,7 +124,7 @@ class ProbeSequence(Schedulable):
     def __init__(self, backbone: Backbone, blanks: Blanks) -> None:
         self.backbone = backbone
         self._blanks = blanks
-        can_share = backbone.block == 1 and backbone.can_cache
+        can_share = backbone.block == 1 and backbone.can_cache  # a causal model has blocks of one token
         self._shared = min(blanks.shared, blanks.positions[0] - 1) if can_share else 0
         self.size = len(blanks.tokens) - self._shared
 
@@ -145,7 +145,7 @@ class ProbeSequence(Schedulable):
         return Query(tokens, positions, range(self._shared, len(tokens) - 1), slot)
 
     def apply(self, step: Step) -> Update:
-        self.log_probs = step.memory
+        self.log_probs = step.memory  # where `_probe` put them
         return Update(draft=[], done=True, error=step.error)
 
 

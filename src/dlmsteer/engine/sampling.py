@@ -18,10 +18,11 @@ from dlmsteer.models.kernels.tensors import upload
 
 # The constants of SplitMix64 (Steele, Lea and Flood 2014), as signed integers.
 _GAMMA = 0x9E3779B97F4A7C15 - 2**64
-_FIRST = 0xBF58476D1CE4E5B9 - 2**64
-_SECOND = 0x94D049BB133111EB - 2**64
-_GROUP = 256  # token ids that share one random number in the first stage of sampling
-_END = 0.001  # a masked model's time runs from 1 down to here
+_FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
+_GROUP_SIZE = 256  # token ids that share one random number in the first stage of sampling
+_LAST_TIME = 0.001  # time runs from 1 down to here, and not to 0, as in Dream's sampler
+NOISING = -2  # the counter of the keys that noise a token again. Sampling's counters are the tokens' ids, and -1
 
 
 def sequence_key(seed: Sequence[int]) -> Tensor:
@@ -30,20 +31,20 @@ def sequence_key(seed: Sequence[int]) -> Tensor:
     return torch.tensor(int.from_bytes(digest, signed=True))
 
 
-def derive(keys: Tensor, counters: Tensor | int) -> Tensor:
-    """Return an independent key for each pair of key and counter, which broadcast."""
+def derive_keys(keys: Tensor, counters: Tensor | int) -> Tensor:
+    """Return an independent random key for each pair of key and counter, which broadcast. `~keys` is one more set."""
     mixed = keys + (torch.as_tensor(counters) + 1) * _GAMMA
-    mixed = (mixed ^ _shift(mixed, 30)) * _FIRST
-    mixed = (mixed ^ _shift(mixed, 27)) * _SECOND
-    return mixed ^ _shift(mixed, 31)
+    mixed = (mixed ^ _logical_shift(mixed, 30)) * _FIRST_MULTIPLIER
+    mixed = (mixed ^ _logical_shift(mixed, 27)) * _SECOND_MULTIPLIER
+    return mixed ^ _logical_shift(mixed, 31)
 
 
 def uniform(keys: Tensor) -> Tensor:
     """Map keys to float32 in (0, 1), with full precision near 0."""
-    return (_shift(keys, 1).float() * 2.0**-63).clamp(2.0**-63, 1 - 2.0**-24)
+    return (_logical_shift(keys, 1).float() * 2.0**-63).clamp(2.0**-63, 1 - 2.0**-24)
 
 
-def _shift(values: Tensor, bits: int) -> Tensor:
+def _logical_shift(values: Tensor, bits: int) -> Tensor:
     """Shift right and fill with zeros, since torch's `>>` keeps the sign."""
     return (values >> bits) & (2 ** (64 - bits) - 1)
 
@@ -120,32 +121,32 @@ def _tempered(logits: Tensor, temperature: float) -> Tensor:
 
 
 def _nucleus(probs: Tensor, keys: Tensor, top_p: float) -> Tensor:
-    """Sample with top-p and no sort. If the tokens likelier than a sample exceed `top_p`, sample again among them."""
+    """Sample with top-p and no sort. If the tokens likelier than a sample hold over `top_p`, sample among those."""
     tokens = _gumbel_max_in_groups(probs, keys)
     if top_p < 1:
         likelier = probs.masked_fill_(probs <= probs.gather(1, tokens[:, None]), 0)
         outside = likelier.sum(dim=1) > top_p
         if outside.any():
-            tokens[outside] = _nucleus(likelier[outside], derive(keys[outside], -1), top_p)
+            tokens[outside] = _nucleus(likelier[outside], derive_keys(keys[outside], -1), top_p)
     return tokens
 
 
 def _gumbel_max_in_groups(probs: Tensor, keys: Tensor) -> Tensor:
     """Sample a group of ids, and then a token within it. Noise for a whole vocabulary would cost far more."""
     vocab = probs.shape[1]
-    whole_groups = vocab // _GROUP
-    in_groups, rest = probs.split([whole_groups * _GROUP, vocab % _GROUP], dim=1)
-    masses = in_groups.unflatten(1, (whole_groups, _GROUP)).sum(dim=2)
+    whole_groups = vocab // _GROUP_SIZE
+    in_groups, rest = probs.split([whole_groups * _GROUP_SIZE, vocab % _GROUP_SIZE], dim=1)
+    masses = in_groups.unflatten(1, (whole_groups, _GROUP_SIZE)).sum(dim=2)
     masses = torch.cat([masses, rest.sum(dim=1, keepdim=True)], dim=1)  # [positions, groups]
     groups = _gumbel_max(masses, torch.arange(whole_groups + 1, device=probs.device).expand_as(masses), ~keys)
-    tokens = groups[:, None] * _GROUP + torch.arange(_GROUP, device=probs.device)  # [positions, group]
+    tokens = groups[:, None] * _GROUP_SIZE + torch.arange(_GROUP_SIZE, device=probs.device)  # [positions, group]
     within_group = probs.gather(1, tokens.clamp(max=vocab - 1)) * (tokens < vocab)  # the last group is short
     return _gumbel_max(within_group, tokens, keys)
 
 
 def _gumbel_max(probs: Tensor, tokens: Tensor, keys: Tensor) -> Tensor:
     """Sample one of `tokens` as argmax(p / E), with exponential noise E. Winners have small E, which is precise."""
-    noise = -torch.log1p(-uniform(derive(keys[:, None], tokens)))
+    noise = -torch.log1p(-uniform(derive_keys(keys[:, None], tokens)))
     return tokens.gather(1, (probs / noise).argmax(dim=1, keepdim=True))[:, 0]
 
 
@@ -157,22 +158,25 @@ def plan_commits(block_sizes: Sequence[int], steps: int | None) -> list[list[int
     total = sum(block_sizes)
     steps = total if steps is None else steps
     plan = []
-    spent = 0
+    steps_spent = 0
     for number, (size, written) in enumerate(zip(block_sizes, accumulate(block_sizes), strict=True), 1):
         later_blocks = len(block_sizes) - number
-        share = max(1, min(steps * written // total, steps - later_blocks) - spent)
-        plan.append(_linear(size, share))
-        spent += share
+        block_steps = max(1, min(steps * written // total, steps - later_blocks) - steps_spent)
+        plan.append(_linear_schedule(size, block_steps))
+        steps_spent += block_steps
     return plan
 
 
-def _linear(masked: int, steps: int) -> list[int]:
-    """Going from time t to s commits max(1, ⌊masked · (1 − s/t)⌋) positions, and the last step commits the rest."""
+def _linear_schedule(masked: int, steps: int) -> list[int]:
+    """Return how many of a block's masks each step commits, as time falls evenly. It may need fewer than `steps`.
+
+    Going from time t to s commits max(1, ⌊masks left · (1 − s/t)⌋) of them, and the last step commits the rest.
+    """
     commits: list[int] = []
     while masked:
         step = len(commits)
-        t = 1 - (1 - _END) * step / steps
-        s = 1 - (1 - _END) * (step + 1) / steps
+        t = 1 - (1 - _LAST_TIME) * step / steps
+        s = 1 - (1 - _LAST_TIME) * (step + 1) / steps
         commits.append(masked if step == steps - 1 else max(1, int(masked * (1 - s / t))))
         masked -= commits[-1]
     return commits

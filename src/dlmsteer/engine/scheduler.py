@@ -7,6 +7,7 @@ thread is already taking one.
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -17,16 +18,12 @@ from dlmsteer.engine.sequence import Schedulable, Step, grouped
 from dlmsteer.errors import InputError, is_out_of_memory, stop_if_cancelled
 
 _STEP_TOKENS = 4096  # the most that one step computes
-_ALL_TOKENS = 8192  # the most that all started sequences hold, unless the device has room for more
+_MAX_CACHED_TOKENS = 8192  # in the KV caches of all started sequences, unless the device has room for more
 # Sharing is by start-time fair queuing, counted in tokens computed.
 _PASS_TOKENS = 16  # what a pass costs before it has computed any: the time to read the weights
 _SLACK = 48  # how far a caller may run ahead of its share in order to join a step
 
 Until = Callable[[int, Update], bool]  # says whether the sequence of that number should end early
-
-
-class CancelledError(Exception):
-    """The caller's work was cancelled from another thread."""
 
 
 @dataclass(eq=False)
@@ -37,14 +34,14 @@ class _Caller:
     until: Until | None
     batch_size: int | None
     cancelled: threading.Event
-    served: int  # the tokens computed for it, on the scheduler's clock
+    served: int  # the tokens computed for it. It starts at the scheduler's clock, so that a newcomer has no credit
     started: list[Schedulable] = field(default_factory=list)
-    upcoming: Schedulable | None = None  # the first of those that wait
+    upcoming: Schedulable | None = None  # the next to start, which has been taken from `waiting`
     updates: deque[tuple[int, Update]] = field(default_factory=deque)  # that it has yet to read
     failure: Exception | None = None
 
     @property
-    def is_wanted(self) -> bool:
+    def is_active(self) -> bool:
         return self.failure is None and not self.cancelled.is_set()
 
 
@@ -55,7 +52,7 @@ class Scheduler:
         self._changed = threading.Condition()
         self._callers: list[_Caller] = []
         self._stepping = False
-        self._clock = 0
+        self._clock = 0  # fair queuing's virtual time: the `served` of the caller that last went first
         self._max_sequences: int | None = None  # set when the device runs out of memory
 
     def run(
@@ -113,7 +110,7 @@ class Scheduler:
         """Give this thread the sequences of the next step. If another is stepping, wait for news and give it none."""
         picked = {}
         with self._changed:
-            has_news = caller.updates or not caller.is_wanted
+            has_news = caller.updates or not caller.is_active
             if self._stepping and not has_news:
                 self._changed.wait()
             elif not has_news:
@@ -133,7 +130,7 @@ class Scheduler:
         The caller that would be least served after its step goes first. Others join if they are at most `_SLACK`
         tokens ahead of it, or cost no more than that.
         """
-        callers = sorted((caller for caller in self._callers if caller.is_wanted), key=lambda caller: caller.served)
+        callers = sorted((caller for caller in self._callers if caller.is_active), key=lambda caller: caller.served)
         offers = {caller: self._offer(caller) for caller in callers}
         costs = {caller: sum(sequence.cost for sequence in offer) for caller, offer in offers.items() if offer}
         # Where each would stand on the clock after its step: its finish tag.
@@ -169,22 +166,22 @@ class Scheduler:
         sequence = caller.upcoming
         if sequence is None:
             return False
-        running = [started for other in self._callers if other.is_wanted for started in other.started]
+        running = [started for other in self._callers if other.is_active for started in other.started]
         if caller.batch_size:
             has_room = len(running) < caller.batch_size
         else:
-            share = sequence.backbone.held_tokens
-            held_by_caller = sequence.held + sum(other.held for other in caller.started)
-            held_by_all = sequence.held + sum(other.held for other in running)
+            share = sequence.backbone.held_tokens  # of the KV cache, for one caller
+            held_by_caller = sum(other.cached_tokens for other in [sequence, *caller.started])
+            held_by_all = sum(other.cached_tokens for other in [sequence, *running])
             within_share = held_by_caller <= share or not caller.started
-            has_room = not running or (held_by_all <= max(_ALL_TOKENS, 2 * share) and within_share)
+            has_room = not running or (held_by_all <= max(_MAX_CACHED_TOKENS, 2 * share) and within_share)
         if has_room:
             caller.started.append(sequence)
             caller.upcoming = next(caller.waiting, None)
         return has_room
 
     def _step(self, sequences: Sequence[Schedulable], callers: dict[Schedulable, _Caller]) -> None:
-        """Take one step. If it fails, each sequence is tried alone, so that only the one at fault fails."""
+        """Take one step. With too little memory, halve the next; after other errors, try each sequence alone."""
         try:
             with torch.no_grad():
                 steps = sequences[0].stepper(sequences)
@@ -193,7 +190,7 @@ class Scheduler:
                 self._max_sequences = len(sequences) // 2
             elif len(sequences) > 1:
                 for sequence in sequences:
-                    if callers[sequence].is_wanted:
+                    if callers[sequence].is_active:
                         self._step([sequence], callers)
             elif isinstance(error, InputError):
                 self._deliver(sequences[0], Step(error=str(error)), callers[sequences[0]])

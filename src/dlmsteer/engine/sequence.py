@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dlmsteer.config import Config
 from dlmsteer.engine.jobs import FIXED, Commit, Draft, Frame, Job, LogProbs, Update
-from dlmsteer.engine.sampling import derive, log_probs, sample_tokens, sequence_key, uniform
+from dlmsteer.engine.sampling import derive_keys, log_probs, sample_tokens, sequence_key, uniform
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels.cache import Tokens
 from dlmsteer.models.kernels.tensors import padded, upload
@@ -27,7 +27,7 @@ from dlmsteer.steering.grammar_cursor import Cursor
 
 NAN_ERROR = "The model's logits are NaN. Try --dtype float32."
 NO_TOKEN_ERROR = "The bans leave no token to write. Ban fewer words."
-_PATIENCE = 64  # refused samples after which it pays to ask whether any token at all is allowed
+_REFUSALS_BEFORE_SCAN = 64  # then it pays to ask whether any token at all is allowed
 
 
 class Sample(NamedTuple):
@@ -35,8 +35,8 @@ class Sample(NamedTuple):
 
     position: int
     token: int
-    steered: float  # the token's log-probability, untempered
-    unsteered: float  # the same without the logit bias
+    log_prob: float  # under steering, before temperature
+    unsteered_log_prob: float  # the same without the logit bias
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Schedulable(ABC):
     number: int = 0  # by which its caller knows it
 
     @property
-    def held(self) -> int:
+    def cached_tokens(self) -> int:
         """How many tokens it keeps in the KV cache, besides a shared prefix."""
         return self.size
 
@@ -96,21 +96,22 @@ class SequenceState(Schedulable):
         self.tokens = list(job.canvas.tokens)
         self.size = len(self.tokens)
         self.times: Sequence[float] = [job.config.time_start] * self.size  # t_i/T, if its process allocates them
-        self.steps = 0
-        self.ordinals = {position: ordinal for ordinal, position in enumerate(job.editable)}  # indexes in the draft
+        self.steps = 0  # taken so far
+        self.draft_indexes = {position: index for index, position in enumerate(job.editable)}
         # A guide reads the output, and the words around it that are not instructions.
-        whole = job.config.guide_on == "whole"
+        reads_from = job.start if job.config.guide_on == "whole" else self.size
         self.is_text = [
-            position in self.ordinals or (whole and position >= job.start and token not in backbone.vocabulary.added)
+            position in self.draft_indexes or (position >= reads_from and token not in backbone.vocabulary.added)
             for position, token in enumerate(self.tokens)
         ]
         # The positions' random keys count from the output's start, so that the prompt's length changes no noise.
         self.key = sequence_key(job.seed)
         is_editable = torch.tensor(job.canvas.blocks) != FIXED
-        self.keys = derive(self.key, is_editable.cumsum(dim=0))  # [length]
+        self.keys = derive_keys(self.key, is_editable.cumsum(dim=0))  # [length]
 
     @property
     def draft(self) -> Draft:
+        """The output so far: the tokens at the editable positions, with None for a mask."""
         return [self.tokens[position] for position in self.job.editable]
 
     def end(self, tokens: Tokens) -> int:
@@ -123,24 +124,25 @@ class SequenceState(Schedulable):
         return self.job.controls.allows(token, context) and self.job.allows(token, context)
 
     def controls_at(self, counter: int) -> Controls:
-        """Return the controls of one step. Where guides take turns, `counter` seeds the choice of one."""
+        """Return the steering of one step. Where each step uses one guide at random, `counter` seeds that choice."""
         controls = self.job.controls
         if not controls.turns:
             return controls
-        return controls.acting(float(uniform(derive(~self.key, counter))))
+        chance = float(uniform(derive_keys(~self.key, counter)))
+        return controls.turns[int(chance * len(controls.turns))]
 
     def apply(self, step: Step) -> Update:
         """Write a step's tokens, and prepare for the next step."""
         commits = []
-        for position, token, steered, unsteered in sorted(step.samples):
+        for position, token, log_prob, unsteered_log_prob in sorted(step.samples):
             if self.tokens[position] != token:
                 self.tokens[position] = token
                 commit = Commit(
                     step=self.steps,
-                    position=self.ordinals[position],
+                    position=self.draft_indexes[position],
                     token=self.backbone.token_texts[token],
-                    probability=math.exp(steered),
-                    boost=steered - unsteered,
+                    probability=math.exp(log_prob),
+                    boost=log_prob - unsteered_log_prob,
                 )
                 commits.append(commit)
         self.steps += 1
@@ -148,7 +150,7 @@ class SequenceState(Schedulable):
         return Update(
             draft=self.draft,
             commits=tuple(commits),
-            logprobs={self.ordinals[position]: entry for position, entry in step.logprobs.items()},
+            logprobs={self.draft_indexes[position]: entry for position, entry in step.logprobs.items()},
             frame=step.frame,
             settled=done or not self.revises,
             done=done,
@@ -177,7 +179,7 @@ def view_of(
     progress: Sequence[float],
     texts: Sequence[Tokens] | None = None,
 ) -> View:
-    """Pad the sequences into the tensors that controls read. `texts` stands in for the sequences' own tokens."""
+    """Return the tensors that steering reads, for each sequence's predicted `positions`. `texts` replace its tokens."""
     backbone = sequences[0].backbone
     texts = texts or [sequence.tokens for sequence in sequences]
     tokens = padded([[-1 if token is None else token for token in text] for text in texts], -1)  # [sequences, length]
@@ -203,7 +205,7 @@ class Distribution(NamedTuple):
 
     steered: Tensor
     unsteered: Tensor
-    key: Tensor
+    key: Tensor  # the position's random key, which fixes its noise
 
 
 def enforce_constraints(
@@ -213,7 +215,7 @@ def enforce_constraints(
 
     They are checked one by one, so that each is seen beside the earlier ones. `distribution(i)` is that of sample i.
     """
-    if any(math.isnan(sample.steered) for sample in samples):
+    if any(math.isnan(sample.log_prob) for sample in samples):
         return Step(error=NAN_ERROR)
     text = sequence.tokens.copy()
     for sample in samples:
@@ -223,8 +225,8 @@ def enforce_constraints(
         context = TokenContext(
             before=text[: sample.position],
             after=text[sample.position + 1 :],
-            written=sequence.ordinals[sample.position],
-            probability=math.exp(sample.unsteered),
+            written=sequence.draft_indexes[sample.position],
+            probability=math.exp(sample.unsteered_log_prob),
         )
         kept: Sample | None = sample
         if not sequence.allows(sample.token, context):
@@ -251,7 +253,7 @@ def _resample(
     for refusals in count(1):
         steered[0, token] = -torch.inf
         unsteered[0, token] = -torch.inf  # so that the two still differ by the bias alone
-        if refusals == _PATIENCE:
+        if refusals == _REFUSALS_BEFORE_SCAN:
             remaining = steered[0].isfinite().nonzero()[:, 0].tolist()
             if not any(map(allows, remaining)):
                 break
@@ -275,14 +277,14 @@ class GrammarState:
     def __init__(self, job: Job, cursor: Cursor) -> None:
         self.job = job
         self.cursor = cursor
-        self.leading = self._forced(self.cursor.take_fixed(first=True), start=0)  # reported with the first step
+        self.leading = self._forced(self.cursor.take_forced(at_start=True), start=0)  # reported with the first step
 
     @property
     def next_position(self) -> int:
         return self.job.editable[self.cursor.length]
 
     def allows(self, token: int, context: TokenContext) -> bool:
-        """Check a token against the constraints. All of them hold in prose, only bans in other values, none in keys."""
+        """Check a token against the constraints: all in a string of free prose, none in a JSON key, else only bans."""
         cursor = self.cursor
         if cursor.is_end(token):
             return True
@@ -295,16 +297,16 @@ class GrammarState:
         word = [token, *cursor.rest_of_word(token)]  # the grammar may force the rest of a banned word
         for offset, part in enumerate(word):
             part_context = TokenContext([*context.before, *word[:offset]], [], context.written + offset)
-            if not self.job.controls.strictly_allows(part, part_context):
+            if not self.job.controls.hard_constraints_allow(part, part_context):
                 return False
         return True
 
-    def extended(self, step: Step) -> Step:
+    def with_forced_tokens(self, step: Step) -> Step:
         """Move past a step's one sampled token, and return the step with the forced tokens added."""
         [sample] = step.samples
-        ordinal = self.cursor.length
+        index = self.cursor.length
         self.cursor.take(sample.token)
-        forced = self.cursor.take_fixed()
+        forced = self.cursor.take_forced()
         room = len(self.job.editable)
         if self.cursor.length + (not self.cursor.is_over) > room:
             return Step(
@@ -313,7 +315,7 @@ class GrammarState:
         samples = self.leading
         self.leading = []
         if not self.cursor.is_end(sample.token):
-            samples = [*samples, sample, *self._forced(forced, start=ordinal + 1)]
+            samples = [*samples, sample, *self._forced(forced, start=index + 1)]
         logprobs = {}
         if self.job.top_logprobs is not None:
             for position, token, _, _ in samples:
@@ -323,4 +325,4 @@ class GrammarState:
 
     def _forced(self, tokens: Sequence[int], start: int) -> list[Sample]:
         """Return `tokens` as samples of probability 1, from index `start` of the draft on."""
-        return [Sample(self.job.editable[ordinal], token, 0.0, 0.0) for ordinal, token in enumerate(tokens, start)]
+        return [Sample(self.job.editable[index], token, 0.0, 0.0) for index, token in enumerate(tokens, start)]

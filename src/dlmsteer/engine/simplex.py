@@ -27,10 +27,10 @@ def step(sequences: Sequence[SimplexSequence]) -> dict[TimedSequence, Step]:
     steps: dict[TimedSequence, Step] = {}
     for batch, noisy, logits in zip(batches, inputs, outputs, strict=True):
         steered = steer(batch, logits)  # 2. logits + λ · ∇ log p(target)
-        sampled = sample(batch, logits, steered, _sampling(batch), constrain=batch.is_last)  # 3. the new x_0
+        sampled = sample(batch, logits, steered, _sampling_config(batch), constrain=batch.is_last)  # 3. the new x_0
         allocation = batch.allocate_timesteps(sampled)  # 4. t_i = f(i, t), by the tokens' importance
         memories = _memories(batch, noisy, logits, steered)
-        steps |= commit(batch, sampled, allocation, noisy.tokens, logits, memories)  # 5.
+        steps |= commit(batch, sampled, allocation, noisy=noisy.tokens, prediction=logits, memories=memories)  # 5.
     return steps
 
 
@@ -47,23 +47,23 @@ class _Memory(NamedTuple):
 
 def _noisy_input(batch: Batch) -> _NoisyInput:
     """Noise the last step's tokens, embed them, and average in the last step's prediction (self-conditioning)."""
-    matrix = batch.backbone.embeddings  # [vocab, hidden]
+    embedding_matrix = batch.backbone.embeddings  # [vocab, hidden]
     is_first = batch.clock.step == 0
     noise = torch.empty(sum(batch.lengths), batch.backbone.width, device=batch.backbone.device)
     states = list(map(_fill_normal, noise.split(batch.lengths), batch.sequences))
     times = tta.authors_times(batch.times) if batch.config.tta_details else batch.times
     x_t = tta.add_noise(None if is_first else batch.tokens, times, noise)  # [positions, vocab]
-    embeddings = tta.soft_embeddings(x_t, matrix)
+    embeddings = tta.soft_embeddings(x_t, embedding_matrix)
     if not is_first:
         previous = torch.cat([sequence.memory.prediction for sequence in batch.sequences])
         embeddings = (embeddings + previous) / 2
     elif batch.config.tta_details:
-        embeddings = (embeddings + matrix.mean(dim=0)) / 2
+        embeddings = (embeddings + embedding_matrix.mean(dim=0)) / 2
     return _NoisyInput(embeddings, x_t.argmax(dim=1) if batch.is_traced else None, states)
 
 
 def _fill_normal(noise: Tensor, sequence: TimedSequence) -> Tensor:
-    """Fill `noise` from a sequence's own generator, and return its new state. Keys are too slow for this much noise."""
+    """Fill `noise` from a sequence's own generator, and return its new state. Hashed keys would be too slow here."""
     generator = torch.Generator(noise.device).manual_seed(int(sequence.key))
     if sequence.memory:
         generator.set_state(sequence.memory.generator_state)
@@ -71,7 +71,7 @@ def _fill_normal(noise: Tensor, sequence: TimedSequence) -> Tensor:
     return generator.get_state()
 
 
-def _sampling(batch: Batch) -> Config:
+def _sampling_config(batch: Batch) -> Config:
     """Return the settings to sample with. The authors' last step is greedy."""
     if batch.config.tta_details and batch.is_last:
         return batch.config.replace(temperature=0.0)

@@ -2,6 +2,7 @@
 
 First come the parts of a step that simplex and uniform diffusion share. Their tensors have an entry for each position
 that the step predicts, with the sequences end to end. Last comes revision, which gives a masked model timesteps too.
+A timestep t runs from T, the horizon, which is all noise, down to 0. A time is t/T. Controls are bound steering.
 """
 
 import math
@@ -17,7 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 from dlmsteer.config import Config
 from dlmsteer.engine import masked
 from dlmsteer.engine.jobs import Frame, Job
-from dlmsteer.engine.sampling import derive, log_probs, plan_commits, plan_times, sample_tokens, uniform
+from dlmsteer.engine.sampling import NOISING, derive_keys, log_probs, plan_commits, plan_times, sample_tokens, uniform
 from dlmsteer.engine.sequence import (
     NAN_ERROR,
     Distribution,
@@ -74,28 +75,28 @@ def allocate(
     config = sequences[0].job.config
     view = view_of(sequences, just_steered, [clock.progress] * len(sequences), texts)
     editable = view.written & view.readable  # [sequences, length]
-    compared = view.readable if config.tta_details else editable  # the authors count the prompt in
+    compared = view.readable if config.tta_details else editable  # TTA-Diffusion's code counts the prompt in
     importance = torch.zeros(editable.shape)
     if config.allocation != "constant" or any(sequence.wants_frames for sequence in sequences):
         importance = controls.importance(view._replace(written=compared)).cpu()
     normalised = tta.normalise(importance, compared.cpu(), tta.AUTHORS_EPSILON if config.tta_details else 0.0)
 
-    before = pad_sequence([torch.tensor(sequence.times).float() for sequence in sequences], batch_first=True)
+    old_times = pad_sequence([torch.tensor(sequence.times).float() for sequence in sequences], batch_first=True)
     keys = pad_sequence([sequence.keys for sequence in sequences], batch_first=True)
-    chance = uniform(derive(~keys, clock.step))
-    after = next_times(config, clock, before, editable.cpu(), normalised, chance).tolist()
-    unpadded = [times[: sequence.size] for sequence, times in zip(sequences, after, strict=True)]
+    chance = uniform(derive_keys(~keys, clock.step))
+    new_times = next_times(config, clock, old_times, editable.cpu(), normalised, chance).tolist()
+    unpadded = [times[: sequence.size] for sequence, times in zip(sequences, new_times, strict=True)]
     return Allocation(unpadded, importance, view)
 
 
 def next_times(
-    config: Config, clock: Clock, before: Tensor, editable: Tensor, importance: Tensor, chance: Tensor
+    config: Config, clock: Clock, old_times: Tensor, editable: Tensor, importance: Tensor, chance: Tensor
 ) -> Tensor:
-    """Return t_i/T [sequences, length] from the normalised `importance`, with the warm-up and the monotone rule."""
+    """Return t_i/T [sequences, length] by the allocation policy. `chance` is uniform noise, for a random policy."""
     horizon = max(clock.horizon, 2)
     last = editable.sum(dim=1, keepdim=True) - 1
     place = torch.where(last > 0, (editable.cumsum(dim=1) - 1) / last, 1.0)  # i / (N − 1)
-    t = round(clock.next_time * horizon, 9)  # a whole number must not round down
+    t = round(clock.next_time * horizon, 9)  # or a float's error could put a whole number just under itself
     now = tta.PolicyInput(t, config.allocation_alpha, editable, place, importance, chance)
     policy = config.allocation if callable(config.allocation) else tta.POLICIES[config.allocation]
     if clock.step < config.allocation_warmup:
@@ -104,7 +105,7 @@ def next_times(
     if config.tta_details:
         timesteps = timesteps.floor() - 1
     times = timesteps / horizon
-    return torch.minimum(times, before) if config.monotone else times
+    return torch.minimum(times, old_times) if config.monotone else times
 
 
 def trace_frames(
@@ -152,11 +153,11 @@ def _rounded(probability: float | None) -> float | None:
 class TimedSequence(SequenceState):
     """A sequence whose tokens are all predicted anew from their noisy values, for T steps."""
 
-    reads_masks = False  # whether a masked model stands in for the denoiser
+    uses_masked_model = False  # whether a masked model stands in for the denoiser
 
     def __init__(self, backbone: Backbone, job: Job) -> None:
         super().__init__(backbone, job)
-        trained = backbone.card.timesteps if isinstance(backbone, Denoiser) and not self.reads_masks else None
+        trained = backbone.card.timesteps if isinstance(backbone, Denoiser) and not self.uses_masked_model else None
         self.horizon = job.config.steps or trained or _STEPS_A_TOKEN * len(job.editable)  # T
         self.memory: Any = None
 
@@ -241,7 +242,7 @@ def forward(batches: Sequence[Batch], embeddings: Sequence[Tensor]) -> Sequence[
         times = torch.cat([batch.times for batch in batches])
     else:
         times = torch.cat([torch.full_like(batch.times, batch.clock.time) for batch in batches])
-    visit = shifting([sequence.job.controls.shifts for sequence in sequences])
+    visit = shifting([sequence.job.controls.shifts for sequence in sequences])  # activation steering, if any
     inputs = torch.cat(list(embeddings))
     logits = backbone.timed_logits(view.tokens, attention, view.owners, view.positions, inputs, times, visit)
     logits += backbone.bans
@@ -259,7 +260,7 @@ def steer(batch: Batch, logits: Tensor) -> Tensor:
 def sample(batch: Batch, unsteered: Tensor, steered: Tensor, config: Config, *, constrain: bool) -> Sampled:
     """Sample a token at every position. With `constrain`, for tokens that may be final, enforce the constraints."""
     keys = torch.cat([sequence.keys[list(sequence.positions)] for sequence in batch.sequences])
-    keys = upload(derive(keys, batch.clock.step), batch.backbone.device)
+    keys = upload(derive_keys(keys, batch.clock.step), batch.backbone.device)
     sampled = sample_tokens(steered, config, keys)
     tokens, with_bias, without_bias = download(sampled, log_probs(steered, sampled), log_probs(unsteered, sampled))
 
@@ -274,7 +275,7 @@ def sample(batch: Batch, unsteered: Tensor, steered: Tensor, config: Config, *, 
             for index, position in enumerate(sequence.positions, start)
         ]
         step = Step(samples)
-        if any(math.isnan(sample.steered) for sample in samples):
+        if any(math.isnan(sample.log_prob) for sample in samples):
             step = Step(error=NAN_ERROR)
         elif constrain:
             step = enforce_constraints(sequence, samples, partial(distribution, start), config)
@@ -289,6 +290,7 @@ def commit(
     batch: Batch,
     sampled: Sampled,
     allocation: Allocation,
+    *,
     noisy: Tensor | None,
     prediction: Tensor,
     memories: Sequence[Any] | None = None,
@@ -328,7 +330,7 @@ class RevisingSequence(masked.MaskedSequence):
 
     @property
     def progress(self) -> float:
-        rounds_done = self.round or super().progress
+        rounds_done = self.round or super().progress  # round 0 counts by the share of the draft that is written
         return rounds_done / (1 + self.job.config.revisions)
 
     @property
@@ -350,13 +352,12 @@ class RevisingSequence(masked.MaskedSequence):
 
     def _mask_again(self) -> None:
         """Start the next round: mask each token with the probability t_i/T, and make those masks one block."""
-        self.keys = derive(self.keys, self.round)
+        self.keys = derive_keys(self.keys, self.round)
         self.round += 1
-        draws = uniform(derive(self.keys, -2)).tolist()
+        draws = uniform(derive_keys(self.keys, NOISING)).tolist()
         end = self.end(self.tokens)
-        again = [
-            position for position in self.job.editable if position < end and draws[position] < self.times[position]
-        ]
+        before_end = [position for position in self.job.editable if position < end]
+        again = [position for position in before_end if draws[position] < self.times[position]]
         unwritten = {position for position in self.job.editable if self.tokens[position] is None}
         for position in again:
             self.tokens[position] = None

@@ -31,13 +31,13 @@ def step(sequences: Sequence[UniformSequence]) -> dict[TimedSequence, Step]:
         config = batch.config.replace(temperature=1.0)  # a cooler posterior would only freeze the noise
         sampled = sample(batch, logits, steered, config, constrain=batch.is_last)  # 3. x_s
         allocation = batch.allocate_timesteps(sampled)  # 4. t_i = f(i, t), by the tokens' importance
-        prediction = likelihood(clean, batch.tokens, 1 - batch.times, len(batch.backbone.allowed_ids))
-        steps |= commit(batch, sampled, allocation, batch.tokens, prediction)  # 5.
+        prediction = likelihood(clean, batch.tokens, 1 - batch.times, len(batch.backbone.allowed_ids))  # for a trace
+        steps |= commit(batch, sampled, allocation, noisy=batch.tokens, prediction=prediction)  # 5.
     return steps
 
 
 def likelihood(logits: Tensor, noisy: Tensor, kept: Tensor, size: int | Tensor) -> Tensor:
-    """Add log q(noisy | each token), up to a constant, for noise that keeps a token with probability `kept`."""
+    """Return `logits` + log q(noisy | token). Noise keeps a token with probability `kept`, or draws one of `size`."""
     log_ratio = torch.log1p(size * kept / (1 - kept).clamp(min=1e-9))  # [positions]
     return logits.scatter_add(1, noisy[:, None], log_ratio[:, None])
 
@@ -54,7 +54,7 @@ def posterior(clean: Tensor, noisy: Tensor, t: Tensor, s: Tensor, allowed: Tenso
 
 def _reverse_logits(batch: Batch, clean_logits: Tensor) -> Tensor:
     """Return the posterior's logits [positions, vocab]. The temperature acts on the prediction of x_0."""
-    clean = (clean_logits / max(batch.config.temperature, 0.05)).softmax(dim=1)
+    clean = (clean_logits / max(batch.config.temperature, 0.05)).softmax(dim=1)  # it may be given as 0
     # Each token's time runs down in proportion to the global one.
     s = batch.times * (0 if batch.is_last else batch.clock.next_time / batch.clock.time)
     return posterior(clean, batch.tokens, batch.times, s, batch.backbone.bans.isfinite())

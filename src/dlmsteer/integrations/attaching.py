@@ -1,4 +1,4 @@
-"""`attach`: steering transformers' `generate` and diffusers' text pipelines, by wrapping their methods for a while."""
+"""`attach`: steering a host, which is transformers' `generate` or a diffusers pipeline, by wrapping its methods."""
 
 import inspect
 import os
@@ -20,7 +20,7 @@ from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.steering.base import Steering
 
-Steer = Callable[[Text, Tensor, int | None], Tensor]  # as a `Steerer` is called
+Steer = Callable[[Text, Tensor, int | None], Tensor]  # takes the text, the logits and the output's length, if known
 
 _ATTACHED: set[int] = set()  # the ids of the models that are being steered
 _LOCK = threading.Lock()
@@ -103,7 +103,7 @@ def transformers_host(model: Any) -> Host:
             f"{name} has no generate method that takes a logits processor, so there is no loop to steer. "
             "Put it in diffusers' LLaDA2Pipeline and attach to that, or use dlmsteer.load."
         )
-    if not _has_canvas(model):
+    if not _is_diffusion_gemma(model):
         return Host(f"{name}.generate", is_autoregressive=True)
     step = getattr(model, "_denoising_step", None)
     if step is None or not inspect.signature(step).parameters.keys() >= {"current_canvas", "logits_processor"}:
@@ -124,10 +124,10 @@ class Processor(LogitsProcessor):
         """Steer `scores`, which are [sequences, vocab], or with a canvas [sequences, block, vocab]."""
         if self.start is None:
             self.start = input_ids.shape[1]
-        if self.canvas is None:
+        if self.canvas is None:  # an autoregressive model, which predicts one position
             block = input_ids.new_full((len(input_ids), 1), NO_TOKEN)
         else:
-            block = without_noise(self.canvas.to(scores.device), scores, None).to(input_ids.device)
+            block = without_noise(self.canvas.to(scores.device), scores, mask_id=None).to(input_ids.device)
         tokens = torch.cat([input_ids, block], dim=1)
         is_output = (torch.arange(tokens.shape[1]) >= self.start).expand_as(tokens)
         return self._steer(Text(tokens, is_output), scores.view(*block.shape, -1), self._length).view_as(scores)
@@ -152,7 +152,7 @@ def _steering_generate(model: Any, steer: Steer) -> Iterator[None]:
             raise InputError("This way of calling generate runs no logits processors, so the text was not steered.")
         return output
 
-    with around(model, "generate", generate), showing_canvas(model) if _has_canvas(model) else nullcontext():
+    with around(model, "generate", generate), showing_canvas(model) if _is_diffusion_gemma(model) else nullcontext():
         yield
 
 
@@ -168,7 +168,7 @@ def showing_canvas(model: Any) -> AbstractContextManager[None]:
     return around(model, "_denoising_step", step)
 
 
-def _has_canvas(model: Any) -> bool:
+def _is_diffusion_gemma(model: Any) -> bool:
     return getattr(model.config, "canvas_length", None) is not None
 
 
@@ -180,7 +180,7 @@ def _diffusers_host(pipeline: Any) -> Host:
         raise InputError(f"{name} does not write text. Attach to LLaDA2Pipeline or DiffusionGemmaPipeline.")
     if not inspect.signature(pipeline.scheduler.step).parameters.keys() >= {"model_output", "timestep", "sample"}:
         raise InputError(f"{type(pipeline.scheduler).__name__} takes its logits under other names than diffusers' own.")
-    return Host(name, has_layers=not _has_canvas(pipeline.model))
+    return Host(name, has_layers=not _is_diffusion_gemma(pipeline.model))
 
 
 @contextmanager
@@ -198,7 +198,7 @@ def _steering_scheduler(scheduler: Any, steer: Steer) -> Iterator[None]:
         sample = call.arguments["sample"]  # [sequences, block]
         mask_id = call.arguments.get("mask_token_id")
         is_prompt = call.arguments.get("prompt_mask")
-        if blocks and (corrects or int(call.arguments["timestep"])):
+        if blocks and (corrects or int(call.arguments["timestep"]) != 0):  # timestep 0 begins a new block
             blocks.pop()  # the same block, a step ago
         is_output = torch.ones_like(sample, dtype=torch.bool) if is_prompt is None else ~is_prompt.expand_as(sample)
         so_far = [*blocks, Text(without_noise(sample, logits, mask_id), is_output)]

@@ -32,7 +32,7 @@ _MOST_TARGETS = 8
 _KEPT_PLANS = 64
 _HISTORY = 128  # tokens of a request's output that steering sees
 
-Plan = Callable[[int, torch.device], Steerer]  # takes the width and the device of the logits
+Plan = Callable[[int, torch.device], Steerer]  # a request's steering, which waits for the logits' width and device
 
 
 def register() -> None:
@@ -65,9 +65,9 @@ class Plugin:
     def admit(self, original: Callable[..., str | None], scheduler: Any, request: Any) -> str | None:
         """Return why a request is refused. All that can go wrong must show here: a step that fails stops the server."""
         asked = (request.sampling_params.custom_params or {}).get("steer")
-        own_refusal = original(scheduler, request)
-        if own_refusal or asked is None:
-            return own_refusal
+        sglang_refusal = original(scheduler, request)
+        if sglang_refusal or asked is None:
+            return sglang_refusal
         if self.refusal:
             return self.refusal
         if scheduler.dllm_config is None or scheduler.tokenizer is None:
@@ -79,7 +79,7 @@ class Plugin:
             if not hasattr(self, "_vocabulary"):
                 self._vocabulary = Vocabulary(scheduler.tokenizer, "the served model")
             plan = self._plan(tuple(specs))
-            plan(scheduler.model_config.vocab_size, torch.device("cpu"))
+            plan(scheduler.model_config.vocab_size, torch.device("cpu"))  # a trial, for its errors
         except (InputError, OSError) as error:
             return str(error)
         request.dlmsteer_plan = plan
@@ -136,10 +136,11 @@ def _step(
 
 def _text(requests: Sequence[Any], blocks: Tensor) -> Text:
     """Put the end of each request's output before its block, which may begin with the end of the prompt."""
-    written = torch.tensor([request.dllm_block_offset - len(request.origin_input_ids) for request in requests])
+    # Where each block starts in its output. That is negative if it starts in the prompt.
+    starts = torch.tensor([request.dllm_block_offset - len(request.origin_input_ids) for request in requests])
     history = torch.full((len(requests), _HISTORY), NO_TOKEN)
-    for number, count in enumerate(written.clamp(min=0).tolist()):
+    for number, count in enumerate(starts.clamp(min=0).tolist()):
         recent = list(requests[number].output_ids[max(0, count - _HISTORY) : count])
         history[number, _HISTORY - len(recent) :] = torch.tensor(recent, dtype=torch.long)
-    is_output = written[:, None] + torch.arange(blocks.shape[1]) >= 0
+    is_output = starts[:, None] + torch.arange(blocks.shape[1]) >= 0
     return Text(torch.cat([history, blocks], dim=1), torch.cat([history != NO_TOKEN, is_output], dim=1))

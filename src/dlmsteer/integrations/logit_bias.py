@@ -15,11 +15,11 @@ from dlmsteer.steering.base import Steering
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.scores import cues
 
-_LARGEST = 100  # that OpenAI's API takes
+_LARGEST_BIAS = 100  # that OpenAI's API takes
 
 
 def sparse_bias(steering: Sequence[Steering], vocabulary: Vocabulary, clip: float, limit: int) -> dict[int, float]:
-    """Return DLM-SWAI's bias at the `limit` tokens that are the most decisive cues, those first.
+    """Return DLM-SWAI's bias at the `limit` tokens that best tell the classes apart, by z-score and log-odds together.
 
     The largest scores would not do: they are those of the commonest words, such as "and", which only start loops.
     """
@@ -33,7 +33,7 @@ def sparse_bias(steering: Sequence[Steering], vocabulary: Vocabulary, clip: floa
         bias += method.vector(vocabulary.size, clip, Backbone.paper_strength).numpy()
         cue_weights = cues(method.table, method.label, clip).weights
         weights[: len(cue_weights)] += method.signed(Backbone.paper_strength) * cue_weights
-    bias = bias.clip(-_LARGEST, _LARGEST).round(3)
+    bias = bias.clip(-_LARGEST_BIAS, _LARGEST_BIAS).round(3)
     bias[sorted(vocabulary.added)] = 0
     ranked = np.argsort(-np.abs(weights), kind="stable")
     return {int(token): float(bias[token]) for token in ranked[bias[ranked] != 0][:limit]}
@@ -45,10 +45,10 @@ class BiasProcessor(LogitsProcessor):
 
     steering: TokenBias
     clip: float
-    automatic: float  # the strength, unless the steering has one
+    default_strength: float  # λ, unless the steering has one
     _vector: Tensor | None = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self._vector is None:  # the head's width and device show only now
-            self._vector = self.steering.vector(scores.shape[-1], self.clip, self.automatic).to(scores.device)
+            self._vector = self.steering.vector(scores.shape[-1], self.clip, self.default_strength).to(scores.device)
         return swai.apply_bias(scores, self._vector)

@@ -10,7 +10,7 @@ from transformers import LogitsProcessorList
 from dlmsteer.config import Config
 from dlmsteer.engine.jobs import Job
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.sampling import derive
+from dlmsteer.engine.sampling import derive_keys
 from dlmsteer.engine.sequence import NAN_ERROR, NO_TOKEN_ERROR, Sample, SequenceState, Step, Stepper
 from dlmsteer.errors import InputError, warn
 from dlmsteer.integrations.attaching import Processor, showing_canvas, transformers_host
@@ -25,15 +25,15 @@ _OURS_ONLY = ("top_k", "top_p", "order", "eos_last", "threshold", "int8", "trace
 
 def check_own_loop(name: str, options: Options) -> None:
     """Refuse the options of our sampler, which the model's own loop would ignore."""
-    idle = ["top_p"] if options.given.get("top_p") == 1 else []  # it cuts nothing, and clients send it unasked
-    ignored = [option for option in _OURS_ONLY if getattr(options, option, None) and option not in idle]
+    harmless = ["top_p"] if options.given.get("top_p") == 1 else []  # it cuts nothing, and clients send it unasked
+    ignored = [option for option in _OURS_ONLY if getattr(options, option, None) and option not in harmless]
     options.refuse(tuple(ignored), f"{name} has its own sampler")
     if "temperature" in options.given:  # clients send one unasked, so it is no mistake
         warn(f"{name} follows its own schedule of temperatures, so temperature has no effect.")
 
 
 class AnyLoopRunner(Runner):
-    """Runs a model in its own loop if it has one. It asks its backbone, so that a copy can run any drafter."""
+    """Runs a model in its own loop if it has one, and else in ours. So a copy can be given any other backbone."""
 
     def bind(self, steering: Sequence[Steering], config: Config) -> Controls:
         if self.backbone.has_own_loop and any(method.is_guide for method in steering):
@@ -45,15 +45,11 @@ class AnyLoopRunner(Runner):
 
 
 class CanvasSequence(SequenceState):
-    """A sequence that grows by a whole canvas in each step."""
+    """A sequence that grows in each step by a canvas, which is DiffusionGemma's word for one block of tokens."""
 
     backbone: DiffusionGemma
     revises = False
     generated: Sequence[int] = ()  # all that the model has written, with the thoughts and control tokens
-
-    @property
-    def cost(self) -> int:
-        return self.size
 
     @property
     def stepper(self) -> Stepper:
@@ -61,6 +57,7 @@ class CanvasSequence(SequenceState):
 
     def _advance(self, step: Step) -> bool:
         self.generated = step.memory
+        # Thoughts are not shown, and so fill no position. They may take one block beyond the output's length.
         has_room = None in self.draft and len(self.generated) < len(self.draft) + self.backbone.block
         return has_room and self.end(self.tokens) == self.size
 
@@ -74,7 +71,7 @@ def _write_canvas(sequences: Sequence[CanvasSequence]) -> dict[CanvasSequence, S
     if not _enforce_constraints(sequence, generated, logits):
         return {sequence: Step(error=NO_TOKEN_ERROR)}
     shown = zip(sequence.job.editable, sequence.backbone.shown(generated), strict=False)
-    samples = [Sample(position, generated[index], 0.0, 0.0) for position, index in shown]
+    samples = [Sample(position, generated[index], log_prob=0.0, unsteered_log_prob=0.0) for position, index in shown]
     return {sequence: Step(samples, memory=generated)}
 
 
@@ -97,10 +94,10 @@ def _generate(sequence: CanvasSequence) -> tuple[list[int], Tensor]:
     transformers_host(backbone.module)  # refuses a release that hides the canvas
     devices = [] if backbone.device.type == "cpu" else [backbone.device]
     with torch.random.fork_rng(devices, device_type=backbone.device.type), showing_canvas(backbone.module):
-        torch.manual_seed(int(derive(sequence.key, sequence.steps)))
+        torch.manual_seed(int(derive_keys(sequence.key, sequence.steps)))
         output = backbone.module.generate(
             torch.tensor([[*prompt, *sequence.generated]], device=backbone.device),
-            logits_processor=LogitsProcessorList([Processor(steer, len(job.editable), len(prompt))]),
+            logits_processor=LogitsProcessorList([Processor(steer, len(job.editable), start=len(prompt))]),
             max_new_tokens=backbone.block,
             return_dict_in_generate=False,
             **({"max_denoising_steps": job.config.steps} if job.config.steps else {}),
@@ -132,7 +129,7 @@ def _first_refused(sequence: CanvasSequence, generated: list[int]) -> int | None
     shown = list(takewhile(lambda index: generated[index] not in sequence.backbone.stop_ids, shown))
     text = [generated[index] for index in shown]
     for number, index in enumerate(shown):
-        context = TokenContext([*prompt, *text[:number]], text[number + 1 :], number)
-        if index >= len(sequence.generated) and not sequence.job.controls.strictly_allows(text[number], context):
+        context = TokenContext(before=[*prompt, *text[:number]], after=text[number + 1 :], written=number)
+        if index >= len(sequence.generated) and not sequence.job.controls.hard_constraints_allow(text[number], context):
             return index
     return None

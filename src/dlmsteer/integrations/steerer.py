@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, update_wrapper
+from itertools import cycle
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -20,13 +21,13 @@ from dlmsteer.steering.base import Control, Prompt, Steering, TokenContext, View
 from dlmsteer.steering.combined import Controls
 
 NO_TOKEN = -1
-REFUSED = -1e4  # as a log-probability. A host's entropy would turn -inf into NaN
+REFUSED = -1e4  # the log-probability of a token that is ruled out. A host's entropy would turn -inf into NaN
 # It costs too much to ask the constraints about every token, and a loop or a doubled word is always a likely sample.
 _LIKELY = math.log(0.15)
 _CANDIDATES = 4  # at each position
-_ROUNDS = 4
-_BOOST = 1e-3  # nats gained on the model's own choice, beyond rounding
-_GOLDEN = (5**0.5 - 1) / 2
+_CONSTRAINT_ROUNDS = 4  # ruling a token out makes others likely, which are then checked in turn
+_LEAST_BOOST = 1e-3  # nats gained on the model's own choice, beyond rounding
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 _CPU_LOGITS = 2**19  # steered at once, so that they stay in the processor's cache
 _TEST_PROMPTS = Prompt("a", None, chat=False), Prompt("a", None, chat=True)
 
@@ -61,7 +62,8 @@ class Steerer:
             return logits  # as they are, to the last bit
         sequences, block, width = logits.shape
         tokens, is_output = (tensor.cpu() for tensor in text)
-        variants = torch.arange(sequences) * _GOLDEN % 1  # evenly spread, and leaves the host's random numbers alone
+        # Each sequence's stand-in for a random number: evenly spread, and it leaves the host's generator alone.
+        variants = torch.arange(sequences) * _GOLDEN_RATIO % 1
         steered = torch.empty_like(logits, memory_format=torch.contiguous_format)
         size = max(1, _CPU_LOGITS // (block * width)) if logits.is_cpu else sequences
         for start in range(0, sequences, size):
@@ -107,28 +109,28 @@ class Steerer:
         A token that the bias has boosted is also kept to its best position in a sequence. A host may commit many
         positions at once, and one bias makes them all sure of the same word.
         """
-        tokens = [[None if token == NO_TOKEN else token for token in row] for row in text.tokens.tolist()]
-        ordinals = (text.is_output.cumsum(dim=1) - 1).tolist()
+        tokens = [[None if token == NO_TOKEN else token for token in ids] for ids in text.tokens.tolist()]
+        written = (text.is_output.cumsum(dim=1) - 1).tolist()  # how much output precedes each position
         insisted = {token for control in self.controls.members for token in control.insists_on}
         claims: dict[tuple[int, int], int] = {}  # by sequence and token: the position that may write it
         pending = torch.arange(len(positions))
-        for _ in range(_ROUNDS):
+        for _ in range(_CONSTRAINT_ROUNDS):
             candidates = _likely_samples(unsteered, steered, pending)
             # Positions that hold no token yet claim first.
             candidates.sort(key=lambda sample: tokens[sequences[sample.row]][positions[sample.row]] is not None)
             refused = defaultdict(list)
-            for _, index, token, is_boosted, probability in candidates:
-                sequence = sequences[index]
-                position = positions[index]
-                row = tokens[sequence]
-                context = TokenContext(row[:position], row[position + 1 :], ordinals[sequence][position], probability)
+            for _, row, token, is_boosted, probability in candidates:
+                sequence = sequences[row]
+                position = positions[row]
+                ids = tokens[sequence]
+                context = TokenContext(ids[:position], ids[position + 1 :], written[sequence][position], probability)
                 is_allowed = self.controls.allows(token, context)
                 is_claimed = is_allowed and claims.setdefault((sequence, token), position) != position
                 if not is_allowed or (is_claimed and is_boosted and token not in insisted):
-                    refused[index].append(token)
+                    refused[row].append(token)
             if not refused:
                 return
-            pairs = torch.tensor([(index, token) for index in refused for token in refused[index]])
+            pairs = torch.tensor([(row, token) for row in refused for token in refused[row]])
             steered[tuple(upload(pairs, steered.device).T)] += REFUSED
             pending = torch.tensor(list(refused))
             steered[pending] = steered[pending].log_softmax(dim=1)
@@ -149,12 +151,12 @@ def _likely_samples(unsteered: Tensor, steered: Tensor, rows: Tensor) -> list[_C
         steered = steered[rows]
     log_probs, tokens = top_few(steered, _CANDIDATES)  # [rows, candidates]
     unsteered_gap = unsteered.amax(dim=1, keepdim=True) - unsteered.gather(1, tokens)
-    is_boosted = log_probs[:, :1] - log_probs < unsteered_gap - _BOOST
+    is_boosted = log_probs[:, :1] - log_probs < unsteered_gap - _LEAST_BOOST
     probabilities = unsteered.softmax(dim=1).gather(1, tokens)
     columns = download(log_probs.flatten(), tokens.flatten(), is_boosted.flatten(), probabilities.flatten())
     candidates = map(_Candidate, columns[0], rows.repeat_interleave(_CANDIDATES).tolist(), *columns[1:])
     # A greedy host takes each row's first, however unlikely.
-    likely = [one for number, one in enumerate(candidates) if one.log_prob >= _LIKELY or number % _CANDIDATES == 0]
+    likely = [one for rank, one in zip(cycle(range(_CANDIDATES)), candidates) if rank == 0 or one.log_prob >= _LIKELY]
     return sorted(likely, reverse=True)
 
 
@@ -193,7 +195,7 @@ def host_config(**given: Any) -> Config:
 
 @dataclass(frozen=True)
 class Host:
-    """Which steering one loop can carry."""
+    """One library's loop, and which kinds of steering can work inside it."""
 
     name: str  # as a message calls it
     is_autoregressive: bool = False
@@ -223,6 +225,7 @@ class Host:
 
 
 def is_hard_constraint(control: Control) -> bool:
+    """Say whether a control refuses tokens and nothing may override it, as with a ban."""
     return type(control).allows is not Control.allows and not control.limited
 
 

@@ -28,7 +28,7 @@ _GPU_MOST_HELD = 2**17  # tokens
 _GPU_PAGES = 4  # that one caller's KV cache fills. Each costs a call in every layer
 _LOGIT_BYTES = 20  # a step holds about five copies of its logits, in float32
 _PREFILLED_PREFIXES = 4
-_PACKED_WEIGHTS = 2e7, 2.5e9  # a smaller model gains nothing, and a larger one's second copy may not fit in memory
+_PACKED_WEIGHTS = 2e7, 2.5e9  # parameters. A smaller model gains nothing, and a larger one's copy may not fit
 
 
 class Backbone:
@@ -41,18 +41,18 @@ class Backbone:
     process = "masked"
     shift: ClassVar[int] = 0  # position i is predicted by the output at i - shift
     block: int | None = None  # attention is causal between blocks of this size; None: it is bidirectional
-    is_seeded: ClassVar[bool] = False  # its context is causal instead, and gives each block its first token
+    is_seeded: ClassVar[bool] = False  # whether it reads its text causally, which predicts each block's first token
     has_own_loop: ClassVar[bool] = False  # transformers' `generate` runs it, and not our engine
-    can_judge: ClassVar[bool] = False  # transformers' auto classes read its checkpoints rightly
+    can_judge: ClassVar[bool] = False  # whether transformers' auto classes, which judges use, load it rightly
     first_position = 0  # the position id of a text's first token
 
     # Set by the loader.
     digest = ""  # of the checkpoint, as it was when it loaded
     files: object = None  # what its weights were read from
     reload: Callable[[torch.dtype], Any] | None = None  # loads them again, or gives None if the files have changed
-    packer: linear.Packer | None = None  # how `packed` stores the weights; None: it does not
-    is_packed = False
-    stores_prefixes = False  # on disk. For a helper on a CPU, reading its instructions is most of a short call
+    packer: linear.Packer | None = None  # lays weights out for a faster CPU kernel, in `packed`; None: there is none
+    is_packed = False  # whether its weights are so laid out. Sequence packing, by `Packing`, is another thing
+    stores_prefixes = False  # prompts' KV caches, on disk. On a CPU, a judge's instructions are most of a short call
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
         self.stored = module  # as it was loaded, which may not be in its `dtype`
@@ -100,7 +100,7 @@ class Backbone:
         return [], []
 
     def output_length(self, prompt: int, config: Config, seed: tuple[int, ...]) -> int:
-        """Return how many tokens to write after a prompt of so many."""
+        """Return how many tokens to write after a prompt of `prompt` tokens."""
         return config.max_new_tokens
 
     def can_write(self, text: str) -> bool:
@@ -227,7 +227,7 @@ class Backbone:
 
     @property
     def rounding(self) -> Values:
-        """int8 as a default, if its family takes that, its precision was left to us, and it is large enough to gain."""
+        """The setting int8 as a default, or none. Its family must allow it, no dtype be given, and it be large."""
         return {"int8": True} if self.presets.defaults_to_int8 and self.packer is linear.half and self._is_large else {}
 
     @property
@@ -272,7 +272,7 @@ class Backbone:
     # Its forward pass.
 
     def expect(self, tokens: Sequence[int]) -> None:
-        """Put a prompt into the prefix cache, ahead of others that begin much as it does."""
+        """Compute a prompt's KV cache now, for the prompts to come that begin much as it does."""
         if self.stores_prefixes and len(tokens) <= self.window:
             self.prefixes.keep(Prefix(tokens, self.prefix_cache(tuple(tokens))))
 
@@ -306,7 +306,7 @@ class Backbone:
         return torch.cat([by_query[number] for number in range(len(queries))])
 
     def _forward(self, queries: Sequence[Query]) -> Tensor:
-        """Run the queries and their companions in one pass, packed if the model allows it and else padded."""
+        """Run the queries, and any second inputs that steering adds, in one pass: end to end, or else padded."""
         queries = [*queries, *(query.companion.query for query in queries if query.companion)]
         packing = None
         if self.can_cache:
@@ -368,7 +368,7 @@ def shifting(shifts: Sequence[Mapping[int, Tensor]], packing: Packing | None = N
 
 
 def _visitor(queries: Sequence[Query], packing: Packing | None) -> hooks.LayerVisitor | None:
-    """Return what mixes in the companions' states after each layer, and adds the shifts. Companions come last."""
+    """Return what steers each layer's output, by shifts and by second inputs. Those are the last of the `queries`."""
     shift = shifting([query.shifts for query in queries], packing)
     mixes = [(number, query.companion.mix) for number, query in enumerate(queries) if query.companion]
 

@@ -45,7 +45,7 @@ class Client:
         import openai
 
         address = endpoint.url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
-        self.refused: set[str] = set()
+        self.refused: set[str] = set()  # the fields of a request that this endpoint does not take
         self._model = endpoint.model
         self._key_option = key_option
         self._at_once = at_once
@@ -72,7 +72,7 @@ class Client:
             self._authorization = f"Bearer {_key_in(key_env or 'OPENAI_API_KEY', key_option)}"
         elif url.userinfo:
             self._authorization = f"Basic {b64encode(f'{url.username}:{url.password}'.encode()).decode()}"
-        self._secrets = [self._authorization.partition(" ")[2], url.password or url.username]
+        self._secrets = [self._authorization.partition(" ")[2], url.password or url.username]  # to hide in messages
 
     def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """Yield `function(item)` for each item, in order, with several under way at once.
@@ -99,24 +99,24 @@ class Client:
             body = {"messages": [{"role": role, "content": text} for role, text in prompt]}
             if "max_tokens" in fields:
                 fields["reasoning_effort"] = "none"
-        room = self._thinking_tokens
-        reply = self._send(body, fields, room)
+        thinking_tokens = self._thinking_tokens
+        reply = self._send(body, fields, thinking_tokens)
         if reply.has_thought:
             self._thinking_tokens = _THINKING_TOKENS
-            if not room and (reply.is_cut or not reply.text.strip()):
+            if not thinking_tokens and (reply.is_cut or not reply.text.strip()):
                 reply = self._send(body, fields, _THINKING_TOKENS)
         if reply.has_thought and not reply.text.strip():
             raise RefusalError(f"{self.name} only thought, and gave no answer.")
         return reply
 
-    def _send(self, body: Fields, fields: Fields, room: int) -> Reply:
+    def _send(self, body: Fields, fields: Fields, thinking_tokens: int) -> Reply:
         """Post a request, and post it again without the fields that a refusal names."""
         import openai
 
         route = "/completions" if "prompt" in body else "/chat/completions"
         refused = set(self.refused)
         while True:
-            sent = _accepted(fields, refused, room)
+            sent = _accepted(fields, refused, thinking_tokens)
             try:
                 with self._slots:
                     answer = self._openai.post(route, body={"model": self._model, **body, **sent}, cast_to=object)
@@ -170,9 +170,9 @@ class Client:
             return EndpointError(f"Cannot use {self.name}: {cause} Check the address, the model's name and the key.")
         return (RefusalError if status in _BAD_REQUEST else AnswerError)(f"{self.name} gave no answer: {cause}")
 
-    def _quoted(self, words: object) -> str:
+    def _quoted(self, said: object) -> str:
         """Return the endpoint's words for a message, without the key or the password."""
-        text = first_line(words)
+        text = first_line(said)
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
         return text
@@ -186,14 +186,15 @@ class Client:
             request.headers["Authorization"] = self._authorization
 
 
-def _accepted(fields: Fields, refused: set[str], room: int) -> Fields:
-    """Return the fields in the form that the endpoint takes, with `room` for its thought."""
+def _accepted(fields: Fields, refused: set[str], thinking_tokens: int) -> Fields:
+    """Return the fields in the form that the endpoint takes, with `thinking_tokens` added to the limit."""
     sent = dict(fields)
     if "max_tokens" in sent:
-        sent["max_completion_tokens" if "max_tokens" in refused else "max_tokens"] = fields["max_tokens"] + room
+        limit_field = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+        sent[limit_field] = fields["max_tokens"] + thinking_tokens
     if sent.get("logprobs") and "logprobs" not in refused:
         sent["top_logprobs"] = 5
-    if room:
+    if thinking_tokens:
         sent.pop("stop", None)  # which would end the thought
     return {name: value for name, value in sent.items() if name not in refused}
 
@@ -202,8 +203,8 @@ def _refused_fields(error: Any, sent: Fields) -> set[str]:
     """Return the fields that a refusal names. If it names none, return those that no answer depends on."""
     if error.status_code not in (*_BAD_REQUEST, 403):
         return set()
-    words = error.param if str(error.param) in sent else error.response.text.lower()
-    return {name for name in sent if name in words} or sent.keys() & {"logprobs", "reasoning_effort"}
+    said = error.param if str(error.param) in sent else error.response.text.lower()
+    return {name for name in sent if name in said} or sent.keys() & {"logprobs", "reasoning_effort"}
 
 
 def _run_into(future: Future[R], function: Callable[[T], R], item: T) -> None:

@@ -18,7 +18,7 @@ _CPU_BATCH_TOKENS = 1024
 
 
 def load_pretrained(auto_class: Any, name: str, device: str | None, *, fast: bool = False) -> tuple[Any, Any]:
-    """Return a tokenizer that keeps users' text as text, and a model in float32 unless it is `fast` or on CUDA."""
+    """Return a tokenizer that reads "[SEP]" in a text as letters, and a model: in float32, unless `fast` or on CUDA."""
     target = pick_device(device)
     dtype = pick_dtype(None, target) if fast or target.type == "cuda" else torch.float32
     with fetching(name):
@@ -27,7 +27,7 @@ def load_pretrained(auto_class: Any, name: str, device: str | None, *, fast: boo
         model, report = auto_class.from_pretrained(
             name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
-    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
+    missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))  # which nothing reads
     if missing:
         raise InputError(f"{name} was not trained for this job: it lacks the weights {listing(missing, 3)}.")
     positions = getattr(model.config, "max_position_embeddings", tokenizer.model_max_length + 2)

@@ -29,19 +29,19 @@ from dlmsteer.text.words import NEGATION, WORD, is_grammar
 Scorer = Callable[[list[str]], Sequence[SupportsFloat]]
 
 # A cue is a word that speaks for a style. A strong one, such as "terrible", weighs about 7.
-_FAINT = 1.0  # under this weight a word is no cue
+_LEAST_CUE = 1.0  # under this weight a word is no cue
 _ENOUGH = 8.0  # the weight that a text should gather
 _ENOUGH_A_WORD = 0.1  # and so much more for each of its words
-_GUSHING = 0.25  # the cost of each unit of weight past that
-_AGAINST = 1.5  # the cost of each unit for the other side
+_EXCESS_COST = 0.25  # the cost of each unit of weight past that
+_OPPOSING_COST = 1.5  # the cost of each unit for the other side
 _NEGATED_WORDS = 3  # how far a negation reaches
 _REPEATED_WORD = 1.5  # nats
 _REPEATED_TRIGRAM = 3.0
 
 _CRITIC_CONTEXT = 160  # tokens that the critic reads before the texts first differ
 _CRITIC_TOKENS = 256  # and from there on
-_CRITIC_REQUEST = 1000  # characters
-_EXPECTED = -0.7  # a log-probability above this earns no more, or loops and stock phrases would win
+_CRITIC_REQUEST = 1000  # characters that it reads of the request's end
+_LOG_PROB_CAP = -0.7  # a log-probability above this earns no more, or loops and stock phrases would win
 
 # The layer that BERTScore (Zhang et al. 2020) reads, and the F1 of unrelated texts, by which it is rescaled.
 _BERTSCORE = {"roberta-large": (17, 0.83122575), "roberta-base": (10, 0.814463)}
@@ -60,10 +60,10 @@ class CueEvidence:
 
     def _score(self, text: str) -> float:
         cues = set(self._weighted_words(text))
-        in_favour = sum(weight for _, weight in cues if weight >= _FAINT)
-        against = sum(-weight for _, weight in cues if weight <= -_FAINT)
+        in_favour = sum(weight for _, weight in cues if weight >= _LEAST_CUE)
+        against = sum(-weight for _, weight in cues if weight <= -_LEAST_CUE)
         enough = _ENOUGH + _ENOUGH_A_WORD * len(WORD.findall(text))
-        return min(in_favour, enough) - _GUSHING * max(0, in_favour - enough) - _AGAINST * against
+        return min(in_favour, enough) - _EXCESS_COST * max(0, in_favour - enough) - _OPPOSING_COST * against
 
     def _weighted_words(self, text: str) -> Iterator[tuple[str, float]]:
         """Yield each word with its tokens' mean weight, which is reversed just after a negation in its clause."""
@@ -108,9 +108,10 @@ class Critic:
             prompt = self.backbone.frame(chat=False)[0] or [self.backbone.mask_id]
         encoded = [vocabulary.encode(text) for text in texts]
         shared = [column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*encoded, strict=False))]
-        context = [*prompt, *shared[-_CRITIC_CONTEXT:]]
+        context = [*prompt, *shared[-_CRITIC_CONTEXT:]]  # the start that all texts share is read, and not scored
         room = max(0, min(_CRITIC_TOKENS, self.backbone.window - len(context)))
-        log_probs = [self._log_probs(context, tokens[len(shared) :][:room]).clamp(max=_EXPECTED) for tokens in encoded]
+        endings = [tokens[len(shared) :][:room] for tokens in encoded]
+        log_probs = [self._log_probs(context, ending).clamp(max=_LOG_PROB_CAP) for ending in endings]
         average = fmean(torch.cat(log_probs).tolist() or [0])
         return [float((values - average).sum()) for values in log_probs]
 

@@ -17,7 +17,7 @@ from dlmsteer.io.storage import cached_json
 
 Turn = tuple[str, str]  # a role and its message
 
-_PRIVATE_USE = 0xF0000
+_PRIVATE_USE = 0xF0000  # the first code point of one of Unicode's private use areas
 # Some templates write the date, but a seed must give one text on any day. transformers lets no function into a
 # template, so this macro goes before it and hides the real clock.
 _FIXED_CLOCK = """{% macro strftime_now(format) %}{% set date = namespace(text=format) %}
@@ -44,7 +44,7 @@ class Vocabulary:
         self.tokenizer = tokenizer
         self.name = name
         self.ids: dict[str, int] = tokenizer.get_vocab()
-        self.added = frozenset(tokenizer.added_tokens_decoder) | frozenset(tokenizer.all_special_ids)
+        self.added = frozenset(tokenizer.added_tokens_decoder) | frozenset(tokenizer.all_special_ids)  # control tokens
         if len(self.ids) <= len(self.added):
             raise InputError(f"The tokenizer of {name} is empty. Add its tokenizer.json or vocabulary files.")
         self.size = max(self.ids.values()) + 1
@@ -61,7 +61,7 @@ class Vocabulary:
 
     @cached_property
     def _plain(self) -> Tokenizer:
-        """The tokenizer, blind to the spellings of all added tokens except runs of spaces."""
+        """The tokenizer, changed to read an added token's spelling as ordinary text. Runs of spaces stay tokens."""
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
         for token in spec["added_tokens"]:
             token["special"] = bool(token["content"].strip())
@@ -107,7 +107,7 @@ class Vocabulary:
         return ids
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
-        """Return the text that `ids` add to the tokens `after`, with its leading space."""
+        """Return the text that `ids` add, with its leading space, when they come `after` those other tokens."""
         context = list(after[-8:])
         start = len(self._plain.decode(context, skip_special_tokens=False))
         return self._plain.decode([*context, *ids], skip_special_tokens=False)[start:]
@@ -160,7 +160,7 @@ class Vocabulary:
 
     @cached_property
     def _controls(self) -> dict[str, int]:
-        """The added tokens by their spellings, apart from those that `encode` too may give."""
+        """The control tokens by their spellings. Runs of spaces and the unknown token are left out: text has those."""
         unknown = {self.tokenizer.unk_token_id} - {self.tokenizer.eos_token_id}  # Granite has one token for both
         tokens = sorted(self.added - unknown)
         spellings = self.tokenizer.convert_ids_to_tokens(tokens)

@@ -25,8 +25,8 @@ from dlmsteer.server.playground.actions import page_routes
 from dlmsteer.server.schemas import Chat, Check, Completion, Rewrite
 from dlmsteer.server.service import Service
 
-FRESH_SECONDS = 5  # for which progress, or a trial, proves health
-PATIENCE_SECONDS = 60  # a slow processor needs most of this to read the longest prompts
+FRESH_SECONDS = 5  # for which a written token, or a trial's result, counts as proof of health
+PATIENCE_SECONDS = 60  # without a token, after which it is failing. A slow CPU needs most of this for a long prompt
 DRAIN_SECONDS = 25  # Kubernetes kills a process 30 s after SIGTERM
 _CLOSING_SECONDS = 2  # for the last answers to be sent, and again for the model's last step
 _log = logging.getLogger(__name__)
@@ -38,17 +38,17 @@ class Health:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._trial: asyncio.Task[bool] | None = None
-        self._tried = 0.0
+        self._trial_began = 0.0
 
     async def status(self) -> str:
         if self._service.is_draining:
             return "draining"
         if self._since_progress < FRESH_SECONDS:
             return "ok"
-        if self._trial is None or (self._trial.done() and time.monotonic() - self._tried >= FRESH_SECONDS):
+        if self._trial is None or (self._trial.done() and time.monotonic() - self._trial_began >= FRESH_SECONDS):
             self._trial = asyncio.create_task(asyncio.to_thread(self._can_write))
-            self._tried = time.monotonic()
-        seconds_left = self._tried + PATIENCE_SECONDS - time.monotonic()
+            self._trial_began = time.monotonic()
+        seconds_left = self._trial_began + PATIENCE_SECONDS - time.monotonic()
         done, _ = await asyncio.wait([self._trial], timeout=max(seconds_left, 0))
         is_alive = done.pop().result() if done else self._since_progress < PATIENCE_SECONDS
         return "ok" if is_alive else "failing"
@@ -59,7 +59,7 @@ class Health:
 
     def _can_write(self) -> bool:
         keywords = self._service.shared_keywords
-        critic = "none" if keywords.get("preset") == "best" else None  # which is too slow to load for this
+        critic = "none" if keywords.get("preset") == "best" else None  # the model that ranks texts is slow to load
         try:
             [result] = self._service.model.generate("", max_new_tokens=1, critic=critic, **keywords)
         except Exception:
@@ -150,7 +150,7 @@ async def _check(body: Check, service: Service) -> dict[str, Any]:
     steering, name = steering_of(body, service)
     keywords = body.keywords | {"sources": body.source, "threshold": body.threshold}
     verdicts = await service.check(listed(body.text), steer=steering, **keywords)
-    return {"object": "list", "model": name, "data": [asdict(verdict) | _review(verdict) for verdict in verdicts]}
+    return {"object": "list", "model": name, "data": [asdict(item) | _review_fields(item) for item in verdicts]}
 
 
 async def _rewrite(body: Rewrite, service: Service) -> dict[str, Any]:
@@ -167,10 +167,10 @@ async def _rewrite(body: Rewrite, service: Service) -> dict[str, Any]:
 
 def _rewrite_fields(result: Result) -> dict[str, Any]:
     changed = result.text not in (None, result.input)
-    return {"text": result.text, "changed": changed, "rewrite_status": result.rewrite_status} | _review(result)
+    return {"text": result.text, "changed": changed, "rewrite_status": result.rewrite_status} | _review_fields(result)
 
 
-def _review(result: Any) -> dict[str, Any]:
+def _review_fields(result: Any) -> dict[str, Any]:
     return {"needs_review": result.needs_review, "review_reason": result.review_reason}
 
 
@@ -184,7 +184,7 @@ async def _answer(reply: Reply, request: Request) -> Response:
         try:
             async for chunk in reply.chunks():
                 yield f"data: {json.dumps(chunk)}\n\n"
-        except Exception as error:  # the status is sent already
+        except Exception as error:  # the status 200 is sent already, so the error can only be an event
             yield f"data: {json.dumps(_explain(error, reply.service)[1])}\n\n"
         finally:
             reply.order.close()
@@ -199,7 +199,7 @@ async def _while_connected(work: Awaitable[dict[str, Any]], request: Request) ->
     leaving = asyncio.ensure_future(request.receive())  # after the body, only a disconnection can be received
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        return JSONResponse(working.result()) if working.done() else Response(status_code=499)
+        return JSONResponse(working.result()) if working.done() else Response(status_code=499)  # client closed
     finally:
         working.cancel()
         leaving.cancel()

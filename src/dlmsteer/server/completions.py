@@ -14,7 +14,7 @@ import torch
 from dlmsteer import Control, InputError, Steering
 from dlmsteer.config import Config, listed
 from dlmsteer.server.orders import raise_failure
-from dlmsteer.server.schemas import MAX_OUTPUTS, MAX_STEERING, Chat, Completion, Steered, StreamOptions
+from dlmsteer.server.schemas import MAX_OUTPUTS, MAX_STEERING, Chat, Completion, SteeredRequest, StreamOptions
 from dlmsteer.server.service import Service
 
 _INSISTENT = 10  # a logit bias from which a token is no longer refused as a repeat
@@ -45,7 +45,7 @@ class _ExactBias(Control):
     frequency: float
     presence: float
     insists_on: Collection[int]
-    limited = False  # a client means these amounts exactly, so no floor applies
+    limited = False  # a client means these amounts exactly, so they boost even implausible tokens
 
     def bias(self, view: Any, logits: torch.Tensor) -> torch.Tensor:
         if not (self.frequency or self.presence):
@@ -82,22 +82,22 @@ class Reply:
             raise InputError(f"One request may ask for at most {MAX_OUTPUTS} outputs.")
         if self._echo and not all(isinstance(prompt, str) for prompt in self._prompts):
             raise InputError("echo needs the prompt as text, and not as token ids.")
-        if self._echo and body.top_count is not None:
+        if self._echo and body.top_logprob_count is not None:
             raise InputError("echo goes with no logprobs, since this server does not score a prompt.")
         offsets = [len(prompt) if isinstance(prompt, str) else 0 for prompt in self._prompts]
         self._choices = [_Choice(i, offsets[i // self._samples]) for i in range(len(offsets) * self._samples)]
 
     async def start(self) -> None:
-        """Give the work to the model. A mistake in the request is raised here, before any status is sent."""
+        """Queue the work as `order`. A mistake in the request is raised here, before any HTTP status is sent."""
         body = self.body
         steering, name = steering_of(body, self.service)
         penalties: dict[str, Any] = {"frequency": body.frequency_penalty or 0, "presence": body.presence_penalty or 0}
         if body.logit_bias or any(penalties.values()):
-            steering += (LogitBias("", biases=body.logit_bias or {}, **penalties),)
+            steering += (LogitBias(label="", biases=body.logit_bias or {}, **penalties),)
         calls = [(prompt, steering) for prompt in self._prompts]
         self.order = await self.service.generate(calls, self._samples, **self._keywords())
-        identity = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
-        self._head = {"id": identity, "created": int(time.time()), "model": name}
+        reply_id = f"{'chatcmpl' if self._chat else 'cmpl'}-{secrets.token_hex(12)}"
+        self._head = {"id": reply_id, "created": int(time.time()), "model": name}
 
     async def whole(self) -> dict[str, Any]:
         """Wait for all outputs, and return the body of the response."""
@@ -143,7 +143,7 @@ class Reply:
             "max_new_tokens": max_tokens,
             "min_new_tokens": min_tokens,
             "schema": schema,
-            "logprobs": body.top_count,
+            "logprobs": body.top_logprob_count,
             "temperature": body.temperature,
             "top_p": body.top_p,
             "top_k": 0 if body.top_k == -1 else body.top_k,
@@ -151,9 +151,9 @@ class Reply:
 
     async def _deltas(self) -> AsyncGenerator[_Choice]:
         """Bring the choices up to date with each event, and yield what it added."""
-        if self._chat and self.body.top_count is not None:
-            for choice in self._choices:  # OpenAI's client counts a first chunk's log-probabilities twice, so send none
-                yield _Choice(choice.index, 0)
+        if self._chat and self.body.top_logprob_count is not None:
+            for choice in self._choices:  # OpenAI's client counts a first chunk's logprobs twice, so begin with none
+                yield _Choice(choice.index, offset=0)
         async with aclosing(self.order.follow()) as events:
             async for prompt_number, event in events:
                 raise_failure(event)
@@ -173,18 +173,19 @@ class Reply:
                     yield delta
 
     def _choice_json(self, choice: _Choice, key: str, *, is_first: bool) -> dict[str, Any]:
-        """Return a choice in OpenAI's shape. A chat's message goes under `key`."""
-        role = {"role": "assistant", "refusal": None} if is_first else {}  # clients join all that a stream sends
+        """Return a choice in OpenAI's shape. A chat's text goes under `key`: "message", or in a stream "delta"."""
+        # Clients concatenate each field over a stream's chunks, so a role sent twice would read "assistantassistant".
+        role = {"role": "assistant", "refusal": None} if is_first else {}
         content = {key: role | {"content": choice.text}} if self._chat else {"text": choice.text}
         logprobs = None
-        if self.body.top_count is not None:
+        if self.body.top_logprob_count is not None:
             logprobs = _chat_logprobs(choice) if self._chat else _completion_logprobs(choice)
         return {"index": choice.index, **content, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
     def _usage(self) -> dict[str, int]:
-        read = sum(event.prompt_tokens for event in self.order.first_events if event.sample == 0)
+        prompt_tokens = sum(event.prompt_tokens for event in self.order.first_events if event.sample == 0)
         written = self._completion_tokens
-        return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return {"prompt_tokens": prompt_tokens, "completion_tokens": written, "total_tokens": prompt_tokens + written}
 
 
 def _conversation(body: Chat, service: Service) -> list[dict[str, str]]:
@@ -218,8 +219,8 @@ def _completion_logprobs(choice: _Choice) -> dict[str, Any]:
     }
 
 
-def steering_of(body: Steered, service: Service) -> tuple[tuple[Steering, ...], str]:
-    """Return what `steer` and the model's name ask for, and the name to answer under."""
+def steering_of(body: SteeredRequest, service: Service) -> tuple[tuple[Steering, ...], str]:
+    """Return the steering in `steer` and in a name such as MODEL:tone=formal, and the model's name for the reply."""
     named = service.specs_in(body.model or "")
     specs = [*named, *(body.steer or [])]
     if len(specs) > MAX_STEERING:
@@ -228,6 +229,6 @@ def steering_of(body: Steered, service: Service) -> tuple[tuple[Steering, ...], 
     return steering, f"{service.name}:{','.join(named)}" if named else service.name
 
 
-def seed_of(body: Steered) -> int:
+def seed_of(body: SteeredRequest) -> int:
     """Return the request's seed, which OpenAI allows to be negative, or else a random one."""
     return secrets.randbits(63) if body.seed is None else body.seed % 2**64

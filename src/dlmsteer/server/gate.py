@@ -87,7 +87,7 @@ class Gate:
 def _is_cross_origin(headers: Headers) -> bool:
     """Say whether another site's page sent this. A browser lets any page post a form, and adds a saved password.
 
-    A proxy gives the public host in X-Forwarded-Host. Another site's page cannot send that without asking first.
+    A proxy gives the public host in X-Forwarded-Host. Another site's page cannot send that without a CORS preflight.
     """
     hosts = [headers.get("host", ""), *headers.get("x-forwarded-host", "").split(",")]
     our_origins = [f"{scheme}://{host.strip().lower()}" for scheme in ("http", "https") for host in hosts if host]

@@ -10,7 +10,7 @@ from dlmsteer.text.words import literal
 
 MAX_OUTPUTS = 64
 MAX_STEERING = 8
-Short = Annotated[str, Field(min_length=1, max_length=200)]
+ShortText = Annotated[str, Field(min_length=1, max_length=200)]
 Stop = Annotated[str, Field(max_length=200)]
 Tokens = Annotated[int, Field(ge=1, le=MAX_NEW_TOKENS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -25,7 +25,7 @@ _OFF_VALUES: dict[str, list[Any]] = {
     "continuous_usage_stats": [False],
     "parallel_tool_calls": [True, False],
     "skip_special_tokens": [True],
-    "response_format": [{"type": "text"}],  # where nothing else can be asked for
+    "response_format": [{"type": "text"}],  # for the routes that have no such field
     "modalities": [["text"]],
     "reasoning_effort": ["none", "minimal"],
 }
@@ -43,7 +43,7 @@ def _asks_for_nothing(name: str, body: dict[str, Any]) -> bool:
     """Say whether a field that we lack can be dropped, because it is switched off or cannot change the answer."""
     value = body[name]
     if name in _IGNORED:
-        return not (isinstance(value, dict) and "steer" in value)  # misplaced steering must not go unheeded
+        return not (isinstance(value, dict) and "steer" in value)  # refuse misplaced steering, or it would be lost
     if name in _CHOICE_OF and body.get(_CHOICE_OF[name]) == "none":
         return True
     if name == "best_of" and value == body.get("n"):
@@ -62,15 +62,15 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, body: Any) -> Any:
+    def _without_ignorable_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
         return {name: body[name] for name in body if name in cls.model_fields or not _asks_for_nothing(name, body)}
 
 
-class Steered(Strict):
-    model: Annotated[str, Field(max_length=1000)] | None = None  # any name will do, and some steer
-    steer: Annotated[list[Short], Field(max_length=MAX_STEERING)] | None = None
+class SteeredRequest(Strict):
+    model: Annotated[str, Field(max_length=1000)] | None = None  # any name. One such as MODEL:tone=formal steers
+    steer: Annotated[list[ShortText], Field(max_length=MAX_STEERING)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
 
 
@@ -105,7 +105,7 @@ class ResponseFormat(Strict):
         return described | self.json_schema.schema_
 
 
-class Sampled(Steered):
+class SamplingRequest(SteeredRequest):
     response_format: ResponseFormat | None = None
     max_tokens: Tokens | None = None
     min_tokens: Annotated[int, Field(ge=0, le=MAX_NEW_TOKENS)] | None = None
@@ -122,7 +122,7 @@ class Sampled(Steered):
     stream_options: StreamOptions | None = None
 
 
-class Completion(Sampled):
+class Completion(SamplingRequest):
     prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(min_length=1)] | None
     echo: bool | None = None
     logprobs: Annotated[int, Field(ge=0, le=5)] | None = None
@@ -134,7 +134,7 @@ class Completion(Sampled):
         return None if value is False else value
 
     @property
-    def top_count(self) -> int | None:
+    def top_logprob_count(self) -> int | None:
         return self.logprobs
 
     @property
@@ -173,7 +173,7 @@ class Message(Strict):
         return content if isinstance(content, str) else "".join(part.text for part in content)
 
 
-class Chat(Sampled):
+class Chat(SamplingRequest):
     messages: Annotated[list[Message], Field(min_length=1, max_length=200)]
     max_completion_tokens: Tokens | None = None
     verbosity: Literal["low", "medium", "high"] | None = None
@@ -181,18 +181,18 @@ class Chat(Sampled):
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
 
     @property
-    def top_count(self) -> int | None:
+    def top_logprob_count(self) -> int | None:
         """How many of the likeliest tokens to give with each one written, or None for no log-probabilities."""
         if self.top_logprobs and not self.logprobs:
             raise InputError("top_logprobs needs logprobs to be true.")
         return (self.top_logprobs or 0) if self.logprobs else None
 
 
-class Rewrite(Steered):
+class Rewrite(SteeredRequest):
     text: Annotated[str, Field(min_length=1)] | Annotated[list[str], Field(min_length=1, max_length=MAX_OUTPUTS)]
-    style: Short | None = None
-    format: Short | None = None
-    keep: Annotated[list[Short], Field(max_length=100)] | None = None  # literal phrases
+    style: ShortText | None = None
+    format: ShortText | None = None
+    keep: Annotated[list[ShortText], Field(max_length=100)] | None = None  # literal phrases
 
     @property
     def keywords(self) -> dict[str, Any]:

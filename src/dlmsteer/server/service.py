@@ -61,7 +61,7 @@ class Catalogue:
         return tuple(self.permitted(self[spec.name], spec.applied(self[spec.name][spec.label])) for spec in specs)
 
     def permitted(self, attribute: Attribute, steering: Steering) -> Steering:
-        """Return the steering, unless it leads to toxic text, as steering away from the other classes does too."""
+        """Return the steering, or refuse it if it is toward the class toxic, or away from another class beside it."""
         toward_toxic = "toxic" in map(fold, attribute.classes) and (fold(steering.label) == "toxic") != steering.away
         if toward_toxic and not self.allow_toxic:
             raise InputError("This server does not steer toward toxic text. Its operator can pass --allow-toxic.")
@@ -70,17 +70,17 @@ class Catalogue:
 
 def check_fits(attribute: Attribute, model: Model) -> None:
     """Refuse an attribute that was made for another model."""
-    model.generate([], steer=attribute[attribute.classes[0]])
+    model.generate([], steer=attribute[attribute.classes[0]])  # with no prompts, this only checks its arguments
 
 
 @dataclass
 class Service:
-    """Turns requests into orders for the model. Call its methods in the event loop."""
+    """Turns each request into an `Order`, its running work. Call its methods in the event loop."""
 
     model: Model
     catalogue: Catalogue
     keywords: dict[str, Any] = field(default_factory=dict)  # the operator's, for every request
-    helpers: dict[str, str | None] = field(default_factory=dict)  # the drafter and verifier of rewrites
+    helpers: dict[str, str | None] = field(default_factory=dict)  # the models that draft and check rewrites
     is_draining: bool = field(default=False, init=False)
     _orders: list[Order] = field(default_factory=list, init=False)
 
@@ -102,7 +102,7 @@ class Service:
         return names
 
     def specs_in(self, name: str) -> list[str]:
-        """Return the specs in a name such as MODEL:tone=formal,sentiment=positive, whatever MODEL is.
+        """Return the ATTRIBUTE=CLASS strings in a name such as MODEL:tone=formal,sentiment=positive, whatever MODEL is.
 
         Steering starts at the first part that has "=" or is an offered attribute or class. So a slip such as
         MODEL:formal is refused later on, and a tag such as llama3.2:latest asks for nothing.
@@ -131,7 +131,7 @@ class Service:
     async def generate(
         self, calls: Sequence[tuple[Any, Any]], samples: int = 1, style: str | None = None, **keywords: Any
     ) -> Order:
-        """Start to write for each pair of prompt and steering, or refuse them all. With None, `style` is off too."""
+        """Start to write for each (prompt, steering), or refuse them all. A steering of None turns `style` off too."""
         has_schema = keywords.get("schema") is not None
         unsuited = (*FREE_TEXT_SETTINGS, "max_new_tokens") if has_schema else ()
         from_operator = {name: value for name, value in self.keywords.items() if name not in unsuited}
@@ -143,7 +143,7 @@ class Service:
             # A sample's first event needs no forward pass. Check each as it comes, since each encodes the prompt.
             return stream, [_within_limits(event, has_schema) for event in islice(stream, samples)]
 
-        order = self._order("generate", len(calls) * samples)
+        order = self._new_order("generate", len(calls) * samples)
         for stream, first_events in await order.call(lambda: [start(*call) for call in calls]):
             order.read(stream, first_events)
         return order
@@ -152,14 +152,14 @@ class Service:
         """Start to rewrite, once the models are loaded. A text that fails has an `error`, and the rest finish."""
         self.check_lengths(texts)
         keywords = self.shared_keywords | self.helpers | keywords
-        order = self._order("rewrite", len(texts))
+        order = self._new_order("rewrite", len(texts))
         order.read(await order.call(lambda: self.model.stream(texts, task="rewrite", **keywords)))
         return order
 
     async def check(self, texts: Sequence[str], **keywords: Any) -> list[Any]:
         self.check_lengths([*texts, *listed(keywords.get("sources"))])
         keywords = self.helpers | keywords
-        with closing(self._order("check", len(texts))) as order:
+        with closing(self._new_order("check", len(texts))) as order:
             return await order.call(lambda: self.model.check(texts, **keywords))
 
     def check_lengths(self, texts: Sequence[str]) -> None:
@@ -199,7 +199,7 @@ class Service:
         block_size = usual.block_size or usual.max_new_tokens
         return {"block_size": block_size, "lookahead": max(0, usual.max_new_tokens - block_size)}
 
-    def _order(self, task: str, outputs: int) -> Order:
+    def _new_order(self, task: str, outputs: int) -> Order:
         """Add an order to the queue, unless that is full or closed."""
         if self.is_draining:
             raise HTTPException(503, _SHUTTING_DOWN)

@@ -28,7 +28,7 @@ Steer = Steering | str | Iterable[Steering | str] | None
 
 
 class WordsOnly(NamedTuple):
-    """A built-in attribute that has no table, and so steers by words alone."""
+    """A built-in attribute that has no score table, and so steers only by asking for a class in the prompt."""
 
     name: str
 
@@ -77,7 +77,7 @@ class Attribute:
         return typical_words(self._fitted, label, top) if isinstance(self._fitted, ScoreTable) else []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Attribute, (self._fitted,)
+        return Attribute, (self._fitted,)  # a lambda that gives the vocabulary could not be pickled
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self._fitted.save(Path(path))
@@ -87,7 +87,7 @@ class Attribute:
 
 
 def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> Fitted:
-    """Open a built-in attribute, a file from `fit`, or a folder of the authors' scores. A file needs no tokenizer."""
+    """Open a built-in attribute, a file from `fit`, or a folder of DLM-SWAI's scores. A file loads no tokenizer."""
     path = Path(name).expanduser()
     if fold(name) in BUILTINS:
         return builtin_table(fold(name), vocabulary()) if has_counts(fold(name)) else WordsOnly(fold(name))

@@ -22,10 +22,11 @@ from dlmsteer.steering.grammar import Grammar
 class Prompt(NamedTuple):
     text: str
     system: str | None
-    chat: bool
-    instruct: bool = False  # whether a table is to name its class too
+    chat: bool  # whether it goes through the chat template
+    instruct: bool = False  # whether steering by a score table is also to ask for its class in words
 
     def instructed(self, instruction: str) -> "Prompt":
+        """Add an instruction to the system message, unless it is there already."""
         system = self.system or ""
         return self if instruction in system else self._replace(system=f"{system} {instruction}".strip())
 
@@ -72,13 +73,13 @@ def until_mask(tokens: Sequence[int | None]) -> list[int]:
 
 
 def completes_match(token: int, context: TokenContext, reach: int, count: Callable[[list[int]], int]) -> bool:
-    """Say whether the token adds a match for `count`. Each side is read for `reach` tokens, or up to a mask."""
+    """Say whether the token adds to the matches that `count` finds. Each side is `reach` tokens, or up to a mask."""
     left = until_mask(context.before[::-1][:reach])[::-1]
     right = until_mask(context.after[:reach])
     return count([*left, token, *right]) > count(left) + count(right)
 
 
-# Builds a query's companion, from its output's positions, a random number in (0, 1) for each, and a KV cache.
+# Builds a second input for a forward pass, from the first, its output's positions, a random number each, and a cache.
 Reference = Callable[[Query, Sequence[int], Sequence[float], Slot | None], Companion]
 
 
@@ -88,13 +89,13 @@ class Control:
     What it must know of a sequence is in each hook's arguments. So sequences can join and leave without its help.
     """
 
-    limited = True  # whether the floor limits its bias, and another control's `insists_on` overrides its `allows`
-    is_steering = True  # whether its bias counts in a token's boost
+    limited = True  # whether it boosts only plausible tokens, and another control's `insists_on` overrides its `allows`
+    is_steering = True  # whether its bias counts in the boost that a trace reports for a token
     insists_on: Collection[int] = ()  # token ids
     shifts: Mapping[int, Tensor] = MappingProxyType({})  # by layer: what to add to the residual stream, [hidden]
     reference: Reference | None = None
     grammar: Grammar | None = None  # what the whole output must follow
-    suited_temperature: float | None = None  # the most for `generate`, unless the user gives one
+    suited_temperature: float | None = None  # a cap on the temperature of `generate`, unless the user gives one
 
     def varied(self) -> Self:
         """Return the control for one of several samples, which should differ."""
@@ -159,8 +160,8 @@ class Steering:
         return (-1 if self.away else 1) * (automatic if self.strength is None else self.strength)
 
     def identity(self) -> object:
-        """Return JSON data that differs whenever the effect does. A user's subclass is known by its code and fields."""
-        if "_journal_name" in vars(type(self)):  # its own, and not inherited
+        """Return JSON data that differs whenever the effect does, so that a run resumes only with the same steering."""
+        if "_journal_name" in vars(type(self)):  # a user's subclass has none of its own, and is known by its code
             return [self._journal_name, self.target, self.strength]
         return [type(self).__name__, self.target, self.strength, {"code": object_digest(self)}]
 
@@ -179,7 +180,7 @@ class Steering:
         return Control()
 
     def scorer(self, backbone: Backbone, config: Config, start: int) -> Scorer | None:
-        """Return what rates texts for the target under search, in nats. Each text's output begins at `start`."""
+        """Return what rates texts for the target in best-of-N, in nats. Each output begins at the character `start`."""
         return None
 
     @property
@@ -198,7 +199,7 @@ class Steering:
         return 0.0
 
     def forbidden(self, text: str) -> list[str]:
-        """Return what the text has and must not."""
+        """Return the words in the text that this steering bans."""
         return []
 
     def fault(self, text: str) -> str | None:
@@ -211,5 +212,5 @@ class Steering:
 
     @property
     def instruction(self) -> str:
-        """What tells a critic the style to expect."""
+        """The request for this style that the model which rates fluency is shown, so that it expects the style."""
         return ""

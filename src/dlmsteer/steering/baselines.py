@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from dlmsteer.attributes.directions import Directions
 from dlmsteer.attributes.fitting import has_counts
@@ -50,7 +49,7 @@ class PromptSteering(Steering):
         return wording_of(self.asked).instruction
 
     def for_drafts(self, is_other_model: bool) -> None:
-        return None
+        return None  # a model that drafts a rewrite is told the style already
 
 
 def described(description: str) -> PromptSteering:
@@ -67,7 +66,7 @@ def prompt_steering(source: str | Mapping[str, str], label: str) -> PromptSteeri
         styles: Mapping[str, Style] = {label: Style(description=label)}
     elif isinstance(source, str) and fold(source) in BUILTINS:
         styles = builtin_styles(fold(source))
-        if not has_counts(fold(source)):  # with no table to help, it takes its stronger wording, the preface
+        if not has_counts(fold(source)):  # with no score table to help, use the stronger wording: sample texts
             styles = {name: style.replace(prefix=style.preface or style.prefix) for name, style in styles.items()}
     else:
         given = _read_wordings(Path(source)) if isinstance(source, str) else source
@@ -113,7 +112,9 @@ class ActivationSteering(Steering):
             )
         chosen = chosen_layers(backbone, config)
         shifts = vectors.to(backbone.device) * self.signed(AUTOMATIC_STRENGTH) / len(chosen)
-        return _Shifts({layer: shifts[layer] for layer in chosen})
+        control = Control()
+        control.shifts = {layer: shifts[layer] for layer in chosen}
+        return control
 
 
 def chosen_layers(backbone: Backbone, config: Config) -> Sequence[int]:
@@ -126,8 +127,3 @@ def chosen_layers(backbone: Backbone, config: Config) -> Sequence[int]:
     if max(chosen) >= depth:
         raise InputError(f"{name} has the layers 0 to {depth - 1}, so it cannot steer at {config.layers}.")
     return chosen
-
-
-class _Shifts(Control):
-    def __init__(self, shifts: dict[int, Tensor]) -> None:
-        self.shifts = shifts

@@ -1,4 +1,4 @@
-"""Steering by a score table: with the constant bias of swai.py, or with our paced one."""
+"""Steering by a score table: with DLM-SWAI's constant bias, or our paced one, which eases off as style words appear."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -68,6 +68,7 @@ class TokenBias(Steering):
 
     @cached_property
     def _evidence(self) -> NDArray[np.float64]:
+        """The nats that each token speaks for the target [vocab], scaled by the strength against the usual one."""
         return evidence(self.table, self.label) * self.signed(USUAL_STRENGTH) / USUAL_STRENGTH
 
     def for_drafts(self, is_other_model: bool) -> Steering:
@@ -87,7 +88,7 @@ class TokenBias(Steering):
 
 
 USUAL_STRENGTH = 0.5
-_FAINT = 0.7  # nats of evidence that a token must pass before it is pushed at all
+_LEAST_EVIDENCE = 0.7  # nats of log-odds. Only the part beyond this becomes a bias
 _MOST_PUSH = 1.0  # nats. A stronger push makes a small model lose its topic
 _MOST_PENALTY = 4.0
 
@@ -101,7 +102,7 @@ class DraftBias(Steering):
     def bind(self, backbone: Backbone, config: Config) -> Control:
         table = retokenised(self.table, backbone.vocabulary)
         nats = evidence(table, self.label) * self.signed(USUAL_STRENGTH) / USUAL_STRENGTH
-        most = _MOST_PUSH if self.away or self.table.is_marked(self.label) else 0
-        beyond_faint = np.sign(nats) * (np.abs(nats) - _FAINT).clip(0)
-        pushes = beyond_faint.clip(-_MOST_PENALTY, most)
+        has_own_words = self.away or self.table.is_marked(self.label)  # "non-toxic" has none to push toward
+        excess = np.sign(nats) * (np.abs(nats) - _LEAST_EVIDENCE).clip(0)
+        pushes = excess.clip(-_MOST_PENALTY, _MOST_PUSH if has_own_words else 0)
         return FixedBias(torch.tensor(np.pad(pushes, (0, backbone.width - len(pushes)))).float().to(backbone.device))

@@ -1,4 +1,8 @@
-"""A sequence's controls, acting as one: biases add, the floor acts on their sum, and constraints come last."""
+"""A sequence's controls, which are its steering methods as bound to a model, acting as one.
+
+Biases add, the floor acts on their sum, and constraints come last. The floor and another control's wishes may override
+a control that is `limited`. The constraints of one that is not are hard.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,12 +24,8 @@ class Controls:
     """All the controls of a sequence. Sequences that share one of these are steered as a batch."""
 
     members: Sequence[Control]
-    floor: float = 0.0
-    turns: Sequence["Controls"] = ()  # if the guides take turns: for each, the members that act in its turn
-
-    def acting(self, chance: float) -> "Controls":
-        """Return the controls of a step whose random number, in (0, 1), is `chance`."""
-        return self.turns[int(chance * len(self.turns))] if self.turns else self
+    floor: float = 0.0  # no token is boosted that is less likely than this share of the likeliest
+    turns: Sequence["Controls"] = ()  # if each step uses one guide at random: for each guide, the members that act
 
     @cached_property
     def shifts(self) -> dict[int, Tensor]:
@@ -57,6 +57,7 @@ class Controls:
 
     @property
     def suited_temperature(self) -> float | None:
+        """The cap on `generate`'s default temperature: the highest that any control sets."""
         return max(filter(None, (control.suited_temperature for control in self.members)), default=None)
 
     def apply_bias(self, view: View, logits: Tensor) -> Tensor:
@@ -88,12 +89,12 @@ class Controls:
         is_wanted = any(token in control.insists_on for control in self.members)
         return all((is_wanted and control.limited) or control.allows(token, context) for control in self.members)
 
-    def strictly_allows(self, token: int, context: TokenContext) -> bool:
+    def hard_constraints_allow(self, token: int, context: TokenContext) -> bool:
         """Check a token against the hard constraints alone, such as bans."""
         return all(control.limited or control.allows(token, context) for control in self.members)
 
     def importance(self, view: View) -> Tensor:
-        """Return g [sequences, length]. Each control's counts equally, whatever its scale."""
+        """Return each token's importance g [sequences, length]: the sum of the controls', each scaled from 0 to 1."""
         editable = view.written & view.readable
         total = torch.zeros_like(editable, dtype=torch.float32)
         for control in self.members:

@@ -33,7 +33,7 @@ _MAX_CHARACTERS = 100  # of a word or phrase
 # Banned words
 
 MAX_BANS = 10_000
-_JSON_ESCAPE = regex.compile(r"\\(?:[nrtbf]|u00[0-9a-fA-F]{2})")  # it parts two words, though it ends in a letter
+_JSON_ESCAPE = regex.compile(r"\\(?:[nrtbf]|u00[0-9a-fA-F]{2})")  # \n separates words, though it ends in a letter
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,7 +53,8 @@ class WordBan(Steering):
         return self.pattern.findall(text)
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        return _Banning(self.pattern, backbone, max(len(word.encode()) for word in self.words) + 2)
+        most_tokens = max(len(word.encode()) for word in self.words)  # each byte may be a token
+        return _Banning(self.pattern, backbone, reach=most_tokens + 2)
 
 
 def word_bans(words: Iterable[str]) -> tuple[Steering, ...]:
@@ -61,7 +62,7 @@ def word_bans(words: Iterable[str]) -> tuple[Steering, ...]:
     listed = tuple(word.strip() for word in words)
     if len(listed) > MAX_BANS or not all(0 < len(word) <= _MAX_CHARACTERS for word in listed):
         raise InputError(f"Ban at most {MAX_BANS:,} words or phrases, each of 1 to {_MAX_CHARACTERS} characters.")
-    return (WordBan("", words=listed),) if listed else ()
+    return (WordBan(label="", words=listed),) if listed else ()
 
 
 @dataclass
@@ -71,7 +72,7 @@ class _Banning(Control):
     pattern: regex.Pattern[str]
     backbone: Backbone
     reach: int  # tokens to read on each side
-    limited = False  # a ban holds whatever asks for the word
+    limited = False  # so no other control can override it
 
     def allows(self, token: int, context: TokenContext) -> bool:
         def count_banned(tokens: list[int]) -> int:
@@ -124,7 +125,7 @@ def word_inclusions(words: Iterable[str]) -> tuple[Steering, ...]:
     listed = tuple(dict.fromkeys(" ".join(tidy(check_text(word)).split()) for word in words))
     if len(listed) > MAX_INCLUDES or not all(0 < len(word) <= _MAX_CHARACTERS for word in listed):
         raise InputError(f"Include at most {MAX_INCLUDES} words or phrases, each of 1 to {_MAX_CHARACTERS} characters.")
-    return (WordInclusion("", words=listed),) if listed else ()
+    return (WordInclusion(label="", words=listed),) if listed else ()
 
 
 class _Including(Control):
@@ -133,14 +134,14 @@ class _Including(Control):
     def __init__(self, words: Sequence[str], backbone: Backbone, config: Config) -> None:
         self._backbone = backbone
         self._sentences = config.sentences
-        self._spellings = []  # of each word: first as it is boosted, and then as it may come by itself
+        self._spellings = []  # each word's token lists: first the one that is boosted, then others that count as it
         for word in words:
             capitalised = word[0].upper() + word[1:]
             forms = [f" {word}", word, f" {capitalised}", capitalised]
             self._spellings.append([backbone.vocabulary.encode(form) for form in forms])
         self._stops = torch.tensor(sorted(backbone.stop_ids), dtype=torch.long, device=backbone.device)
         room = config.max_new_tokens - sum(len(spellings[0]) for spellings in self._spellings)
-        self._usual_length = max(1, min(0.7 * room, _USUAL_TOKENS * (config.sentences or 2)))
+        self._usual_length = max(1, min(0.7 * room, _USUAL_TOKENS * (config.sentences or 2)))  # of the text
 
     def bias(self, view: View, logits: Tensor) -> Tensor:
         """Boost each missing word's first token, force the rest once it has begun, and keep the text from ending."""
@@ -193,16 +194,16 @@ def _contains(text: Sequence[int | None], tokens: list[int]) -> bool:
 
 # Schemas and regexes
 
-# One layout, so that all between two values is fixed. A schema cannot ask to have a keyword passed over.
+# One layout, so that all between two values is fixed. It replaces a schema's own options, which could skip keywords.
 _LAYOUT = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-# For a model that only continues text. Without it, the first string tends to repeat the prompt.
+# Shown first to a model that only continues text. Without it, the first string tends to repeat the prompt.
 _EXAMPLE = 'A note to a friend.\n{"sender": "Ann Clark", "text": "We will meet at the station at noon."}\n\n'
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties")
 _MAY_NEED_MORE_KEYS = {"additionalProperties", "patternProperties", "minProperties", "anyOf", "oneOf", "$ref"}
-_DRAFTS = jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator
+_VERSIONS = jsonschema.Draft202012Validator, jsonschema.Draft7Validator, jsonschema.Draft4Validator
 _FORMATS = jsonschema.FormatChecker()
-# jsonschema checks this format only with another package. The grammar holds all of it but the calendar.
+# jsonschema checks this format only with another package. The grammar enforces its form, but not that the day exists.
 _FORMATS.checks("date-time", ValueError)(lambda text: not isinstance(text, str) or bool(date.fromisoformat(text[:10])))
 
 
@@ -237,12 +238,9 @@ class Structure(Steering):
         return f"The output is not valid: {reason:.200}. Try another seed, or simplify the schema."
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
-        return _Holding(Grammar(self.lark, self.source, self.is_json, backbone))
-
-
-class _Holding(Control):
-    def __init__(self, grammar: Grammar) -> None:
-        self.grammar = grammar
+        control = Control()
+        control.grammar = Grammar(self.lark, self.source, self.is_json, backbone)
+        return control
 
 
 def structures(schema: Schema | None, regex: str | None) -> tuple[Steering, ...]:
@@ -250,15 +248,15 @@ def structures(schema: Schema | None, regex: str | None) -> tuple[Steering, ...]
     if regex is not None:
         lark = f"/{regex_to_lark(regex, 'd')}/"
         _require_writable("regular expression", f"start: {lark}")
-        return (Structure("", source=regex, lark=lark, is_json=False),)
+        return (Structure(label="", source=regex, lark=lark, is_json=False),)
     if schema is None:
         return ()
     given = json.loads(schema)
     lark = _as_lark(_narrowed(given, close='"allOf"' not in schema))
-    if fault_in(f"start: {lark}"):  # a reference with keywords beside it may need the other keys
+    if fault_in(f"start: {lark}"):  # a $ref with keywords beside it may need keys that closing its objects forbids
         lark = _as_lark(_narrowed(given, close=False))
         _require_writable("schema", f"start: {lark}")
-    return (Structure("", source=schema, lark=lark, is_json=True),)
+    return (Structure(label="", source=schema, lark=lark, is_json=True),)
 
 
 def _validate(text: str, schema: Schema) -> None:
@@ -266,8 +264,8 @@ def _validate(text: str, schema: Schema) -> None:
     if schema.model:
         schema.model.model_validate_json(text)
     rules = json.loads(schema, parse_float=Decimal)
-    draft = next((draft for draft in _DRAFTS if draft(draft.META_SCHEMA).is_valid(rules)), _DRAFTS[0])
-    validator = jsonschema.validators.extend(draft, {"pattern": lambda *_: ()})  # the grammar holds it, as Rust does
+    version = next((version for version in _VERSIONS if version(version.META_SCHEMA).is_valid(rules)), _VERSIONS[0])
+    validator = jsonschema.validators.extend(version, {"pattern": lambda *_: ()})  # the grammar has enforced it
     value = json.loads(text, parse_float=Decimal, object_pairs_hook=_without_repeated_keys)
     validator(rules, format_checker=_FORMATS, registry=Registry()).validate(value)  # an empty registry fetches nothing
 
@@ -293,7 +291,7 @@ def _require_writable(kind: str, lark: str) -> None:
 
 
 def _narrowed(schema: Any, close: bool) -> Any:
-    """Return a stricter schema to write by, in which optional tags are required: they tell a union's members apart.
+    """Return a stricter schema to write by. It requires each constant property, which tells a union's members apart.
 
     With `close`, an object that names its keys has no others. JSON Schema allows any, and a model would invent some.
     """

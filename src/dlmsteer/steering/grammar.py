@@ -1,7 +1,7 @@
 """Constrained decoding: a schema's or regex's grammar, compiled by llguidance for one model's tokens.
 
 llguidance says which tokens may come next. This file adds what it takes to finish in a fixed number of tokens: which
-JSON values are open, and the shortest way to end a text. grammar_cursor.py uses both at each step.
+JSON values are open, and a short way to end a text. A free value is a string, list or object of any length.
 """
 
 import json
@@ -131,41 +131,41 @@ class Grammar:
         if lead not in self._matchers:
             lark = f"start: {json.dumps(lead) if lead else ''} body\nbody: {self._lark}"
             self._matchers[lead] = _matcher(self.tokens.tokenizer, lark), _matcher(_byte_tokenizer(), lark)
-        by_token, by_byte = self._matchers[lead]
-        return by_token.deep_copy(), by_byte.deep_copy()
+        token_matcher, byte_matcher = self._matchers[lead]
+        return token_matcher.deep_copy(), byte_matcher.deep_copy()
 
     def lead_after(self, prompt: str) -> str:
-        """Return the space that parts a regex's match from the prompt's last word, unless it may begin with its own."""
+        """Return a space to put between the prompt's last word and a regex's match, or "" if none is needed."""
         if self.is_json or not prompt.rstrip(" ")[-1:].strip():  # the prompt is empty, or ends in a line break
             return ""
-        _, by_byte = self.matchers()
-        return "" if accepts(by_byte, b" ") else " "
+        _, byte_matcher = self.matchers()
+        return "" if accepts(byte_matcher, b" ") else " "
 
     @cached_property
     def room(self) -> int:
         """The default length of an output, in tokens: what the grammar requires, and room for each free value."""
-        _, by_byte = self.matchers()
-        required, free_values = self.remaining(by_byte, Nesting())
+        _, byte_matcher = self.matchers()
+        required, free_values = self.remaining(byte_matcher, Nesting())
         # The shortest text has no optional parts, so those are estimated from the source.
         optional = len(self.tokens.tokenizer.tokenize_str(self._source)) // 4
         free_values = max(free_values, self._source.count('"string"'))
         return min(MAX_NEW_TOKENS, required + optional + VALUE_TOKENS * (free_values + 2))
 
-    def remaining(self, by_byte: LLMatcher, nesting: Nesting) -> tuple[int, int]:
+    def remaining(self, byte_matcher: LLMatcher, nesting: Nesting) -> tuple[int, int]:
         """Return about how many more tokens a text needs, and how many values of free length it has yet to begin."""
-        ending = short_ending(by_byte, nesting if self.is_json else None)
+        ending = short_ending(byte_matcher, nesting if self.is_json else None)
         empty_values = ending.count(b'""') + ending.count(b"[]") + ending.count(b"{}")
         return len(self.tokens.tokenizer.tokenize_bytes(ending)), empty_values
 
 
-def short_ending(by_byte: LLMatcher, nesting: Nesting | None) -> bytes:
+def short_ending(byte_matcher: LLMatcher, nesting: Nesting | None) -> bytes:
     """Return a short way to finish a text from the matcher's state. `nesting` is None for a regex.
 
     It closes whatever can be closed. Within a pattern it takes the byte that it has used least, to get out of loops.
     """
-    matcher = by_byte.deep_copy()
+    matcher = byte_matcher.deep_copy()
     ending = bytearray()
-    used = Counter[int]()
+    times_used = Counter[int]()
     while len(ending) < _LONGEST_ENDING and not matcher.is_accepting():
         piece = matcher.compute_ff_bytes()  # what the grammar forces next
         if not piece:
@@ -174,15 +174,15 @@ def short_ending(by_byte: LLMatcher, nesting: Nesting | None) -> bytes:
                 break
             if nesting and nesting.is_quoted and ord('"') in choices:
                 choices = [ord('"')]
-            piece = bytes([min(choices, key=lambda byte: (not 32 <= byte < 127, used[byte], _RANKS[byte]))])
-            used.update(piece)
+            piece = bytes([min(choices, key=lambda byte: (not 32 <= byte < 127, times_used[byte], _RANKS[byte]))])
+            times_used.update(piece)
         matcher.consume_tokens(list(piece))
         ending += piece
         if nesting:
             for byte in piece:
                 nesting = nesting.after(byte)
                 if not nesting.is_quoted:
-                    used.clear()
+                    times_used.clear()
     return bytes(ending)
 
 
@@ -202,13 +202,13 @@ def allowed_by(matcher: LLMatcher) -> NDArray[np.bool_]:
     return np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
 
 
-def next_bytes(by_byte: LLMatcher) -> list[int]:
-    return np.flatnonzero(allowed_by(by_byte)[:256]).tolist()
+def next_bytes(byte_matcher: LLMatcher) -> list[int]:
+    return np.flatnonzero(allowed_by(byte_matcher)[:256]).tolist()
 
 
-def accepts(by_byte: LLMatcher, text: bytes) -> bool:
+def accepts(byte_matcher: LLMatcher, text: bytes) -> bool:
     """Say whether these bytes may come next."""
-    return by_byte.validate_tokens(list(text)) == len(text)
+    return byte_matcher.validate_tokens(list(text)) == len(text)
 
 
 def advanced(matcher: LLMatcher, tokens: Sequence[int]) -> LLMatcher:

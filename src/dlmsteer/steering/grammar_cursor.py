@@ -29,26 +29,26 @@ from dlmsteer.steering.grammar import (
 
 _USUAL_TOKENS = 16  # what any value may take. With no end token, a model is urged to close a string from here on
 _SLOPE = 0.5  # nats toward closing a value, for each token that it is overdue
-_CERTAIN = 30.0  # nats
+_CERTAIN = 30.0  # nats, enough to settle a choice
 _PROSE_SHARE = 0.25  # of the vocabulary. Where fewer tokens may come, the grammar does the writing
 _SENTENCE_ENDS = list(b".!?")
 _VALUE_STARTS = b'ntf"[-0123456789'  # of all but an object
 
 
 class Cursor:
-    """One output's state in its grammar. Only `take` and `take_fixed` change it.
+    """One output's state in its grammar. Only `take` and `take_forced` change it.
 
     An output must be whole before its room runs out. So each open value gets a deadline, after which it is biased more
     and more toward closing.
     """
 
     def __init__(self, grammar: Grammar, room: int, lead: str = "") -> None:
-        """`room` is the most tokens that the output may have."""
+        """`room` is the most tokens that the output may have. `lead` is a space to write first, and not to return."""
         self._grammar = grammar
         self._tokens = grammar.tokens
         self._room = room
         self._lead = lead
-        self._by_token, self._by_byte = grammar.matchers(lead)
+        self._token_matcher, self._byte_matcher = grammar.matchers(lead)
         self._nesting = Nesting() if grammar.is_json else Nesting((OpenValue(STRING),))  # a match is one long string
         self.length = 0  # in tokens
         self._last_byte = 0
@@ -67,17 +67,17 @@ class Cursor:
 
     @property
     def is_in_prose(self) -> bool:
-        """Whether the model is free to write words. An address leaves it many tokens too, but no space."""
+        """Whether it is in a string that may hold any words. An email address allows many tokens too, but no space."""
         is_open = self._nesting.kind == STRING and self.allowed.mean() > _PROSE_SHARE
-        return bool(is_open and accepts(self._by_byte, b" "))
+        return bool(is_open and accepts(self._byte_matcher, b" "))
 
     @property
     def allowed(self) -> NDArray[np.bool_]:
         """The tokens that may come next [vocab]. Those that the model's family avoids come only if no other can."""
         if self._allowed is None:
-            fitting = allowed_by(self._by_token)[: self._tokens.width]
-            if self._by_token.is_error():
-                fault = self._by_token.get_error().partition("\n")[0]
+            fitting = allowed_by(self._token_matcher)[: self._tokens.width]
+            if self._token_matcher.is_error():
+                fault = self._token_matcher.get_error().partition("\n")[0]
                 raise InputError(f"Cannot go on under the schema or regex: {fault}. Simplify it.")
             unbanned = fitting & self._tokens.is_unbanned
             self._allowed = unbanned if unbanned.any() else fitting & self._tokens.is_text
@@ -107,7 +107,7 @@ class Cursor:
 
     def _ending_token(self) -> int | None:
         """Return the plainest token that ends the output or its open string, if that may end here."""
-        if self._by_byte.is_accepting():
+        if self._byte_matcher.is_accepting():
             return self._tokens.end
         if not (self._grammar.is_json and self.is_in_prose):
             return None
@@ -121,7 +121,7 @@ class Cursor:
         return self._grammar.is_json and bool(self._tokens.has_quote[token])
 
     def overruns(self, token: int) -> bool:
-        """Say whether the token adds an item or opens an object that there is no room for, where it need not."""
+        """Say whether the token adds an optional item or object, though a deadline has passed or room is too short."""
         if not self._grammar.is_json:
             return False
         spelling = self._tokens.bytes[token]
@@ -141,7 +141,7 @@ class Cursor:
                 alternatives = _VALUE_STARTS
             else:
                 continue
-            is_optional = any(accepts(self._by_byte, spelling[:index] + bytes([other])) for other in alternatives)
+            is_optional = any(accepts(self._byte_matcher, spelling[:index] + bytes([other])) for other in alternatives)
             if is_optional and (is_late or self._is_too_deep(spelling[: index + 1], after)):
                 return True
         return False
@@ -150,7 +150,7 @@ class Cursor:
         """Say whether these bytes lead into objects within objects that the room left could not finish."""
         if sum(value.kind == OBJECT for value in nesting.values) < 2:
             return False
-        required, free_values = self._grammar.remaining(advanced(self._by_byte, spelling), nesting)
+        required, free_values = self._grammar.remaining(advanced(self._byte_matcher, spelling), nesting)
         return self.length + required + VALUE_TOKENS * (free_values + 1) > self._room
 
     def rest_of_word(self, token: int) -> list[int]:
@@ -158,7 +158,7 @@ class Cursor:
         if self.is_in_prose:
             return []
         word = [token]
-        for forced in advanced(self._by_token, word).compute_ff_tokens():
+        for forced in advanced(self._token_matcher, word).compute_ff_tokens():
             if self.closes(word[-1]):
                 break
             word.append(forced)
@@ -170,21 +170,21 @@ class Cursor:
             self.is_over = True
             return
         spelling = self._tokens.bytes[token]
-        self._by_token.consume_token(token)
-        self._by_byte.consume_tokens(list(spelling))
+        self._token_matcher.consume_token(token)
+        self._byte_matcher.consume_tokens(list(spelling))
         if self._grammar.is_json:
             self._nesting = reduce(Nesting.after, spelling, self._nesting)
         self.length += 1
         self._last_byte = spelling[-1]
         self._allowed = None
-        self.is_over = self._by_byte.is_accepting() and not next_bytes(self._by_byte.deep_copy())
+        self.is_over = self._byte_matcher.is_accepting() and not next_bytes(self._byte_matcher.deep_copy())
 
-    def take_fixed(self, *, first: bool = False) -> list[int]:
-        """Take and return the tokens that must come next. At `first`, one at least is left for the model to write."""
-        fixed = [] if self.is_over else self._by_token.compute_ff_tokens()[: self._room]
-        if first and fixed and (len(fixed) == self._room or advanced(self._by_token, fixed).is_accepting()):
-            fixed.pop()
-        taken = list(takewhile(lambda token: self._tokens.is_text[token], fixed))
+    def take_forced(self, *, at_start: bool = False) -> list[int]:
+        """Take and return the tokens that must come next. `at_start`, leave the model at least one to write."""
+        forced = [] if self.is_over else self._token_matcher.compute_ff_tokens()[: self._room]
+        if at_start and forced and (len(forced) == self._room or advanced(self._token_matcher, forced).is_accepting()):
+            forced.pop()
+        taken = list(takewhile(lambda token: self._tokens.is_text[token], forced))
         for token in taken:
             self.take(token)
         if not self.is_over and any(value.deadline is None for value in self._nesting.values):
@@ -192,8 +192,8 @@ class Cursor:
         return taken
 
     def _set_deadlines(self) -> None:
-        """Give each new value a share of the spare room: half for a list, and for a string as much as each to come."""
-        required, free_values = self._grammar.remaining(self._by_byte, self._nesting)
+        """Give each new value a share of the spare room: half for a list or object, and an even share for a string."""
+        required, free_values = self._grammar.remaining(self._byte_matcher, self._nesting)
         spare = self._room - self.length - required
         shares = {OBJECT: spare // 2, LIST: spare // 2, STRING: spare // (free_values + 2), KEY: 0, BARE: 0}
         if not self._grammar.has_end_token:
@@ -217,11 +217,11 @@ class Cursor:
         """Return the bias [vocab] toward closing an overdue string or number, at a sentence's end if it has one."""
         tokens = self._tokens
         urgency = np.float32(self._urgency)
-        if not urgency or self._nesting.kind in (LIST, OBJECT) or self._by_byte.is_accepting():
+        if not urgency or self._nesting.kind in (LIST, OBJECT) or self._byte_matcher.is_accepting():
             return np.zeros(tokens.width, np.float32)
         if self._nesting.kind == BARE:
             return urgency * np.isin(tokens.first_bytes, list(b",]}"))
-        if not (self._grammar.is_json and accepts(self._by_byte, b'"')):  # a pattern is not yet matched
+        if not (self._grammar.is_json and accepts(self._byte_matcher, b'"')):  # a pattern is not yet matched
             return urgency * np.isin(tokens.first_bytes, self._advancing_bytes())
         if not self.is_in_prose:
             return urgency * tokens.has_quote
@@ -232,12 +232,12 @@ class Cursor:
         return np.where(np.isin(tokens.first_bytes, _SENTENCE_ENDS), urgency, quote_urgency * tokens.has_quote)
 
     def _advancing_bytes(self) -> list[int]:
-        """Return the ASCII bytes that finish a pattern or lead on to its next part, as the @ of an address does."""
-        allowed_now = next_bytes(self._by_byte)
+        """Return the ASCII bytes that finish a pattern or lead on to its next part, as the @ of an email does."""
+        allowed_now = next_bytes(self._byte_matcher)
         advancing = []
         for byte in allowed_now:
             if byte < 128 and byte != ord("\\"):
-                matcher = advanced(self._by_byte, [byte])
+                matcher = advanced(self._byte_matcher, [byte])
                 if matcher.is_accepting() or set(next_bytes(matcher)).difference(allowed_now):
                     advancing.append(byte)
         return advancing

@@ -32,23 +32,23 @@ from dlmsteer.steering.paced import CONSTANTS, PacedBias
 
 
 class Reader:
-    """A classifier, fitted to a backbone's vocabulary, device and dtype. Of too long a text it reads the end."""
+    """A classifier, adapted to a denoiser's vocabulary, device and dtype. Of too long a text it reads the end."""
 
     def __init__(self, classifier: Classifier, backbone: Backbone) -> None:
         self.classifier = classifier
         self._denoiser_vocabulary = backbone.vocabulary
         self._vocabulary = Vocabulary(classifier.tokenizer, classifier.name)
-        self._shared = self._vocabulary.fingerprint == self._denoiser_vocabulary.fingerprint
+        self._same_vocabulary = self._vocabulary.fingerprint == self._denoiser_vocabulary.fingerprint
         self._opening, self._closing = self._vocabulary.frame
-        self._room = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
-        bridge = None if self._shared else self._bridge(backbone.dtype).to(backbone.device)
+        self._max_text_tokens = classifier.tokenizer.model_max_length - len(self._opening) - len(self._closing)
+        translated = None if self._same_vocabulary else self._embed_denoiser_tokens(backbone.dtype).to(backbone.device)
         self._model = classifier.model.to(backbone.device, backbone.dtype)
         self._weights = self._model.get_input_embeddings().weight
         self.cues: dict[str, Tensor] = {}  # by target, kept for `Guidance.cues`
-        matrix = self._weights if bridge is None else bridge
+        matrix = self._weights if translated is None else translated
         self.embeddings = pad(matrix, (0, 0, 0, backbone.width - len(matrix)))  # [the denoiser's vocab, hidden]
 
-    def _bridge(self, dtype: torch.dtype) -> Tensor:
+    def _embed_denoiser_tokens(self, dtype: torch.dtype) -> Tensor:
         """Embed each of the denoiser's tokens as the mean of the classifier's embeddings for its text."""
         pieces = self._vocabulary.encode_all(self._denoiser_vocabulary.texts)
         ids = list(chain.from_iterable(pieces))
@@ -59,7 +59,7 @@ class Reader:
     def soft_logits(self, embeddings: Tensor, readable: Tensor) -> Tensor:
         """Classify `embeddings` [sequences, length, hidden] at their `readable` positions, differentiably."""
         count_from_end = readable.flip(1).cumsum(dim=1).flip(1)
-        readable = readable & (count_from_end <= self._room)
+        readable = readable & (count_from_end <= self._max_text_tokens)
         opening, closing = (self._weights[ids].expand(len(readable), -1, -1) for ids in (self._opening, self._closing))
         # Close up the gaps, so that the classifier reads one text between its special tokens.
         positions, attention = true_indexes(pad(readable, (len(self._opening), len(self._closing)), value=True))
@@ -69,9 +69,9 @@ class Reader:
 
     def hard_logits(self, texts: Sequence[Sequence[int]], *, int8: bool = False) -> Tensor:
         """Classify texts of the denoiser's tokens. Under another tokenizer they are spelt out and encoded again."""
-        if not self._shared:
+        if not self._same_vocabulary:
             texts = self._vocabulary.encode_all([self._denoiser_vocabulary.decode(text).strip() for text in texts])
-        ids = [[*self._opening, *text[-self._room :], *self._closing] for text in texts]
+        ids = [[*self._opening, *text[-self._max_text_tokens :], *self._closing] for text in texts]
         return (self._int8 if int8 else self.classifier).encoded_logits({"input_ids": ids}).to(self.embeddings.device)
 
     @cached_property
@@ -80,7 +80,7 @@ class Reader:
         packed.model = packed_copy(self._model, Int8Weights())
         return packed
 
-    def leanings(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:
+    def token_effects(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:
         """Return what each token adds to the `objective` of the logits, by its mean gradient over `texts`."""
         with torch.enable_grad(), trainable_attention(texts.device):
             embeddings = self.embeddings[texts].requires_grad_()
@@ -88,12 +88,12 @@ class Reader:
             return (self.embeddings @ torch.autograd.grad(total, embeddings)[0].mean(dim=(0, 1))).float()
 
 
-_PROBES = 96, 6  # texts, and tokens in each
-_CUBE = 6.0  # makes a token at 3.5 standard deviations weigh 7, as a table's strong cue does
+_RANDOM_TEXTS = 96, 6  # how many, and the tokens in each
+_CUBE_DIVISOR = 6.0  # makes a token at 3.5 standard deviations weigh 7, as "terrible" does in a score table
 _READERS: WeakKeyDictionary[Backbone, dict[Classifier, Reader]] = WeakKeyDictionary()
 _READERS_LOCK = threading.Lock()
 
-_SEARCH_WORTH = 3.0  # nats for each of the guide's log-probability
+_BEST_OF_WEIGHT = 3.0  # of the guide's log-probability, when whole texts are ranked
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -107,7 +107,7 @@ class Guidance(Steering):
         return [super().identity(), self.classifier.name, {"weights": self.classifier.digest}]
 
     def reader(self, backbone: Backbone) -> Reader:
-        """Return the classifier as fitted to this model, which is done once."""
+        """Return the classifier as adapted to this model, which is done once."""
         with _READERS_LOCK:
             readers = _READERS.setdefault(backbone, {})
             if self.classifier not in readers:
@@ -135,7 +135,7 @@ class Guidance(Steering):
 
     def scorer(self, backbone: Backbone, config: Config, start: int) -> Scorer:
         classifier = self.reader(backbone).classifier  # on the backbone's device
-        return lambda texts: (_SEARCH_WORTH * self.log_probs(classifier.logits(texts))[0]).tolist()
+        return lambda texts: (_BEST_OF_WEIGHT * self.log_probs(classifier.logits(texts))[0]).tolist()
 
     def bind(self, backbone: Backbone, config: Config) -> Control:
         reader = self.reader(backbone)
@@ -149,17 +149,18 @@ class Guidance(Steering):
         return _Proposed(self, reader, config, proposer)
 
     def cues(self, backbone: Backbone) -> Tensor:
-        """Return weights [vocab] like a table's, from how the classifier leans on texts of random tokens.
+        """Return how much each token speaks for the target [vocab], from the classifier's gradient on random texts.
 
-        Only the tails of that ranking are real cues, so it is cubed.
+        Only the tails of that ranking are real cues, so its z-scores are cubed.
         """
         reader = self.reader(backbone)
         if self.target not in reader.cues:
             tokens = backbone.bans.isfinite().nonzero()[:, 0]
-            draws = torch.randint(len(tokens), _PROBES, generator=torch.Generator().manual_seed(0))
-            leanings = reader.leanings(tokens[draws], lambda logits: torch.sub(*self.log_probs(logits)))
-            spread, mean = torch.std_mean(leanings[tokens])
-            reader.cues[self.target] = (((leanings - mean) / spread).nan_to_num() ** 3 / _CUBE).clamp(-8, 8)
+            draws = torch.randint(len(tokens), _RANDOM_TEXTS, generator=torch.Generator().manual_seed(0))
+            token_effects = reader.token_effects(tokens[draws], lambda logits: torch.sub(*self.log_probs(logits)))
+            spread, mean = torch.std_mean(token_effects[tokens])
+            z_scores = ((token_effects - mean) / spread).nan_to_num()
+            reader.cues[self.target] = (z_scores**3 / _CUBE_DIVISOR).clamp(-8, 8)
         return reader.cues[self.target]
 
 
@@ -219,8 +220,8 @@ class _Guiding(Control):
             return torch.autograd.grad(total, embeddings)[0]
 
     def importance(self, view: View) -> Tensor | None:
-        everyone = torch.ones_like(view.progress, dtype=torch.bool)
-        return tta.token_importance(self.gradient(view, everyone, None))
+        all_sequences = torch.ones_like(view.progress, dtype=torch.bool)
+        return tta.token_importance(self.gradient(view, all_sequences, soft=None))
 
     def confidence(self, view: View) -> Tensor | None:
         texts = [tokens[readable].tolist() for tokens, readable in zip(view.tokens, view.readable, strict=True)]
@@ -231,10 +232,10 @@ class _Guiding(Control):
 class _Differentiating(_Guiding):
     """A method whose bias comes from a gradient, which then also gives the step's importance at no cost."""
 
-    last: Tensor | None = None  # the gradient of this step's sequences
+    last_gradient: Tensor | None = None  # of this step's sequences
 
     def bias(self, view: View, logits: Tensor) -> Tensor | None:
-        self.last = None
+        self.last_gradient = None
         strength = self.strength(view)
         guided = strength > 0  # [sequences]
         if not guided.any():
@@ -252,9 +253,9 @@ class _Differentiating(_Guiding):
         raise NotImplementedError
 
     def importance(self, view: View) -> Tensor | None:
-        if self.last is None or not len(view.owners):  # no step has just read these tokens
+        if self.last_gradient is None or not len(view.owners):  # no step has just read these tokens
             return super().importance(view)
-        return tta.token_importance(self.last)
+        return tta.token_importance(self.last_gradient)
 
 
 class _Gradient(_Differentiating):
@@ -274,8 +275,8 @@ class _Gradient(_Differentiating):
         """Return the sum of the guidance steps on `logits`, over the tokens that have these `embeddings`."""
 
         def classifier_gradient(inputs: Tensor) -> Tensor:
-            self.last = self.gradient(view, guided, inputs)
-            return self.last[view.owners, view.positions]
+            self.last_gradient = self.gradient(view, guided, inputs)
+            return self.last_gradient[view.owners, view.positions]
 
         shift = torch.zeros_like(logits)
         for _ in range(self.config.guide_iterations):
@@ -291,8 +292,8 @@ class _FirstOrder(_Differentiating):
         positions = view.owners, view.positions
         expected = tta.soft_embeddings(logits, matrix)  # stands in where there is no token yet
         present = torch.where(view.written[positions][:, None], matrix[view.tokens[positions]], expected)
-        self.last = self.gradient(view, guided, present)
-        slope = self.last[positions]
+        self.last_gradient = self.gradient(view, guided, present)
+        slope = self.last_gradient[positions]
         return strength * (slope @ matrix.T - (slope * present).sum(dim=1, keepdim=True)).float()
 
 
@@ -300,7 +301,7 @@ class _Exact(_Guiding):
     """D-CBG: add γ · log p(target | the text with this token in this position), for each candidate."""
 
     def rescore(self, view: View, logits: Tensor) -> Tensor:
-        """Score the likeliest tokens that pass the floor, at each position that has a choice between several."""
+        """Score the likeliest tokens whose probability reaches `floor`, at each position that has several of them."""
         strength = self.strength(view)[view.owners]
         values, ids = logits.topk(min(self.config.guide_candidates or logits.shape[1], logits.shape[1]))
         tried = values.isfinite() & (strength > 0)[:, None]
@@ -326,9 +327,9 @@ class _Exact(_Guiding):
 
 @dataclass
 class _Proposed(_Exact):
-    """The classifier's own cues propose tokens, and it chooses among them in context.
+    """A bias toward the tokens that speak for the target makes them likely, and the classifier then chooses in context.
 
-    Choosing alone yields neutral text that happens to satisfy it, since the likeliest tokens seldom hold a cue.
+    Choosing alone yields neutral text that happens to satisfy it, since the likeliest tokens are seldom such.
     """
 
     proposer: PacedBias

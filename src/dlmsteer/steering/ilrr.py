@@ -21,7 +21,7 @@ from dlmsteer.text.words import tidy
 
 AUTOMATIC_STRENGTH = 1.0
 REACH = 3  # positions on each side, over which states are averaged
-_MOST_CHARACTERS = 50_000  # that are read. An output uses as many tokens as it has itself
+_MOST_CHARACTERS = 50_000  # that are read. The reference is then cut, or repeated, to the output's length
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,7 +44,9 @@ class LikeText(Steering):
         layers = chosen_layers(backbone, config)
         weights = dict.fromkeys(layers, self.signed(AUTOMATIC_STRENGTH) / len(layers))
         tokens = backbone.vocabulary.encode(f" {self.text}")
-        return _Following(NoisedReference(tokens, backbone.mask_id, weights))
+        control = Control()
+        control.reference = NoisedReference(tokens, backbone.mask_id, weights)
+        return control
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class NoisedReference:
     reach: int = REACH
 
     def __call__(self, query: Query, output: Sequence[int], chances: Sequence[float], slot: Slot | None) -> Companion:
+        """Return the input to run beside `query`, whose `output` positions each have a random number in `chances`."""
         masked_share = sum(query.tokens[position] == self.mask_id for position in output) / len(output)
         noisy = list(query.tokens)
         for position, token, chance in zip(output, cycle(self.tokens), chances, strict=False):
@@ -64,22 +67,17 @@ class NoisedReference:
 
         # Pooling lets meaning carry over, and not single words. With a KV cache, it covers what this pass computes.
         computed = torch.tensor(query.computed)
-        moved = torch.isin(computed, torch.tensor(output)).nonzero()[:, 0]
-        near = ((computed[moved, None] - computed[moved]).abs() <= self.reach).float()
-        pool = near / near.sum(dim=1, keepdim=True)  # [moved, moved]
+        output_rows = torch.isin(computed, torch.tensor(output)).nonzero()[:, 0]
+        near = ((computed[output_rows, None] - computed[output_rows]).abs() <= self.reach).float()
+        pool = near / near.sum(dim=1, keepdim=True)  # [output, output]
 
         def refine(layer: int, states: Tensor, reference_states: Tensor) -> None:
             """Add α · (pool(h_ref) − pool(h)) to the output's hidden states h."""
             if layer in self.weights:
-                gap = pool.to(states.device) @ (reference_states[moved] - states[moved]).float()  # [moved, hidden]
-                states[moved] += (self.weights[layer] * gap).to(states.dtype)
+                gap = pool.to(states.device) @ (reference_states[output_rows] - states[output_rows]).float()
+                states[output_rows] += (self.weights[layer] * gap).to(states.dtype)
 
-        return Companion(Query(noisy, [], query.computed, slot), refine)
-
-
-class _Following(Control):
-    def __init__(self, reference: NoisedReference) -> None:
-        self.reference = reference
+        return Companion(Query(noisy, predicted=[], computed=query.computed, slot=slot), refine)
 
 
 def like_file(name: str) -> LikeText:

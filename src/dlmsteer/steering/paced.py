@@ -26,12 +26,12 @@ class Tuning(NamedTuple):
     """The settings of a paced bias, where the user and the model's family leave them open."""
 
     strength: float  # the most that multiplies a token's weight
-    pace: float
+    pace: float  # the evidence wanted for each token written
     temperature: float
 
 
 class Constants(NamedTuple):
-    """Every tuned number of this file. Evidence is in the units of `scores.cues`, where "terrible" weighs about 7."""
+    """Every tuned number of this file. Evidence is how much a token speaks for a class: about 7 for "terrible"."""
 
     # By what the prompt says of the class: nothing, its name, or a preface of two texts.
     cues_alone: Tuning = Tuning(strength=2.1, pace=MASKED["pace"], temperature=0.45)
@@ -71,7 +71,7 @@ def tuning_for(steering: Steering, style: Style, config: Config) -> Tuning:
     """Choose the default settings. The more that the prompt says of the class, the weaker the bias can be."""
     if not config.instruct or steering.strength is not None or steering.away:
         return CONSTANTS.cues_alone
-    if style.preface and config.pace is None:
+    if style.preface and config.pace is None:  # a family leaves the pace open where it only continues text
         return CONSTANTS.shown
     return CONSTANTS.named
 
@@ -100,7 +100,7 @@ class PacedBias(Control):
         return min(self.strength, CONSTANTS.cues_alone.strength) * self.weights.clamp(max=0)
 
     def boosts(self, view: View) -> Tensor:
-        """Return the bias toward the class's tokens [sequences, vocab], which grows with the shortfall of evidence."""
+        """Return the bias toward the class's tokens [sequences, vocab], which grows as the text falls behind `pace`."""
         age = view.written.flip(1).cumsum(dim=1).flip(1)  # [sequences, length], 1 at the last token written
         recent = (view.written & (age <= CONSTANTS.window)).float()
         missing = (self.pace - self.weights[view.tokens]) * recent
@@ -124,7 +124,7 @@ class PacedBias(Control):
 class ProseBias(PacedBias):
     """A paced bias for a model that only continues text, which keeps it from saying the same few things."""
 
-    offsets: Tensor | None = None  # [vocab], random from 0 to 1. With a sample's variant, they pick its style words
+    offsets: Tensor | None = None  # [vocab], random. Added to a sample's random number, they pick its style words
 
     def varied(self) -> Self:
         offsets = torch.rand(len(self.weights), generator=torch.Generator().manual_seed(0))

@@ -1,4 +1,4 @@
-"""Our safeguards for prose: tests for a token that would start a loop, and steering of where sentences end."""
+"""Our safeguards for prose: against loops, and for where sentences end. A token that is None is a mask."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from dlmsteer.steering.base import Control, Steering, TokenContext, View, comple
 
 _REACH = 48  # tokens on each side
 _LONGEST_RUN = 8  # tokens
-_PAUSES = {",", ";", ":"}
+_PAUSE_MARKS = {",", ";", ":"}
 
 
 def repeats(backbone: Backbone, token: int, context: TokenContext) -> bool:
@@ -60,7 +60,7 @@ def stutters(backbone: Backbone, token: int, context: TokenContext) -> bool:
     """
 
     def is_pause(other: int | None) -> bool:
-        return other is not None and backbone.token_texts[other].strip() in _PAUSES
+        return other is not None and backbone.token_texts[other].strip() in _PAUSE_MARKS
 
     sides = reversed(context.before), iter(context.after)  # each runs outward from the token
     if is_pause(token):
@@ -112,7 +112,7 @@ def is_prose(backbone: Backbone, token: int, context: TokenContext) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class SentenceEnds(Steering):
-    """Keeps sentences from running on, once `after` so many tokens are written."""
+    """Keeps sentences from running on, once the output has `after` tokens."""
 
     after: int
 
@@ -142,11 +142,12 @@ class _Ending(Control):
         around = [*context.before[-2:], token, *context.after[:1]]
         if _FALSE_END.search("".join("\n" if part is None else self.backbone.token_texts[part] for part in around)):
             return False
-        return bool(self.backbone.stop_ids) or is_prose(self.backbone, token, context)
+        is_tuned = bool(self.backbone.stop_ids)  # only an untuned encoder, which has no end token, drifts into markup
+        return is_tuned or is_prose(self.backbone, token, context)
 
 
 class SentenceMarks(NamedTuple):
-    """Each is [vocab], with 1 at the tokens of its kind. Controls count these; a task uses a proper splitter."""
+    """Each is [vocab], with 1 at the tokens of its kind. "Dr." counts as an end, which is close enough for a bias."""
 
     any_end: Tensor
     full_stop: Tensor

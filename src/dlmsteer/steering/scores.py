@@ -16,8 +16,8 @@ from dlmsteer.steering.swai import score_tokens
 THRESHOLDS = (2, 3, 5)
 OVERLAP_SIZES = (100, 500, 1000)
 ENOUGH_CUES = 10  # the paper's hardest class has 4 tokens with z > 2, and its next hardest 70
-_DECISIVE = 5.0  # log-odds, about 150 to 1, at which a token counts in full
-_SURE = 2.0  # the z-score from which log-odds are taken at face value
+_DECISIVE_LOG_ODDS = 5.0  # about 150 to 1, at which a token counts in full
+_SURE_Z = 2.0  # the z-score from which log-odds are taken at face value
 _SCORES: WeakKeyDictionary[ScoreTable, NDArray[np.float32]] = WeakKeyDictionary()
 
 
@@ -96,8 +96,8 @@ def _jaccard(first: set[int], second: set[int]) -> float:
 
 # Our additions, for paced steering and for editing
 #
-# A z-score says how sure a difference is, so in a large corpus it tops out on "and" and "food". The log-odds say
-# how large the difference is, so they top out on tokens seen once. A cue needs both.
+# A z-score says how sure a difference is, so in a large corpus it is highest for "and" and "food". The log-odds say
+# how large it is, so they are highest for tokens seen once. A cue, a token that speaks for a class, needs both.
 
 
 class Cues(NamedTuple):
@@ -112,13 +112,13 @@ def cues(table: ScoreTable, label: str, clip: float) -> Cues:
         weights = scores
         frequency = scores**2  # a z-score's square grows with its token's frequency, so it stands in for it
     else:
-        weights = scores * np.minimum(1, (_smoothed_log_odds(table, label) / _DECISIVE) ** 2)
+        weights = scores * np.minimum(1, (_smoothed_log_odds(table, label) / _DECISIVE_LOG_ODDS) ** 2)
         frequency = table.counts.sum(axis=0)
     if not weights.any():
         return Cues(weights, 0.0)
     weights_rms = float(np.average(weights**2, weights=frequency)) ** 0.5
     scores_rms = float(np.average(scores**2, weights=frequency)) ** 0.5
-    if not table.is_marked(label):
+    if not table.is_marked(label):  # a class such as "non-toxic" has no words of its own to push toward
         weights = weights.clip(max=0)
     return Cues(weights / weights_rms, scores_rms)
 
@@ -127,8 +127,8 @@ def evidence(table: ScoreTable, label: str) -> NDArray[np.float64]:
     """Return how many nats each token speaks for the class [vocab]: its log-odds, shrunk where they are unsure."""
     z = _z_scores(table)[table.classes.index(label)].astype(float)
     if table.counts is None:
-        return (z / 2).clip(-_DECISIVE, _DECISIVE)
-    return _smoothed_log_odds(table, label) * np.minimum(1, np.abs(z) / _SURE)
+        return (z / 2).clip(-_DECISIVE_LOG_ODDS, _DECISIVE_LOG_ODDS)  # a rough stand-in, since there are no counts
+    return _smoothed_log_odds(table, label) * np.minimum(1, np.abs(z) / _SURE_Z)
 
 
 def _smoothed_log_odds(table: ScoreTable, label: str) -> NDArray[np.float64]:

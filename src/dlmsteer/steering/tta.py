@@ -31,11 +31,11 @@ def guidance_step(
     """
     p = logits.softmax(dim=1)
     inputs = (p[:, None].to(embeddings.dtype) @ embeddings)[:, 0]  # [positions, hidden]
-    by_input = classifier_gradient(inputs)  # [positions, hidden]
-    by_p = (by_input[:, None] @ embeddings.mT)[:, 0].float()  # [positions, vocab]
-    weighted = p * by_p
-    by_logits = weighted - p * weighted.sum(dim=1, keepdim=True)  # through the Jacobian of softmax
-    return strength * by_logits
+    input_gradient = classifier_gradient(inputs)  # [positions, hidden]
+    p_gradient = (input_gradient[:, None] @ embeddings.mT)[:, 0].float()  # [positions, vocab]
+    weighted = p * p_gradient
+    logit_gradient = weighted - p * weighted.sum(dim=1, keepdim=True)  # through the Jacobian of softmax
+    return strength * logit_gradient
 
 
 # 2. Token importance ("Semantic-based Adaptive Allocation", first equation)
@@ -95,15 +95,15 @@ def linear_reverse(now: PolicyInput) -> Tensor:
 
 
 def random(now: PolicyInput) -> Tensor:
-    """Return a t_i that is uniform between 0 and t, as a control."""
+    """Return a t_i that is uniform between 0 and t, as a baseline."""
     return now.chance * now.t
 
 
 def shuffled(now: PolicyInput) -> Tensor:
-    """Return the timesteps of `adaptive`, dealt to the tokens at random, as a control."""
-    in_order = (~now.editable).byte().argsort(dim=1, stable=True)
-    at_random = now.chance.masked_fill(~now.editable, 2).argsort(dim=1)
-    importance = now.importance.scatter(1, at_random, now.importance.gather(1, in_order))
+    """Return the timesteps of `adaptive`, dealt to the tokens at random, as a baseline."""
+    editable_in_order = (~now.editable).byte().argsort(dim=1, stable=True)
+    editable_at_random = now.chance.masked_fill(~now.editable, 2).argsort(dim=1)  # at 2, the others sort last
+    importance = now.importance.scatter(1, editable_at_random, now.importance.gather(1, editable_in_order))
     return adaptive(now._replace(importance=importance))
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from dlmsteer.config import FREE_TEXT_SETTINGS, SENTENCE_TOKENS, Config, Values
 from dlmsteer.engine.jobs import Draft, Job, LogProbs, Update, appending, on_grid
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.sampling import derive, sequence_key, uniform
+from dlmsteer.engine.sampling import derive_keys, sequence_key, uniform
 from dlmsteer.errors import InputError
 from dlmsteer.io.rows import check_text
 from dlmsteer.models.backbone import Backbone
@@ -164,7 +164,7 @@ class Generation(Task):
         if controls.suited_temperature:
             temperature = choose_temperature(self.options, config.temperature, controls.suited_temperature)
             config = config.replace(temperature=temperature)
-        variant = float(uniform(derive(sequence_key(request.noise), -3)))
+        variant = float(uniform(derive_keys(sequence_key(request.noise), -3)))
         job = Job(
             canvas,
             config,

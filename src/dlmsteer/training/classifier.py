@@ -21,8 +21,8 @@ from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.plans import SCRATCH, ClassifierPlan
 
 CARD, VERSION = "dlmsteer.json", 1
-# The t/T past which a guide has nothing to read, and the power that skews its times toward 0. A uniform process goes
-# on redrawing tokens to its end, so only what a guide does at low noise lasts.
+# By process: the highest t/T at which a guide has anything to read, and the power that skews its times toward 0. A
+# uniform process goes on redrawing tokens to its end, so only what a guide does at low noise lasts.
 _NOISE = {"simplex": (0.45, 1), "masked": (0.8, 1), "uniform": (1.0, 4)}
 
 
@@ -43,11 +43,11 @@ def train_classifier(
     tokenizer, model = _starting_model(plan, labels, texts, denoiser)
     tokenizer.model_max_length = min(tokenizer.model_max_length, plan.max_length)  # it will judge in such windows
     encoded = tokenizer(texts, truncation=True, return_overflowing_tokens=True, split_special_tokens=True)
-    truths = [labels.index(parts["train"][number].label) for number in encoded["overflow_to_sample_mapping"]]
-    objective = _Objective(model, encoded["input_ids"], truths, denoiser)
+    class_numbers = [labels.index(parts["train"][number].label) for number in encoded["overflow_to_sample_mapping"]]
+    objective = _Objective(model, encoded["input_ids"], class_numbers, denoiser)
     loop.run(objective, [len(ids) for ids in encoded["input_ids"]], observer, from_scratch=plan.base == SCRATCH)
     loop.finish(model, tokenizer)
-    if not loop.is_main:
+    if not loop.is_main:  # of several processes, only one writes and validates
         return []
     write_card(folder, {"version": VERSION, "training": asdict(plan), "texts": len(texts)})
     return parts["held out"]
@@ -77,7 +77,7 @@ def _starting_model(
         "problem_type": "single_label_classification",
     }
     if plan.base == SCRATCH:
-        tokenizer = denoiser.vocabulary.tokenizer if denoiser else new_tokenizer(texts, 8192)
+        tokenizer = denoiser.vocabulary.tokenizer if denoiser else new_tokenizer(texts, size=8192)
         return tokenizer, transformers.ModernBertForSequenceClassification(new_config(tokenizer, plan, **head))
     tokenizer = load_tokenizer(plan.base)
     if denoiser and tokenizer.get_vocab() != denoiser.vocabulary.ids:
@@ -95,20 +95,21 @@ class _Objective(torch.nn.Module):
     """Cross-entropy, with the classes weighted equally."""
 
     def __init__(
-        self, model: Any, windows: Sequence[list[int]], truths: Sequence[int], denoiser: Backbone | None
+        self, model: Any, windows: Sequence[list[int]], class_numbers: Sequence[int], denoiser: Backbone | None
     ) -> None:
         super().__init__()
         self.model = model
         self._windows = windows
-        self._truths = truths
+        self._truths = class_numbers
         self._denoiser = denoiser
-        self._class_weights = [1 / size for _, size in sorted(Counter(truths).items())]
+        self._class_weights = [1 / size for _, size in sorted(Counter(class_numbers).items())]
 
-    def forward(self, numbers: Sequence[int], share: float) -> Tensor:
+    def forward(self, numbers: Sequence[int], progress: float) -> Tensor:
+        """Return the loss on the windows of these `numbers`. A window is a text, or a part of a long one."""
         tokens = padded([self._windows[number] for number in numbers], -1).to(self.model.device)
         logits = self.model(inputs_embeds=self._embed(tokens), attention_mask=(tokens >= 0).long()).logits.float()
-        truth = tokens.new_tensor([self._truths[number] for number in numbers])
-        return torch.nn.functional.cross_entropy(logits, truth, weight=logits.new_tensor(self._class_weights))
+        targets = tokens.new_tensor([self._truths[number] for number in numbers])
+        return torch.nn.functional.cross_entropy(logits, targets, weight=logits.new_tensor(self._class_weights))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """Embed `tokens` [sequences, length], where -1 is padding. A guide sees each text at a random noise level."""

@@ -1,4 +1,4 @@
-"""Training a denoiser for any of the three processes. Step reduction is the same loss on fewer timesteps."""
+"""Training a masked, simplex or uniform denoiser. Step reduction is the same loss on fewer timesteps."""
 
 import random
 from collections import defaultdict
@@ -32,17 +32,17 @@ from dlmsteer.tasks.continuing import Generation
 from dlmsteer.training.loop import Loop, Observer
 from dlmsteer.training.plans import SCRATCH, DenoiserPlan, Plan
 
-_REVIEWED_BATCHES = 8
-_PROMPTED, _GAPPED = 0.25, 0.1  # the shares of examples with a clean start, and with clean tokens scattered about
-_TELLING_SHARE = 0.9  # of simplex examples, drawn from TELLING_TIMES. The rest span all times, for any schedule
+_VALIDATION_BATCHES = 8
+_PROMPT_SHARE, _SCATTERED_SHARE = 0.25, 0.1  # of examples: with a clean start, and with scattered clean tokens
+_TELLING_SHARE = 0.9  # of simplex examples, at the times where noise half hides a token. The rest span all times
 _SPECIAL = {f"{name}_token": f"[{name.upper()}]" for name in ("pad", "cls", "sep", "mask", "unk")}  # ids 0 to 4
-_WINDOW = 512  # of a new encoder
+_CONTEXT_LENGTH = 512  # of a new encoder
 
 
 def train_denoiser(
     examples: Iterable[Example], folder: Path, plan: DenoiserPlan, device: str | None, observer: Observer
 ) -> None:
-    """Train a denoiser, or resume training it, and save it in `folder` as a stock masked LM with our card."""
+    """Train a denoiser, or resume training it, and save it in `folder` as a stock masked LM with more config."""
     parts = split(examples, {"held out": plan.held_out, "train": 1 - plan.held_out}, plan.seed)
     if not parts["train"]:
         raise InputError("No text is left to train on. Add texts, or lower --held-out.")
@@ -61,11 +61,11 @@ def train_denoiser(
     )
     setattr(base.module.config, KEY, asdict(card))
     objective = _Objective(Denoiser(base.module.to(loop.device), base.vocabulary), train, plan.timesteps)
-    review = partial(objective.review, held_out, plan)
+    validate = partial(objective.validate, held_out, plan)
     observer = observer if loop.is_main else Observer()
-    observer.log(f"{base.module.num_parameters():,} parameters, {sum(lengths):,} tokens. {review()}")
-    loop.run(objective, lengths, observer, from_scratch=plan.base == SCRATCH, review=review)
-    observer.log(f"Finished. {review()}")
+    observer.log(f"{base.module.num_parameters():,} parameters, {sum(lengths):,} tokens. {validate()}")
+    loop.run(objective, lengths, observer, from_scratch=plan.base == SCRATCH, report=validate)
+    observer.log(f"Finished. {validate()}")
     loop.finish(base.module, base.vocabulary.tokenizer)
 
 
@@ -85,7 +85,7 @@ def _starting_model(plan: DenoiserPlan, texts: Sequence[str]) -> MaskedLM:
 
 
 def _windows(examples: Sequence[Example], vocabulary: Vocabulary, join: int, longest: int) -> list[list[int]]:
-    """Encode the texts, joined in runs of 1 to `join` within each label, and cut them to the `longest`."""
+    """Join 1 to `join` texts of a label at a time, and cut them into windows of at most `longest` tokens."""
     by_label = defaultdict(list)
     for example in examples:
         by_label[example.label].append(example.text)
@@ -101,7 +101,7 @@ def _windows(examples: Sequence[Example], vocabulary: Vocabulary, join: int, lon
 
 
 class _Objective(torch.nn.Module):
-    """Cross-entropy on the clean tokens, as a prefix LM that has also seen fixed words anywhere."""
+    """Cross-entropy of recovering noised tokens. Some are given clean, so that it learns prompts and gaps too."""
 
     def __init__(self, backbone: Denoiser, windows: Sequence[list[int]], timesteps: Sequence[int]) -> None:
         super().__init__()
@@ -111,18 +111,18 @@ class _Objective(torch.nn.Module):
         self._timesteps = timesteps
         self._allowed = backbone.bans.isfinite().nonzero()[:, 0]  # the tokens that uniform noise draws from
 
-    def forward(self, numbers: Sequence[int], share: float) -> Tensor:
-        timesteps = self._timesteps[int(share * len(self._timesteps))]  # each T has an equal share of the run
+    def forward(self, numbers: Sequence[int], progress: float) -> Tensor:
+        timesteps = self._timesteps[int(progress * len(self._timesteps))]  # each T has an equal share of the run
         return self._loss([self._windows[number] for number in numbers], timesteps)
 
     @torch.no_grad()
-    def review(self, held_out: Sequence[list[int]], plan: DenoiserPlan) -> str:
+    def validate(self, held_out: Sequence[list[int]], plan: DenoiserPlan) -> str:
         """Return the validation loss, under the same noise every time, and two samples."""
         was_training = self.training
         self.eval()
         torch.manual_seed(0)
         batches = [held_out[start : start + plan.batch_size] for start in range(0, len(held_out), plan.batch_size)]
-        losses = [float(self._loss(batch, plan.timesteps[-1])) for batch in batches[:_REVIEWED_BATCHES]]
+        losses = [float(self._loss(batch, plan.timesteps[-1])) for batch in batches[:_VALIDATION_BATCHES]]
         sampler = Generation(Runner(self._backbone), GenerateOptions(steps=16, max_new_tokens=24))
         events = sampler.run([Request("", sample=sample) for sample in range(2)])
         samples = [repr(event.text) for event in events if event.result]
@@ -141,7 +141,7 @@ class _Objective(torch.nn.Module):
         rows, positions = _noisy_positions(attention, len(opening), len(closing)).nonzero(as_tuple=True)
         truth = tokens[rows, positions]
         times = draw_times(len(tokens), process, timesteps, backbone.device)[rows]
-        if backbone.card.token_times:  # as the adaptive rule spreads them, for any α
+        if backbone.card.token_times:  # lower each token's time, as TTA-Diffusion's adaptive allocation does for any α
             spread = torch.rand(len(tokens), device=times.device)[rows] ** 2
             times = times * (1 - spread * torch.rand_like(times))
 
@@ -174,10 +174,10 @@ def _noisy_positions(attention: Tensor, opening: int, closing: int) -> Tensor:
     """
     offsets = attention.cumsum(dim=1) - 1 - opening  # within the text
     sizes = attention.sum(dim=1, keepdim=True) - opening - closing
-    kind, given_share, always_noisy = torch.rand(3, len(attention), 1, device=attention.device)
-    prompt = (kind < _PROMPTED) & (offsets < (given_share * sizes).long())
-    scattered = (kind > 1 - _GAPPED) & (torch.rand_like(offsets, dtype=torch.float32) < given_share)
-    given = prompt | (scattered & (offsets != (always_noisy * sizes).long()))
+    kind, given_share, noisy_place = torch.rand(3, len(attention), 1, device=attention.device)
+    prompt = (kind < _PROMPT_SHARE) & (offsets < (given_share * sizes).long())
+    scattered = (kind > 1 - _SCATTERED_SHARE) & (torch.rand_like(offsets, dtype=torch.float32) < given_share)
+    given = prompt | (scattered & (offsets != (noisy_place * sizes).long()))  # one position is never given
     return attention & (offsets >= 0) & (offsets < sizes) & ~given
 
 
@@ -213,7 +213,7 @@ def new_tokenizer(texts: Sequence[str], size: int) -> Any:
     backend = Tokenizer(models.BPE(unk_token=_SPECIAL["unk_token"]))
     if all(text == text.lower() for text in texts):  # else a prompt's capitals would be unknown
         backend.normalizer = normalizers.Lowercase()
-    scheme = "always" if any(" " in text for text in texts) else "never"
+    scheme = "always" if any(" " in text for text in texts) else "never"  # whether a text starts as if after a space
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
     trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=[*_SPECIAL.values()], show_progress=False)
@@ -221,7 +221,7 @@ def new_tokenizer(texts: Sequence[str], size: int) -> Any:
     backend.post_processor = processors.TemplateProcessing(
         single="[CLS] $A [SEP]", special_tokens=[("[CLS]", 1), ("[SEP]", 2)]
     )
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=_WINDOW, **_SPECIAL)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=_CONTEXT_LENGTH, **_SPECIAL)
 
 
 def new_config(tokenizer: Any, plan: Plan, **more: Any) -> Any:
@@ -236,7 +236,7 @@ def new_config(tokenizer: Any, plan: Plan, **more: Any) -> Any:
         rope_parameters={
             kind: {"rope_type": "default", "rope_theta": 1000.0} for kind in ("full_attention", "sliding_attention")
         },
-        max_position_embeddings=max(_WINDOW, plan.max_length + 2),
+        max_position_embeddings=max(_CONTEXT_LENGTH, plan.max_length + 2),
         initializer_range=plan.width**-0.5,  # the stock 0.02 suits a wide model, and stalls a narrow one
         classifier_pooling="mean",
         pad_token_id=tokenizer.pad_token_id,

@@ -22,15 +22,15 @@ from dlmsteer.models.hardware import pick_device, pick_dtype, trainable_attentio
 from dlmsteer.training.plans import Plan
 
 CHECKPOINT, VERSION = "checkpoint.safetensors", 1
-_WARMUP, _COOLING = 0.05, 0.6  # the shares of a run in which the learning rate rises, and falls
+_WARMUP, _DECAY = 0.05, 0.6  # the shares of a run in which the learning rate rises, and falls
 _MOMENTUM, _WEIGHT_DECAY = 0.95, 0.02  # Muon's
-_NEWTON_SCHULZ, _ROUNDS = (3.4445, -4.775, 2.0315), 5  # the polynomial that pushes each singular value toward 1
+_NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.775, 2.0315), 5  # a polynomial that pushes each singular value toward 1
 _ADAM_RMS = 0.2  # Muon's updates are scaled to AdamW's usual size, so that one learning rate serves both
 
 
 @dataclass(frozen=True)
 class Observer:
-    progress: Callable[[float], None] = lambda share: None
+    progress: Callable[[float], None] = lambda share: None  # is told the share of the run that is done
     log: Callable[[str], None] = lambda line: None
 
 
@@ -61,9 +61,12 @@ class Loop:
         observer: Observer,
         *,
         from_scratch: bool,
-        review: Callable[[], str] = str,
+        report: Callable[[], str] = lambda: "",
     ) -> None:
-        """Minimise `objective(example numbers, share of the run)`. `review` adds to each checkpoint's log line."""
+        """Minimise `objective(example numbers, share of the run done)`. Examples are batched by their `lengths`.
+
+        `report` adds to each checkpoint's log line.
+        """
         plan = self.plan
         objective.to(self.device).requires_grad_().train()
         optimisers = _optimisers(objective, from_scratch)
@@ -81,29 +84,29 @@ class Loop:
         for step, batch in islice(enumerate(self._batches(lengths)), self._first_step, None):
             # The learning rate follows the epochs or the clock, whichever is further on, so a timed run still anneals.
             minutes = self._mean_of_processes((time.monotonic() - start) / 60)
-            share = max((step + 0.5) / steps, minutes / (plan.max_minutes or math.inf))
-            if share >= 1:
+            progress = max((step + 0.5) / steps, minutes / (plan.max_minutes or math.inf))
+            if progress >= 1:
                 break
             if minutes - saved_at >= plan.checkpoint_minutes and losses:
                 self._save(objective, optimisers, step, minutes)
                 saved_at = minutes
-                observer.log(f"Step {step:,}, {minutes:.1f} min: loss {torch.stack(losses).mean():.3f}. {review()}")
+                observer.log(f"Step {step:,}, {minutes:.1f} min: loss {torch.stack(losses).mean():.3f}. {report()}")
                 losses.clear()
             torch.manual_seed(hash((plan.seed, step, self._accelerator.process_index)))  # so a resumed run repeats
             with torch.autocast(self.device.type, torch.bfloat16, in_bfloat16), trainable_attention(self.device):
-                loss = model(batch, share)
+                loss = model(batch, progress)
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(objective.parameters(), 1.0)
+            torch.nn.utils.clip_grad_norm_(objective.parameters(), max_norm=1.0)
             for optimiser in optimisers:
-                optimiser.param_groups[0]["lr"] = peak_rate * min(share / _WARMUP, 1, (1 - share) / _COOLING)
+                optimiser.param_groups[0]["lr"] = peak_rate * min(progress / _WARMUP, 1, (1 - progress) / _DECAY)
                 optimiser.step()
                 optimiser.zero_grad()
             losses.append(loss.detach())
-            observer.progress(share)
+            observer.progress(progress)
         objective.eval().requires_grad_(False)
 
     def finish(self, *parts: Any) -> None:
-        """Save the model and its tokenizer in the checkpoint's place."""
+        """Save the `parts`, such as a model and its tokenizer, and delete the checkpoint and any half-written one."""
         if self.is_main:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with writing(self._path.parent):
@@ -172,7 +175,7 @@ class Loop:
 
 
 def _optimisers(model: torch.nn.Module, from_scratch: bool) -> list[torch.optim.Optimizer]:
-    """Return Muon for a new encoder's inner matrices, where it needs fewer steps, and AdamW for all else."""
+    """Return Muon for the matrices of a new encoder's layers, where it needs fewer steps, and AdamW for all else."""
     inner: list[Tensor] = []
     others: list[Tensor] = []
     for name, parameter in model.named_parameters():
@@ -208,7 +211,7 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         return orthogonalised(matrix.T).T
     linear, cubic, quintic = _NEWTON_SCHULZ
     matrix = matrix / matrix.norm().clamp(min=1e-7)
-    for _ in range(_ROUNDS):
+    for _ in range(_ITERATIONS):
         square = matrix @ matrix.T
         matrix = linear * matrix + (cubic * square + quintic * square @ square) @ matrix
     return matrix

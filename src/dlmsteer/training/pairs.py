@@ -46,7 +46,7 @@ def read_training_pairs(source: Any) -> list[Pair]:
 
 
 def _rows(source: Any) -> Iterable[Sequence[Any]]:
-    """Yield the three cells of each row."""
+    """Yield each row's before, after and style. A spreadsheet's row of totals is left out."""
     table = table_of(Path(source) if isinstance(source, str | os.PathLike) else source, _COLUMNS)
     if table is not None:
         columns = [table.find([name]) for name in _COLUMNS]
@@ -64,11 +64,11 @@ def _rows(source: Any) -> Iterable[Sequence[Any]]:
 
 
 def hold_out(pairs: Sequence[Pair], share: float, seed: int) -> tuple[list[Pair], list[Pair]]:
-    """Return the pairs to train on and those held out. All rewrites of one source stay on one side."""
+    """Return the pairs to train on and those held out. All with one `before`, in any letter case, stay on one side."""
     parts = split([Example(pair.before, "source") for pair in pairs], {"held out": share, "train": 1 - share}, seed)
-    order = {fold(example.text): rank for rank, example in enumerate(parts["held out"])}
-    train = [pair for pair in pairs if fold(pair.before) not in order]
+    ranks = {fold(example.text): rank for rank, example in enumerate(parts["held out"])}
+    train = [pair for pair in pairs if fold(pair.before) not in ranks]
     if not train:
         raise InputError("No pair is left to train on. Add pairs, or lower --held-out.")
-    held_out = [pair for pair in pairs if fold(pair.before) in order]
-    return train, sorted(held_out, key=lambda pair: order[fold(pair.before)])
+    held_out = [pair for pair in pairs if fold(pair.before) in ranks]
+    return train, sorted(held_out, key=lambda pair: ranks[fold(pair.before)])

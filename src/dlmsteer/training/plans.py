@@ -19,7 +19,7 @@ class Plan:
     learning_rate: float | None = None  # None: by whether the model is new
     batch_size: int = 16
     max_length: int = 64  # a longer text is cut into windows of this many tokens
-    held_out: float = 0.1
+    held_out: float = 0.1  # the share of the texts that is kept for validation
     seed: int = 0
     checkpoint_minutes: float = 2.0
     width: int = 256  # this and depth size a new encoder
@@ -27,7 +27,7 @@ class Plan:
 
     def __post_init__(self) -> None:
         check_number("epochs", self.epochs, 0.001, 10_000)
-        if self.epochs == int(self.epochs):  # a checkpoint knows its plan by its spelling, so 3.0 must read as 3
+        if self.epochs == int(self.epochs):  # a checkpoint resumes by its plan's hash, so 3.0 must hash as 3
             object.__setattr__(self, "epochs", int(self.epochs))
         if self.max_minutes is not None:
             check_number("max_minutes", self.max_minutes, 0.001)
@@ -67,7 +67,7 @@ class DenoiserPlan(Plan):
     batch_size: int = 64
     held_out: float = 0.01
     timesteps: Sequence[int] = (5000,)  # each T in turn, for equal shares of the run
-    token_times: bool | None = None  # None: as the base was trained
+    token_times: bool | None = None  # whether each token has a timestep of its own. None: as the base was trained
     join: int = 1  # the most texts of one label to join into an example
     vocabulary_size: int = 2048  # for a new encoder
 

@@ -27,8 +27,8 @@ from dlmsteer.training.plans import RewriterPlan
 from dlmsteer.training.rewriter_noise import Encoded, Noised, left_to_right, scattered
 
 RANK = 16
-_SCATTERED_SHARE = 1 / 3  # of the batches
-_REVIEWED_PAIRS, _SAMPLES = 24, 2
+_SCATTERED_SHARE = 1 / 3  # of the batches, which are masked at random. The others are masked from left to right
+_VALIDATION_PAIRS, _SAMPLES = 24, 2
 
 
 def train_rewriter(
@@ -40,7 +40,7 @@ def train_rewriter(
     loop = Loop(plan, folder, device, path_digest(base), train)
     observer = observer if loop.is_main else Observer()
 
-    rewriter, start = load_rewriter_base(base, loop.device)
+    rewriter, initial = load_rewriter_base(base, loop.device)
     examples = [_encode(pair, rewriter) for pair in train]
     longest = max(max(example.length, len(example.prompt + example.answer)) for example in examples)
     limit = min(plan.max_length, rewriter.window - 1)
@@ -50,14 +50,15 @@ def train_rewriter(
             "Split long pairs into sentences, or raise --max-length."
         )
 
-    objective = _Objective(rewriter, start, examples)
-    review = partial(objective.review, held_out[:_REVIEWED_PAIRS], plan.batch_size)
+    objective = _Objective(rewriter, initial, examples)
+    validate = partial(objective.validate, held_out[:_VALIDATION_PAIRS], plan.batch_size)
     observer.log(f"Training on {len(train):,} pairs, with {len(held_out):,} held out.")
-    lengths = [(example.length + 2 * len(example.answer)) ** 3 for example in examples]  # cubed, to sort them finely
-    loop.run(objective, lengths, observer, from_scratch=False, review=review)
-    observer.log(f"Finished. {review()}")
+    # The tokens of a left-to-right pass. Cubing shrinks the effect of the noise that the loop adds as it sorts by them.
+    lengths = [(example.length + 2 * len(example.answer)) ** 3 for example in examples]
+    loop.run(objective, lengths, observer, from_scratch=False, report=validate)
+    observer.log(f"Finished. {validate()}")
     styles = sorted({pair.style for pair in train})
-    loop.finish(Adapter(start.base, start.revision, styles, objective.low_ranks()))
+    loop.finish(Adapter(initial.base, initial.revision, styles, objective.low_ranks()))
 
 
 def _encode(pair: Pair, rewriter: Rewriter) -> Encoded:
@@ -69,22 +70,22 @@ def _encode(pair: Pair, rewriter: Rewriter) -> Encoded:
 class _Objective(torch.nn.Module):
     """Weighted cross-entropy on the masked tokens of each answer. Its parameters are the adapter's alone."""
 
-    def __init__(self, rewriter: Rewriter, start: Adapter, examples: Sequence[Encoded]) -> None:
+    def __init__(self, rewriter: Rewriter, initial: Adapter, examples: Sequence[Encoded]) -> None:
         super().__init__()
         self._rewriter = rewriter
         self._examples = examples
-        self._adapted = add_lora(rewriter.module, start.layers)
+        self._adapted = add_lora(rewriter.module, initial.layers)
         self.adapter = torch.nn.ModuleList(self._adapted.values())
 
     def low_ranks(self) -> dict[str, LowRank]:
         return {name: LowRank(layer.down, layer.up) for name, layer in self._adapted.items()}
 
-    def forward(self, numbers: Sequence[int], share: float) -> Tensor:
+    def forward(self, numbers: Sequence[int], progress: float) -> Tensor:
         add_noise = scattered if torch.rand(()) < _SCATTERED_SHARE else left_to_right
         return self._loss(add_noise([self._examples[number] for number in numbers], self._rewriter))
 
     @torch.no_grad()
-    def review(self, held_out: Sequence[Pair], batch_size: int) -> str:
+    def validate(self, held_out: Sequence[Pair], batch_size: int) -> str:
         """Return the validation loss, under the same noise every time, and some rewrites of held-out texts."""
         if not held_out:
             return ""
@@ -116,24 +117,24 @@ class _Objective(torch.nn.Module):
 class LoraLinear(torch.nn.Module):
     """Takes a linear layer's place. Its only parameters are the two low-rank matrices."""
 
-    def __init__(self, frozen: Product, start: LowRank) -> None:
+    def __init__(self, frozen: Product, initial: LowRank) -> None:
         super().__init__()
         self.frozen = frozen
-        self.down = torch.nn.Parameter(start.down.clone())
-        self.up = torch.nn.Parameter(start.up.clone())
+        self.down = torch.nn.Parameter(initial.down.clone())
+        self.up = torch.nn.Parameter(initial.up.clone())
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.frozen(inputs) + linear(linear(inputs, self.down), self.up)
 
 
-def add_lora(module: Any, start: Mapping[str, LowRank]) -> dict[str, LoraLinear]:
-    """Adapt every linear layer but the projection to the vocabulary. A layer that `start` lacks begins unchanged."""
+def add_lora(module: Any, initial: Mapping[str, LowRank]) -> dict[str, LoraLinear]:
+    """Adapt every linear layer but the projection to the vocabulary. One that `initial` lacks begins unchanged."""
     in_int8 = module.device.type == "cpu" and cpu_can_pack()
     adapted = {}
     for name, layer in list(module.named_modules()):
         if isinstance(layer, torch.nn.Linear) and layer is not module.get_output_embeddings():
             frozen = _in_int8(layer) if in_int8 else layer.forward
-            adapted[name] = LoraLinear(frozen, start.get(name) or _no_change(layer)).to(module.device)
+            adapted[name] = LoraLinear(frozen, initial.get(name) or _no_change(layer)).to(module.device)
             module.set_submodule(name, adapted[name])
     return adapted
 

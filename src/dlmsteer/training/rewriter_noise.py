@@ -1,6 +1,6 @@
 """The two ways in which a rewriter's answers are masked for training.
 
-`scattered` is the usual forward process of masked diffusion. It teaches the model to unmask in any order.
+`scattered` is the mean_length forward process of masked diffusion. It teaches the model to unmask in any order.
 `left_to_right` puts every noise level of one order into a single pass, as block diffusion's training does (Arriola et
 al. 2025). Each token of the answer is then predicted from all that precedes it, so a pair teaches far more.
 """
@@ -17,8 +17,8 @@ from dlmsteer.models.families.rewriter import Rewriter, canvas_length
 _PREFIX_SHARE = 0.35  # of scattered answers, which instead have a clean beginning and only masks after it
 _MASK_RATES = (0.25, 0.95)
 _DECAY, _LEAST_WEIGHT = 0.7, 0.02  # of a mask's loss, for each further mask between it and the text on its left
-_PADDING_WEIGHT = 0.2
-_CANVAS_JITTER = 3  # tokens
+_PADDING_WEIGHT = 0.2  # of the loss at the end tokens that fill the canvas after the answer
+_CANVAS_JITTER = 3  # tokens by which a canvas's length varies at random
 
 
 class Encoded(NamedTuple):
@@ -27,7 +27,7 @@ class Encoded(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The tokens of the prompt, and of the canvas that the sampler would give it."""
+        """The tokens of the prompt and of its canvas: the masks that the sampler would give it for an answer."""
         return len(self.prompt) + canvas_length(len(self.prompt))
 
     def padded(self, length: int) -> list[int]:
@@ -46,9 +46,9 @@ class Noised(NamedTuple):
 
 
 def scattered(pairs: Sequence[Encoded], rewriter: Rewriter) -> Noised:
-    """Mask each canvas at random. All get the batch's usual length, so that none of the work is on padding."""
-    usual = sum(pair.length for pair in pairs) // len(pairs)
-    length = max(usual, *(len(pair.prompt + pair.answer) for pair in pairs))
+    """Mask each canvas at random. All get one length, the mean or what the longest needs, so that none is padded."""
+    mean_length = sum(pair.length for pair in pairs) // len(pairs)
+    length = max(mean_length, *(len(pair.prompt + pair.answer) for pair in pairs))
     return _batch([_mask_canvas(pair, length, _random_masks(pair, length), rewriter) for pair in pairs])
 
 
@@ -101,8 +101,8 @@ def _every_step(pair: Encoded, rewriter: Rewriter) -> Noised:
     tokens = torch.cat([first.tokens, answer[:-1], torch.full((steps,), rewriter.mask_id)])
     positions = torch.cat([first.positions, committed_at, committed_at + 1])
     targets = torch.cat([first.targets, answer[:-1], answer[1:]])
-    near = first.weights.masked_fill(first.weights <= _LEAST_WEIGHT, 0)  # the others are not worth their logits
-    weights = torch.cat([near, torch.zeros(steps), torch.ones(steps)])
+    first_weights = first.weights.masked_fill(first.weights <= _LEAST_WEIGHT, 0)  # far masks teach too little
+    weights = torch.cat([first_weights, torch.zeros(steps), torch.ones(steps)])
 
     index = torch.arange(len(tokens))
     in_first_pass = index < len(first.tokens)

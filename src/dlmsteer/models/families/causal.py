@@ -18,7 +18,7 @@ CACHED_TYPES = (
     *("gemma", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2"),
     *("phi", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3"),
 )
-_WITH_VISION = ("gemma3",)  # on text alone, each is one of those
+_WITH_VISION = ("gemma3",)  # given only text, each runs as one of the types above
 # Some diffusion checkpoints keep a causal model's config as it was.
 _DIFFUSION_NAME = re.compile(r"diffu(llama|gpt|coder)|[-_]diffusion|mdlm|bd3lm", re.IGNORECASE)
 
@@ -28,7 +28,7 @@ class CausalLM(Backbone):
     shift = 1
     block = 1
     can_judge = True
-    # A causal model settles its tone before any cue is plausible, and a bias alone then wedges cues into it.
+    # A causal model settles its tone before any style word is plausible, so `instruct` names the class in the prompt.
     presets = FamilyPresets(
         default={**MASKED, "instruct": True, "pace": 0.5, "floor": 0.001, "temperature": 0.85, "top_k": 40},
         fast={"int8": True},

@@ -22,7 +22,7 @@ _PRESETS = {  # by the process that it was trained for
         simplex={"steps": None, "time_start": TELLING_TIMES[1], "time_end": TELLING_TIMES[0]},
         finishes_sentence=False,
     ),
-    # A step that reads the guided prediction repeats itself. One that does not forgets, which allocation limits.
+    # Self-conditioning on the guided prediction repeats words. On the other, edits fade, which allocation limits.
     "simplex": FamilyPresets(
         default={**SIMPLEX, "self_condition": "unguided", "allocation": "adaptive"}, fast={"steps": 16}
     ),

@@ -29,7 +29,7 @@ class DiffusionGemma(Backbone):
         return ([] if chat else [self.config.bos_token_id]), []
 
     def shown(self, tokens: Sequence[int]) -> list[int]:
-        """Return the positions that hold neither a control token nor a thought, which may come even unasked."""
+        """Return the positions of the text and of stop tokens: not of other control tokens, nor of its thinking."""
         thought_start = self.vocabulary.ids.get("<|channel>")
         thought_end = self.vocabulary.ids.get("<channel|>")
         positions = []

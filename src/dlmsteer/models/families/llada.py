@@ -50,9 +50,9 @@ class LLaDA(DiffusionDecoder):
 
     @classmethod
     def stock_config(cls, config: Mapping[str, Any]) -> Any:
-        odd = [key for key, value in _LLAMA_VALUES.items() if config.get(key, value) != value]
-        if odd:
-            raise InputError(f"This LLaDA variant is not supported: it differs from LLaDA-8B in {listing(odd)}.")
+        differing = [key for key, value in _LLAMA_VALUES.items() if config.get(key, value) != value]
+        if differing:
+            raise InputError(f"This LLaDA variant is not supported: it differs from LLaDA-8B in {listing(differing)}.")
         return transformers.LlamaConfig(
             vocab_size=config.get("embedding_size") or config["vocab_size"],
             hidden_size=config["d_model"],

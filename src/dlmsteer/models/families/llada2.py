@@ -44,11 +44,11 @@ class LLaDA2(DiffusionDecoder):
     @classmethod
     def stock_config(cls, config: Mapping[str, Any]) -> Any:
         config = {**config, **(config.get("rope_parameters") or {})}  # as transformers 5 saves them
-        odd = [key for key, value in _STOCK_VALUES.items() if config.get(key, value) != value]
-        odd += [key for key in _NEEDED if not config.get(key)]
-        if odd:
+        differing = [key for key, value in _STOCK_VALUES.items() if config.get(key, value) != value]
+        differing += [key for key in _NEEDED if not config.get(key)]
+        if differing:
             raise InputError(
-                f"This LLaDA2 variant differs from LLaDA2.0 in {listing(odd)}, so only its own code can run it. "
+                f"This LLaDA2 variant differs from LLaDA2.0 in {listing(differing)}, so only its own code can run it. "
                 "Serve it with SGLang, or load it in diffusers' LLaDA2Pipeline and use dlmsteer.attach."
             )
         rotary = {"rope_theta": config["rope_theta"], "partial_rotary_factor": config["partial_rotary_factor"]}

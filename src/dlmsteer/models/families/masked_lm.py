@@ -17,8 +17,8 @@ from dlmsteer.models.vocabulary import Vocabulary
 _WRITING = {"max_new_tokens": 32, "block_size": 4, "lookahead": 3, "top_k": 40, "temperature": 0.85, "cache": True}
 _PRESETS = FamilyPresets(
     default={**MASKED, **_WRITING},
-    fast={**APPROXIMATE, "threshold": 0.0},  # they are too seldom sure to repay the test
-    generating={"instruct": True, "pace": None},  # shown what kind of text it continues, it needs few cues
+    fast={**APPROXIMATE, "threshold": 0.0},  # too few of their tokens pass a threshold to repay testing for it
+    generating={"instruct": True, "pace": None},  # after sample texts in the style, it needs few style words
     defaults_to_int8=True,
     searching={},
     simplex={"steps": None, "block_size": 1, "lookahead": 3, "time_start": 0.4, "time_end": 0.2},

@@ -45,9 +45,9 @@ class Nemotron(DiffusionDecoder):
             "original_max_position_embeddings": config["max_position_embeddings"],
             **(config.get("rope_parameters") or config.get("rope_scaling") or {}),
         }
-        foreign = ("model_type", "auto_map", "architectures", "attn_implementation", "rope_scaling", "rope_theta")
+        not_stock = ("model_type", "auto_map", "architectures", "attn_implementation", "rope_scaling", "rope_theta")
         stock = {"block_size": 32, "mask_token_id": 100, **config, "rope_parameters": rotary}
-        return transformers.Ministral3Config(**{key: value for key, value in stock.items() if key not in foreign})
+        return transformers.Ministral3Config(**{key: value for key, value in stock.items() if key not in not_stock})
 
     def frame(self, *, chat: bool) -> tuple[list[int], list[int]]:
         """Open a plain text with a start token, since a block's first token is predicted from the one before it."""

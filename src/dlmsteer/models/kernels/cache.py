@@ -21,7 +21,7 @@ Tokens = Sequence[int | None]  # None is a mask
 _SMALLEST_SLOT = 64  # tokens
 _KEPT_PREFIXES = 3
 _NEW_SHARE = 0.4  # a prompt is worth keeping if this much of it is in no kept prefix
-_SHORTEST_SHARED = 64  # a shorter prefix costs less to copy than to attend to apart
+_SHORTEST_SHARED = 64  # tokens. A shorter prefix costs less to copy than to attend to in a second call
 _SHARED_STEP = 16  # so that sequences which agree by chance on one more token still share a page
 _PASS_TOKENS = 16  # one more forward pass costs as much as so many tokens
 
@@ -64,7 +64,7 @@ class Page:
 
     def __init__(self, capacity: int, size: int, shared_prefix: SharedPrefix | None = None) -> None:
         self.capacity = capacity
-        self.size = size
+        self.size = size  # in slots
         self.shared_prefix = shared_prefix
         self.start = shared_prefix.length if shared_prefix else 0  # the first position that it stores
         self.free = set(range(size))
@@ -175,7 +175,7 @@ class PrefixCache:
 
     def __init__(self, block: int) -> None:
         self._block = block
-        self._kept: list[Prefix] = []  # the latest, in slots that no longer change
+        self._kept: list[Prefix] = []  # the latest prompts, in slots that no longer change
         self._running = weakref.WeakValueDictionary[tuple[int | None, ...], Slot]()  # by whole prompt
         self._lock = threading.Lock()
 
@@ -196,7 +196,7 @@ class PrefixCache:
         """Offer a running sequence's prompt. A new one is also kept, as a copy, so that its page can be freed."""
         if not prefix.tokens:
             return
-        if self._is_new(prefix.tokens):
+        if self._is_worth_keeping(prefix.tokens):
             copy = Slot(Page(len(prefix.tokens), size=1))
             copy.copy_from(prefix.slot, len(prefix.tokens))
             self.keep(Prefix(prefix.tokens, copy))
@@ -211,21 +211,21 @@ class PrefixCache:
 
     def should_wait(self, prompts: Sequence[Tokens]) -> list[bool]:
         """Say of each prompt in a step whether to put it off, since the step will cache much of it for another."""
-        first_new = next(filter(self._is_new, prompts), ())
+        first_kept = next(filter(self._is_worth_keeping, prompts), ())
         waits = []
         seen = set()
         for prompt in prompts:
             if tuple(prompt) in seen:
                 cached_later = len(prompt)
             else:
-                cached_later = 0 if prompt is first_new else self._common_length(first_new, prompt)
+                cached_later = 0 if prompt is first_kept else self._common_length(first_kept, prompt)
             known = self.longest(prompt)
             cached_now = len(known.tokens) if known else 0
             waits.append(cached_later - cached_now >= _PASS_TOKENS)
             seen.add(tuple(prompt))
         return waits
 
-    def _is_new(self, tokens: Tokens) -> bool:
+    def _is_worth_keeping(self, tokens: Tokens) -> bool:
         kept = self._longest_kept(tokens)
         return kept is None or len(tokens) - len(kept.tokens) >= len(tokens) * _NEW_SHARE
 

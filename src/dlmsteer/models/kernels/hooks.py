@@ -28,7 +28,7 @@ class Pass:
     wanted: tuple[Tensor, ...]  # the sequences and positions whose hidden states go on to the output head
     packing: Packing | None = None
     visit: LayerVisitor | None = None
-    selected: bool = False  # stays False for a model that bypasses its own trunk module, as OPT does
+    selected: bool = False  # whether the hook has cut the states to those wanted. OPT bypasses its trunk, and the hook
 
 
 _CURRENT: ContextVar[Pass | None] = ContextVar("dlmsteer pass", default=None)
@@ -45,7 +45,7 @@ def passing(current: Pass) -> Iterator[Pass]:
 
 
 def install(trunk: Any, layers: torch.nn.ModuleList) -> None:
-    """Hook a model's trunk and layers, unless it is a copy of a hooked one, and so has the hooks already."""
+    """Hook a model's layers and its trunk, which is all but its output head. A copy of a hooked model is skipped."""
     hooks = [_select_wanted, *(partial(_visit_layer, number) for number in range(len(layers)))]
     for module, hook in zip([trunk, *layers], hooks, strict=True):
         if not getattr(module, "_dlmsteer_hook", False):

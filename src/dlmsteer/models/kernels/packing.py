@@ -1,7 +1,8 @@
 """Sequence packing: the tokens of all sequences go through the model end to end, as one, with no padding.
 
 Every layer but attention treats tokens one by one, so only attention has to know which sequence each belongs to.
-It sorts the sequences into batches, each of which is one call of the attention kernel.
+It sorts the sequences into batches, each of which is one call of the attention kernel. A sequence's KV cache is a slot,
+which is one row of a page: the tensors that sequences of similar length share.
 """
 
 from collections import defaultdict
@@ -16,7 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from dlmsteer.models.kernels.cache import Page, Query, size_class
 from dlmsteer.models.kernels.tensors import padded, upload
 
-# A kernel adds up the remainder of its vectors and tiles in another order, so batch-invariant shapes leave none.
+# A kernel sums what is left over from its tiles in another order, so batch-invariant shapes are multiples of these.
 KEY_STEP = 16
 _QUERY_STEP = 4
 # The kernel of torch's attention on a CPU. Unlike the public function, it also gives the scores' logsumexp.
@@ -131,7 +132,7 @@ class Packing:
             stored[slots, :, positions] = new if len(self._groups) == 1 else new[tokens]
 
     def _plan(self, pattern: Pattern, queries: Tensor, key_heads: int) -> _Plan:
-        """Sort the sequences into batches, and index the way there and back."""
+        """Sort the sequences into batches, with the indexes that move queries into them and outputs back."""
         batches = []
         indexes = []
         for owner, group in self._groups.items():
@@ -139,7 +140,7 @@ class Packing:
             invariant = self._batch_invariant and not (page and page.shared_prefix)
             parts = [group]
             if invariant:
-                parts = _same_shapes(group, pattern) if page else [[member] for member in group]
+                parts = _runs_of_one_shape(group, pattern) if page else [[member] for member in group]
             for members in parts:
                 batch, index = _plan_batch(members, page, pattern, queries, key_heads, invariant)
                 batches.append(batch)
@@ -147,13 +148,13 @@ class Packing:
         index = torch.cat(indexes)
         real = (index >= 0).nonzero()[:, 0]
         to_packed = real[index[real].argsort()]  # the inverse of `index`
-        to_batches = index.clamp(min=0)  # padding asks the first query again
+        to_batches = index.clamp(min=0)  # padding repeats the first query, and its output is dropped
         sizes = [len(part) for part in indexes]
         return _Plan(batches, sizes, upload(to_batches, queries.device), upload(to_packed, queries.device))
 
 
 def _attending_from(query: Query) -> Sequence[int]:
-    """Return the position from which each computed token attends. A bidirectional one attends from the last."""
+    """Return the position that sets each computed token's mask. A bidirectional one takes the last's, to see all."""
     if query.bidirectional_from is None:
         return query.computed
     last = len(query.tokens) - 1
@@ -168,16 +169,19 @@ def _key_span(members: Sequence[_Member], pattern: Pattern, step: int) -> range:
     return range(start - start % step, stop + -stop % step)
 
 
-def _same_shapes(group: Sequence[_Member], pattern: Pattern) -> list[list[_Member]]:
-    """Split a page's sequences into runs of neighbouring slots that have as many queries, and read the same keys."""
+def _runs_of_one_shape(group: Sequence[_Member], pattern: Pattern) -> list[list[_Member]]:
+    """Split a page's sequences into runs of adjacent slots with as many queries, and the same span of key positions.
+
+    A run is then one slice of the page, and needs no padding.
+    """
     runs: list[list[_Member]] = []
-    continues_run = None
+    expected = None  # the row and shape with which the next sequence would join the last run
     for member in sorted(group, key=lambda member: member.row):
         shape = len(member.tokens), _key_span([member], pattern, KEY_STEP)
-        if (member.row, shape) != continues_run:
+        if (member.row, shape) != expected:
             runs.append([])
         runs[-1].append(member)
-        continues_run = member.row + 1, shape
+        expected = member.row + 1, shape
     return runs
 
 

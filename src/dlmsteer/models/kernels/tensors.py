@@ -8,7 +8,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_GROUP = 128  # columns
+_GROUP = 128  # columns that `top_few` takes as one at first
 
 
 def true_indexes(wanted: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The two tasks behind `rewrite`: our checked rewriting, and DLM-SWAI's paraphrasing, in which nothing is checked."""
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,6 @@ from dlmsteer import defaults
 from dlmsteer.config import LENGTH_SETTINGS, PARAPHRASING, REWRITING
 from dlmsteer.engine.jobs import Commit
 from dlmsteer.engine.runner import Runner
-from dlmsteer.engine.scheduler import CancelledError
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.rewriter import Rewriter
