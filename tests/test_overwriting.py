@@ -37,7 +37,9 @@ def test_save_keeps_a_users_file_and_fills_an_empty_one(mood, write):
     assert dlmsteer.load_attribute("temporary").classes == mood.classes
 
 
-@pytest.mark.parametrize("name", ["results.json", "report.md", "report.html", "figures/3.png"])
+@pytest.mark.parametrize(
+    "name", ["results.json", "report.md", "report.html", "report.tex", "report.csv", "figures/3.png"]
+)
 def test_a_report_keeps_a_users_file(write, name):
     mine = write(f"out/{name}", '{"runs": "mine"}')
     with pytest.raises(InputError, match="already exists"):

@@ -13,6 +13,7 @@ from dlmsteer.memory import limit_kernel_caches
 if TYPE_CHECKING:
     from dlmsteer.api import *  # noqa: F403
     from dlmsteer.evaluation.evaluate import evaluate
+    from dlmsteer.evaluation.recipes.experiment import experiment
 
 __all__ = [  # noqa: F405
     "Attribute",
@@ -27,6 +28,7 @@ __all__ = [  # noqa: F405
     "Stream",
     "attach",
     "evaluate",
+    "experiment",
     "fit",
     "fit_activations",
     "load",
@@ -46,8 +48,8 @@ logging.getLogger("torch.utils._pytree").addFilter(lambda record: "Enum subclass
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'dlmsteer' has no attribute {name!r}")
-    module = "dlmsteer.evaluation.evaluate" if name == "evaluate" else "dlmsteer.api"
-    return getattr(import_module(module), name)
+    modules = {"evaluate": "evaluation.evaluate", "experiment": "evaluation.recipes.experiment"}
+    return getattr(import_module(f"dlmsteer.{modules.get(name, 'api')}"), name)
 
 
 def __dir__() -> list[str]:

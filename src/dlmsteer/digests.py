@@ -4,9 +4,10 @@ import hashlib
 import inspect
 import json
 import os
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Set
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -40,12 +41,14 @@ def path_digest(name: str) -> str:
     return digest([file_digest(file) for file in files if file.is_file()])
 
 
-def object_digest(value: object) -> str:
+def object_digest(value: object, *, is_users: bool = False) -> str:
     """Hash a user's function or object by its code, its fields, and the values that the code refers to.
 
     Its source text would not do: that misses a changed helper or constant, and a shell's functions have none.
+    If it `is_users` for certain, its package is read even where that is installed among the libraries.
     """
     seen: dict[int, tuple[int, object]] = {}  # it holds each object, so that no other can take its id
+    own_package = _package_of(value.func if isinstance(value, partial) else value) if is_users else None
 
     def as_json(item: Any) -> object:
         if item is None or isinstance(item, bool | int | float | str):
@@ -59,13 +62,24 @@ def object_digest(value: object) -> str:
         if id(item) in seen:
             return {"seen": seen[id(item)][0]}
         seen[id(item)] = len(seen), item
-        return [as_json(part) for part in _parts(item)]
+        return [as_json(part) for part in _parts(item, own_package)]
 
     return digest(as_json(value))
 
 
-def _parts(value: Any) -> Iterable[object]:
-    """Return the objects that make `value` what it is. A library's code is known by its name alone."""
+def _package_of(value: object) -> str | None:
+    """Name the package that defines a module, function, class or instance, unless that is Python or dlmsteer."""
+    module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+    package = str(module).partition(".")[0]
+    return None if module is None or package in {"dlmsteer", *sys.stdlib_module_names} else package
+
+
+def _parts(value: Any, own_package: str | None) -> Iterable[object]:
+    """Return the objects that make `value` what it is.
+
+    A library's code is known by its name alone. The user's `own_package` is no library, even if it is installed as one.
+    """
+    is_own = own_package is not None and _package_of(value) == own_package
     match value:
         case list():
             return value
@@ -77,18 +91,25 @@ def _parts(value: Any) -> Iterable[object]:
             return value.__func__, getattr(value, "__self__", None)
         case property(fget=getter) | cached_property(func=getter):
             return [getter]
-        case type() | ModuleType() if _is_from_library(value):
+        case type() | ModuleType() if not is_own and _is_from_library(value):
             return [value.__name__]
         case type() | ModuleType():  # without Python's bookkeeping, such as `__doc__` and `__file__`
             names = [name for name in vars(value) if not name.startswith("__") or name in ("__init__", "__call__")]
             return [value.__name__, *getattr(value, "__bases__", ()), *((name, vars(value)[name]) for name in names)]
-        case FunctionType() if value.__code__.co_filename.startswith(_LIBRARIES):
+        case FunctionType() if not is_own and value.__code__.co_filename.startswith(_LIBRARIES):
             return value.__qualname__, getattr(value, "__wrapped__", None)
         case FunctionType():
             names = sorted(_names_in(value.__code__) & value.__globals__.keys())
             global_values = [value.__globals__[name] for name in names]
             closure = inspect.getclosurevars(value).nonlocals
-            return value.__code__, value.__defaults__, value.__kwdefaults__, global_values, closure
+            return (
+                value.__code__,
+                value.__defaults__,
+                value.__kwdefaults__,
+                global_values,
+                closure,
+                *vars(value).items(),
+            )
     if hasattr(value, "__wrapped__"):  # such as a function behind `functools.cache`
         return [value.__wrapped__]
     if hasattr(type(value), "untyped_storage"):  # a tensor

@@ -1,5 +1,6 @@
 """`Model`, which turns a call's inputs and keywords into requests, runs them through a task, and streams events."""
 
+import inspect
 import os
 import re
 import threading
@@ -41,10 +42,11 @@ from dlmsteer.options import (
     resolve,
 )
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering, steer_items
-from dlmsteer.steering.base import Steering
+from dlmsteer.steering.base import Scheduled, Steering
 from dlmsteer.steering.baselines import described
 from dlmsteer.steering.bias import TokenBias
 from dlmsteer.steering.constraints import WordBan, structures, word_bans, word_inclusions
+from dlmsteer.steering.function import is_logits_function
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.ilrr import LikeText
 from dlmsteer.tasks.base import Checked, Event, Request, Result, Task
@@ -128,6 +130,11 @@ class Model:
     def digest(self) -> str:
         """A short hash of its weights, config and tokenizer."""
         return self._backbone.digest
+
+    def steering(self, spec: str) -> Steering:
+        """Return what a `steer` string stands for, such as "sentiment=positive", so that `.at` can schedule it."""
+        [steering] = resolve_steering(spec, self._vocabulary)
+        return steering
 
     @takes(GenerateOptions)
     def generate(self, prompts: Inputs, **keywords: Any) -> list[Result]:
@@ -297,7 +304,10 @@ def make_requests(rows: Sequence[Input], options: BaseOptions, vocabulary: Vocab
     Equal strings become one `Steering` object, so that the engine can steer their sequences as a batch.
     """
     to_steering = partial(resolve_steering, vocabulary=vocabulary, known={}, exact=options.chosen_preset.published)
-    items = [] if callable(options.steer) else steer_items(options.steer)
+    by_output = callable(options.steer) and not is_logits_function(options.steer)
+    items = [] if by_output else steer_items(options.steer)
+    if by_output:
+        _check_chooser(options.steer)
     column_items = [item for item in items if isinstance(item, str) and _COLUMN.fullmatch(parse_spec(item).label)]
     column_targets = [_ColumnTarget(parse_spec(item), vocabulary) for item in column_items]
     shared = to_steering([item for item in items if item not in column_items])
@@ -315,12 +325,23 @@ def make_requests(rows: Sequence[Input], options: BaseOptions, vocabulary: Vocab
     for index, row in enumerate(rows):
         by_column = [target.for_row(row, index) for target in column_targets]
         for sample in range(options.samples if isinstance(options, Options) else 1):
-            steering = to_steering(options.steer(index, sample) if callable(options.steer) else by_column) + shared
-            if isinstance(options, CheckOptions) and any(isinstance(item, LikeText) for item in steering):
+            steering = to_steering(options.steer(index, sample) if by_output else by_column) + shared
+            methods = [item.peak if isinstance(item, Scheduled) else item for item in steering]
+            if isinstance(options, CheckOptions) and any(isinstance(item, LikeText) for item in methods):
                 remedy = f"Give {options.task} a --style in words, or --examples."
                 raise InputError(f"like:FILE is for generate and infill. {remedy}")
             requests.append(Request(row.text, steering, options.seed, index, sample, history=row.history))
     return requests
+
+
+def _check_chooser(function: Callable[..., Any]) -> None:
+    try:
+        inspect.signature(function).bind(0, 0)
+    except TypeError:
+        raise InputError(
+            "A function as `steer` either has a parameter named logits, or takes an input's index and a sample's "
+            "number. For a strength that changes, use steering.at(function)."
+        ) from None
 
 
 class _ColumnTarget:

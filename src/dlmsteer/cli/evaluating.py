@@ -133,7 +133,7 @@ def experiment(
     judge_key_env: JudgeKeyEnv = None,
     device: Device = None,
 ) -> None:
-    """Run a recipe's comparison, and write its report as JSON, Markdown and HTML."""
+    """Run a recipe's comparison, and write its report as HTML, Markdown, LaTeX, CSV and JSON."""
     from dlmsteer.evaluation.recipes.recipe import read_recipe
 
     require_extra("matplotlib", "eval")
@@ -152,7 +152,7 @@ def experiment(
             print(line, flush=True)
         return
     write_report(execution.run_recipe(plan, output, folders, device, tell), output)
-    tell(f"Wrote {output / 'report.html'}, with report.md and results.json beside it.")
+    tell(f"Wrote {output / 'report.html'}, with report.md, report.tex, report.csv and results.json beside it.")
 
 
 def export_ratings(

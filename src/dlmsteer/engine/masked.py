@@ -351,8 +351,8 @@ class MaskedSequence(SequenceState):
         visible = [self.tokens[position] for position in self._visible]
         tokens = [self.backbone.mask_id if token is None else token for token in visible]
         predicted = [self._columns[position] for position in self.masked]
-        query = Query(tokens, predicted, self._to_compute, self.slot, self.job.controls.shifts)
-        reference = self.job.controls.reference
+        query = Query(tokens, predicted, self._to_compute, self.slot, self.controls.shifts)
+        reference = self.controls.reference
         return replace(query, companion=self._companion(query, reference)) if reference else query
 
     def _companion(self, query: Query, reference: Reference) -> Companion:

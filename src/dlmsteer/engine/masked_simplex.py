@@ -109,4 +109,4 @@ class MaskedSimplexSequence(TimedSequence):
         read = [None if position in self._lost else self.tokens[position] for position in visible]
         tokens = [self.backbone.mask_id if token is None else token for token in read]
         predicted = [visible.index(position) for position in self._lost]
-        return Query(tokens, predicted, range(len(tokens)), shifts=self.job.controls.shifts)
+        return Query(tokens, predicted, range(len(tokens)), shifts=self.controls.shifts)

@@ -123,9 +123,16 @@ class SequenceState(Schedulable):
         """Say whether a sampled token meets the constraints of the steering and of the task."""
         return self.job.controls.allows(token, context) and self.job.allows(token, context)
 
+    @property
+    def progress(self) -> float:
+        """How far it has come, from 0 to 1."""
+        return 0.0
+
     def controls_at(self, counter: int) -> Controls:
-        """Return the steering of one step. Where each step uses one guide at random, `counter` seeds that choice."""
+        """Return the steering of its next step. Where each step uses one guide at random, `counter` seeds that choice."""
         controls = self.job.controls
+        if controls.following:
+            controls = controls.following(self.progress)
         if not controls.turns:
             return controls
         chance = float(uniform(derive_keys(~self.key, counter)))

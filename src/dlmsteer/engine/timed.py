@@ -172,6 +172,14 @@ class TimedSequence(SequenceState):
         times = plan_times(self.job.config, self.horizon)
         return Clock(self.steps, times[self.steps], times[self.steps + 1], self.horizon, self.steps / self.horizon)
 
+    @property
+    def progress(self) -> float:
+        return self.clock.progress
+
+    @property
+    def controls(self) -> Controls:
+        return self.controls_at(self.steps)
+
     def _advance(self, step: Step) -> bool:
         self.times = step.times
         self.memory = step.memory
@@ -193,7 +201,7 @@ class Batch:
         self.sequences = sequences
         self.backbone: Any = first.backbone
         self.config = first.job.config
-        self.controls = first.controls_at(first.steps)
+        self.controls = first.controls
         self.clock = first.clock
         self.is_last = first.steps == first.horizon - 1
         self.is_traced = any(sequence.wants_frames for sequence in sequences)
@@ -224,7 +232,7 @@ class Batch:
 
 def batches_of(sequences: Sequence[TimedSequence]) -> list[Batch]:
     def key(sequence: TimedSequence) -> Hashable:
-        return sequence.controls_at(sequence.steps), sequence.job.config, sequence.steps, sequence.horizon
+        return sequence.controls, sequence.job.config, sequence.steps, sequence.horizon
 
     return [Batch(group) for group in grouped(sequences, key)]
 
@@ -242,7 +250,7 @@ def forward(batches: Sequence[Batch], embeddings: Sequence[Tensor]) -> Sequence[
         times = torch.cat([batch.times for batch in batches])
     else:
         times = torch.cat([torch.full_like(batch.times, batch.clock.time) for batch in batches])
-    visit = shifting([sequence.job.controls.shifts for sequence in sequences])  # activation steering, if any
+    visit = shifting([sequence.controls.shifts for sequence in sequences])  # activation steering, if any
     inputs = torch.cat(list(embeddings))
     logits = backbone.timed_logits(view.tokens, attention, view.owners, view.positions, inputs, times, visit)
     logits += backbone.bans

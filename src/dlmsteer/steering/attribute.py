@@ -13,6 +13,7 @@ from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import InputError, listing
 from dlmsteer.io.storage import Stored
+from dlmsteer.io.writing import make_frame
 from dlmsteer.models.loading import load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
@@ -20,11 +21,13 @@ from dlmsteer.options import LIKE, parse_spec
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.baselines import ActivationSteering, prompt_steering
 from dlmsteer.steering.bias import TokenBias
+from dlmsteer.steering.function import LogitsFunction
 from dlmsteer.steering.guidance import Guides
 from dlmsteer.steering.ilrr import like_file
-from dlmsteer.steering.scores import describe, typical_words
+from dlmsteer.steering.scores import describe, token_rows, typical_words
 
-Steer = Steering | str | Iterable[Steering | str] | None
+Item = Steering | str | Callable[..., Any]  # the last is a function of the logits
+Steer = Item | Iterable[Item] | None
 
 
 class WordsOnly(NamedTuple):
@@ -64,12 +67,19 @@ class Attribute:
 
     def describe(self, top: int = 15) -> dict[str, Any]:
         """Return what `dlmsteer inspect --json` prints: each class's strongest tokens, and how distinct it is."""
+        return describe(*self._table(), top)
+
+    def to_frame(self, library: str = "polars") -> Any:
+        """Return a "polars", "pandas" or "pyarrow" frame with the columns class, token, id, count and score."""
+        return make_frame(token_rows(*self._table()), library)
+
+    def _table(self) -> tuple[ScoreTable, Vocabulary]:
         if not isinstance(self._fitted, ScoreTable):
             raise InputError(
                 "This attribute steers by activations or by words alone, and has no token scores to inspect."
             )
         vocabulary = self._vocabulary() if self._vocabulary else load_vocabulary(self._fitted.tokenizer)
-        return describe(retokenised(self._fitted, vocabulary), vocabulary, top)
+        return retokenised(self._fitted, vocabulary), vocabulary
 
     def typical_words(self, label: str, top: int = 60) -> list[str]:
         """Return the words that most set a class apart. An attribute with no word counts has none."""
@@ -99,15 +109,15 @@ def find_fitted(name: str, vocabulary: Callable[[], Vocabulary]) -> Fitted:
     raise InputError(f"Unknown attribute {name!r}. Give a file from `dlmsteer fit`, or one of: {listing(BUILTINS)}.")
 
 
-def steer_items(steer: Steer) -> list[Steering | str]:
+def steer_items(steer: Steer) -> list[Item]:
     """Return `steer=` as a list, whether it is none, one or several."""
     if isinstance(steer, Attribute):
         raise InputError(f"Pick one of the attribute's classes, as in attribute[{steer.classes[0]!r}].")
-    return [steer] if isinstance(steer, Steering | str) else list(steer or [])
+    return [steer] if isinstance(steer, Steering | str) or callable(steer) else list(steer or [])
 
 
 def resolve_steering(
-    steer: Steer, vocabulary: Vocabulary, known: dict[Steering | str, Steering] | None = None, *, exact: bool = False
+    steer: Steer, vocabulary: Vocabulary, known: dict[Item, Steering] | None = None, *, exact: bool = False
 ) -> tuple[Steering, ...]:
     """Turn `steer=` into steering, cached in `known`. `exact` refuses a table that would need re-tokenising."""
     known = {} if known is None else known
@@ -115,6 +125,8 @@ def resolve_steering(
     for item in items:
         if item not in known:
             steering = _parse(item, vocabulary) if isinstance(item, str) else item
+            if not isinstance(steering, Steering):
+                steering = LogitsFunction("", function=steering)
             known[item] = steering if exact else steering.carried_to(vocabulary)
             known[item].check(vocabulary)
     return tuple(known[item] for item in items)

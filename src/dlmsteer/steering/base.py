@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import ClassVar, NamedTuple, Self, cast
+from typing import ClassVar, NamedTuple, Self, cast, overload
 
 from torch import Tensor
 
 from dlmsteer.attributes.style import Style, Wording, style_named
 from dlmsteer.config import Config
 from dlmsteer.digests import object_digest
-from dlmsteer.errors import check_number
+from dlmsteer.errors import InputError, check_number
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.kernels.cache import Companion, Query, Slot
 from dlmsteer.models.scorers import Scorer
@@ -133,6 +133,9 @@ class FixedBias(Control):
         return self.vector[view.tokens]
 
 
+Schedule = Callable[[float], float]  # from the share of a text that is written, 0 to 1, to a strength
+
+
 @dataclass(frozen=True, eq=False)
 class Steering:
     """A push toward one class. `steering.at(0.7)` sets its strength, and `-steering` pushes away."""
@@ -144,9 +147,20 @@ class Steering:
     most_strength: ClassVar[int] = 1000
     _journal_name: ClassVar[str]  # how journals know one of our methods. It stays the same if the class is renamed
 
-    def at(self, strength: float) -> Self:
+    @overload
+    def at(self, strength: float) -> Self: ...
+    @overload
+    def at(self, strength: Schedule) -> "Steering": ...
+    def at(self, strength: float | Schedule) -> "Steering":
+        """Return it at a strength: a number, or a function of the share of the text that is written."""
+        if callable(strength):
+            return Scheduled.of(self, strength)
         check_number("The strength", strength, -self.most_strength, self.most_strength)
         return replace(self, strength=abs(strength), away=self.away != (strength < 0))
+
+    def using(self, function: Callable[..., Tensor]) -> "Steering":
+        """Return steering by your function of the `logits`, which may ask for this class's token `scores`."""
+        raise InputError("Only a class of a score table has scores to use. Put .using(...) right after it.")
 
     def __neg__(self) -> Self:
         return replace(self, away=not self.away)
@@ -163,7 +177,7 @@ class Steering:
         """Return JSON data that differs whenever the effect does, so that a run resumes only with the same steering."""
         if "_journal_name" in vars(type(self)):  # a user's subclass has none of its own, and is known by its code
             return [self._journal_name, self.target, self.strength]
-        return [type(self).__name__, self.target, self.strength, {"code": object_digest(self)}]
+        return [type(self).__name__, self.target, self.strength, {"code": object_digest(self, is_users=True)}]
 
     def check(self, vocabulary: Vocabulary) -> None:
         """Refuse a model that this steering was not made for."""
@@ -214,3 +228,68 @@ class Steering:
     def instruction(self) -> str:
         """The request for this style that the model which rates fluency is shown, so that it expects the style."""
         return ""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Scheduled(Steering):
+    """Steering whose strength follows a schedule. Each step binds it at that step's strength, so any method will do.
+
+    Whatever is decided once for a whole text, such as its prompt or its checks, goes by the schedule's peak.
+    """
+
+    steering: Steering
+    schedule: Schedule
+    peak: Steering  # at the schedule's largest strength
+
+    @classmethod
+    def of(cls, steering: Steering, schedule: Schedule) -> Self:
+        try:
+            strengths = [float(schedule(percent / 100)) for percent in range(101)]
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise InputError(f"A schedule must turn any number from 0 to 1 into a strength: {error}.") from error
+        peak = max(map(steering.at, strengths), key=lambda candidate: candidate.strength or 0)
+        return cls(peak.label, peak.strength, peak.away, steering=steering, schedule=schedule, peak=peak)
+
+    def at(self, strength: float | Schedule) -> Steering:  # type: ignore[override]
+        return self.steering.at(strength)
+
+    def __neg__(self) -> Self:
+        return self.of(-self.steering, self.schedule)
+
+    @property
+    def is_guide(self) -> bool:  # type: ignore[override]
+        return self.peak.is_guide
+
+    def identity(self) -> object:
+        return ["Scheduled", self.peak.identity(), {"schedule": object_digest(self.schedule, is_users=True)}]
+
+    def check(self, vocabulary: Vocabulary) -> None:
+        self.peak.check(vocabulary)
+
+    def carried_to(self, vocabulary: Vocabulary) -> Self:
+        return self.of(self.steering.carried_to(vocabulary), self.schedule)
+
+    def reword(self, prompt: Prompt) -> Prompt:
+        return self.peak.reword(prompt)
+
+    def bind(self, backbone: Backbone, config: Config) -> Control:
+        """Refuse to be bound once and for all, as another library's loop would. `bind_all` follows the schedule."""
+        raise InputError("Only dlmsteer's own sampler can follow a schedule. Give the strength as a number.")
+
+    def scorer(self, backbone: Backbone, config: Config, start: int) -> Scorer | None:
+        return self.peak.scorer(backbone, config, start)
+
+    @property
+    def style(self) -> Style | None:
+        return self.peak.style
+
+    def log_odds(self, text: str, vocabulary: Vocabulary) -> float:
+        return self.peak.log_odds(text, vocabulary)
+
+    def for_drafts(self, is_other_model: bool) -> Steering | None:
+        drafting = self.steering.for_drafts(is_other_model)
+        return drafting and drafting.at(self.schedule)
+
+    @property
+    def instruction(self) -> str:
+        return self.peak.instruction

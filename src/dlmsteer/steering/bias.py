@@ -1,5 +1,6 @@
 """Steering by a score table: with DLM-SWAI's constant bias, or our paced one, which eases off as style words appear."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -20,6 +21,7 @@ from dlmsteer.models.scorers import CueEvidence, Scorer
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.steering import paced, swai
 from dlmsteer.steering.base import Control, FixedBias, Prompt, Steering
+from dlmsteer.steering.function import LogitsFunction
 from dlmsteer.steering.scores import cues, evidence, table_scores
 
 
@@ -36,6 +38,9 @@ class TokenBias(Steering):
         """Return DLM-SWAI's bias [width], with 0 at ids that have no token. `automatic` is the default λ."""
         bias = swai.steering_bias(self.scores, self.signed(automatic), clip)
         return pad(bias, (0, width - len(bias)))
+
+    def using(self, function: Callable[..., Tensor]) -> Steering:
+        return LogitsFunction(self.label, self.strength, self.away, function=function, table=self.table)
 
     def identity(self) -> object:
         """Identify a table by its scores, or by its name if it is built in."""

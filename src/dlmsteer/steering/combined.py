@@ -4,9 +4,9 @@ Biases add, the floor acts on their sum, and constraints come last. The floor an
 a control that is `limited`. The constraints of one that is not are hard.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, reduce
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from dlmsteer.config import Config
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.steering import paced, swai, tta
-from dlmsteer.steering.base import Control, Reference, Steering, TokenContext, View
+from dlmsteer.steering.base import Control, Reference, Scheduled, Steering, TokenContext, View
 from dlmsteer.steering.grammar import Grammar
+
+_KEPT_STRENGTHS = 256  # of a schedule, whose controls are kept for the next sequences
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +28,7 @@ class Controls:
     members: Sequence[Control]
     floor: float = 0.0  # no token is boosted that is less likely than this share of the likeliest
     turns: Sequence["Controls"] = ()  # if each step uses one guide at random: for each guide, the members that act
+    following: Callable[[float], "Controls"] | None = None  # under a schedule: the controls at a share of the run
 
     @cached_property
     def shifts(self) -> dict[int, Tensor]:
@@ -48,7 +51,9 @@ class Controls:
     def varied(self) -> "Controls":
         """The controls for one of several samples, which should differ."""
         members = [control.varied() for control in self.members]
-        return Controls(members, self.floor, [turn.varied for turn in self.turns])
+        steady = self.following
+        following = (lambda progress: steady(progress).varied) if steady else None
+        return Controls(members, self.floor, [turn.varied for turn in self.turns], following)
 
     @cached_property
     def unsteered(self) -> "Controls":
@@ -111,8 +116,29 @@ class Controls:
 
 
 def bind_all(steering: Sequence[Steering], backbone: Backbone, config: Config) -> Controls:
-    """Bind each steering to the model. With `one_guide`, each step uses one guide at random, and all other steering."""
-    controls = {method: method.bind(backbone, config) for method in steering}
+    """Bind each steering to the model. One with a schedule is bound again at each strength that a step asks for."""
+    scheduled = [method for method in steering if isinstance(method, Scheduled)]
+    fixed = {method: method.bind(backbone, config) for method in steering if method not in scheduled}
+    if not scheduled:
+        return _combined(fixed, config)
+    if backbone.has_own_loop:
+        raise InputError(f"{backbone.vocabulary.name} has its own sampler, and no schedule. Give a number as strength.")
+
+    def with_scheduled(current: Sequence[Steering]) -> Controls:
+        return _combined(fixed | {method: method.bind(backbone, config) for method in current}, config)
+
+    @lru_cache(_KEPT_STRENGTHS)
+    def at(*strengths: float) -> Controls:
+        return with_scheduled([method.at(strength) for method, strength in zip(scheduled, strengths, strict=True)])
+
+    def following(progress: float) -> Controls:
+        return at(*(float(method.schedule(progress)) for method in scheduled))
+
+    return replace(with_scheduled([method.peak for method in scheduled]), following=following)
+
+
+def _combined(controls: Mapping[Steering, Control], config: Config) -> Controls:
+    """Join the controls. With `one_guide`, each step uses one guide at random, and all other steering."""
     if sum(control.reference is not None for control in controls.values()) > 1:
         raise InputError("An output can follow one like:FILE only. Join the texts in one file.")
     guides = [method for method in controls if method.is_guide and config.one_guide]

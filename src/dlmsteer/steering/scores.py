@@ -76,6 +76,18 @@ def describe(table: ScoreTable, vocabulary: Vocabulary, top: int = 15) -> dict[s
     }
 
 
+def token_rows(table: ScoreTable, vocabulary: Vocabulary) -> list[dict[str, Any]]:
+    """Return a row for each class and each token that the table knows, with a class's highest scores first."""
+    known = np.flatnonzero(table.values.any(axis=0))
+    rows = []
+    for number, (name, scores) in enumerate(zip(table.classes, table_scores(table), strict=True)):
+        for token in known[np.argsort(-scores[known], kind="stable")].tolist():
+            count = None if table.counts is None else int(table.counts[number, token])
+            text = vocabulary.texts[token]
+            rows.append({"class": name, "token": text, "id": token, "count": count, "score": float(scores[token])})
+    return rows
+
+
 def typical_words(table: ScoreTable, label: str, top: int) -> list[str]:
     """Return the whole words that most set a class apart, strongest first. Tokens are often parts of words."""
     if table.words is None or not table.is_marked(label):

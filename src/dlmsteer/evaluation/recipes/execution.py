@@ -1,6 +1,7 @@
 """Running a recipe. Every run and every score is kept on disk, so a rerun does only what is missing."""
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -26,18 +27,26 @@ from dlmsteer.evaluation.samples import Sample, read_run
 from dlmsteer.io.corpus import Example
 from dlmsteer.io.disk import read_text
 from dlmsteer.io.rows import Template
+from dlmsteer.names import parse_endpoint
 
 VERSION = 1
 _VALIDATION_TEXTS = 200  # of each class, at most
 _SHOWN_SOURCES = 2
 _TIMED_OUTPUTS = 8
+_NAME_BYTES = 48  # of each part of a run file's name
 
 
 def run_recipe(
-    recipe: Recipe, folder: Path, data: Sequence[Path], device: str | None, log: Callable[[str], None]
+    recipe: Recipe,
+    folder: Path,
+    data: Sequence[Path],
+    device: str | None,
+    log: Callable[[str], None],
+    *,
+    loaded: dlmsteer.Model | None = None,
 ) -> dict[str, Any]:
     """Write every run, then score them all, and return what results.json holds."""
-    workspace = Workspace(recipe.training, folder, data, device, log)
+    workspace = Workspace(recipe.training, folder, data, device, log, loaded)
     tasks = _probed_tasks(recipe, workspace)
     for setup in tasks.values():
         log(f"{setup.name}: {len(setup.sources)} sources toward {', '.join(setup.targets)}")
@@ -53,7 +62,7 @@ def run_recipe(
         model = _load(spec, workspace)
         for number, cell in enumerate(cells, 1):
             log(f"{model_name}, run {number} of {len(cells)}: {cell}")
-            path = _write_run(cell, tasks[cell.task], model)
+            path = _write_run(cell, tasks[cell.task], model, spec.name)
             written.append((model_name, cell, path))
             if cell.method.trace and cell.method.steer == "bias":
                 cues[path] = tasks[cell.task].cues(cell.method, model)
@@ -67,7 +76,8 @@ def run_recipe(
         quality = interned(_quality(setup.task.metrics, workspace))
         key = digest(path.name, file_digest(path), setup.judge_identity, setup.task.judge_on, _identity(quality))
         scores = _stored(folder / "scores" / f"{key}.json", partial(_score, path, setup, quality))
-        about = {"model": model_name, "task": cell.task, "method": cell.name, "swept": cell.swept}
+        swept = json.loads(json.dumps(cell.swept, default=_name_of))
+        about = {"model": model_name, "task": cell.task, "method": cell.name, "swept": swept}
         runs.append(about | {"run": path.relative_to(folder).as_posix()} | scores)
     _add_differences(runs, recipe)
     traced = {(name, *cell[:2]): path for name, cell, path in written if cell.method.trace and not cell.swept}
@@ -78,8 +88,13 @@ def run_recipe(
     judges = {
         name: {"name": setup.judge_name, "validation": _validations(setup, runs)} for name, setup in tasks.items()
     }
-    settings = json.loads(without_passwords(json.dumps(recipe.model_dump())))
+    settings = json.loads(without_passwords(json.dumps(recipe.model_dump(), default=_name_of)))
     return {"version": VERSION, "recipe": settings, "judges": judges, "runs": runs}
+
+
+def _name_of(value: object) -> str:
+    """Spell what a recipe from Python may hold and JSON lacks, such as a function."""
+    return getattr(value, "__name__", None) or str(value)
 
 
 def dry_run(recipe: Recipe, workspace: Workspace) -> Iterator[str]:
@@ -117,6 +132,8 @@ def _seconds_per_output(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> 
 
 
 def _load(spec: ModelSpec, workspace: Workspace, *, lazy: bool = False) -> dlmsteer.Model:
+    if workspace.loaded:
+        return workspace.loaded
     name = workspace.model(spec.name)
     return dlmsteer.load(name, device=workspace.device, dtype=spec.dtype, device_map=spec.device_map, lazy=lazy)
 
@@ -144,7 +161,7 @@ def _identity(quality: Quality) -> dict[str, str]:
     return {metric: path_digest(name or "") for metric, name in asdict(quality).items() if metric != "device"}
 
 
-def _write_run(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> Path:
+def _write_run(cell: Cell, setup: TaskSetup, model: dlmsteer.Model, model_name: str) -> Path:
     """Write a run's file, or finish it, and return its path. Its seconds per output go into a file beside it."""
     folder = setup.workspace.folder / "runs"
     if cell.method.steer == "real":  # the corpus's own texts, as many as each method writes
@@ -153,9 +170,9 @@ def _write_run(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> Path:
             {"task": "continue", "input": "", "output": text, "target": label, "source": text}
             for text, label, *_ in examples
         ]
-        return write_rows(folder / f"{digest(rows)}.jsonl", rows)
+        return write_rows(_run_path(folder, cell, model_name, digest(rows)), rows)
     stream = _prepare_stream(cell, setup, model, setup.pairs)
-    path = folder / f"{stream().fingerprint}.jsonl"
+    path = _run_path(folder, cell, model_name, stream().fingerprint)
     is_new = not any(folder.glob(f"{path.name}*"))
     start = time.perf_counter()
     cpu_start = time.process_time()
@@ -166,6 +183,20 @@ def _write_run(cell: Cell, setup: TaskSetup, model: dlmsteer.Model) -> Path:
     return path
 
 
+def _run_path(folder: Path, cell: Cell, model_name: str, fingerprint: str) -> Path:
+    """Name a run's file for its task, model and method. Only the fingerprint decides whether a stored run is reused."""
+    stored = sorted(folder.glob(f"*{fingerprint}.jsonl.journal"))
+    if stored:
+        return stored[0].with_suffix("")
+    endpoint = parse_endpoint(model_name)
+    parts = [cell.task, Path(endpoint.model if endpoint else model_name).name, cell.name]
+    if cell.swept:
+        key, value = cell.swept
+        parts.append(f"{key}-{_name_of(value)}")
+    slugs = [re.sub(r"[^\w.]+", "-", part).encode()[:_NAME_BYTES].decode(errors="ignore").strip("-.") for part in parts]
+    return folder / f"{'_'.join([*slugs, fingerprint])}.jsonl"
+
+
 def _prepare_stream(
     cell: Cell, setup: TaskSetup, model: dlmsteer.Model, pairs: Sequence[tuple[Example, str]]
 ) -> partial[Any]:
@@ -173,7 +204,8 @@ def _prepare_stream(
     task = setup.task
     method = cell.method
     steerings = {target: setup.steering(method, target, model) for target in setup.targets}
-    references = {target: [setup.reference(method, target)] for target in setup.targets if method.steer == "like"}
+    followed = setup.targets if method.steer == "like" else []
+    references = {target: [setup.reference(method, target, model)] for target in followed}
     guide = method.guide and setup.workspace.model(method.guide)
     rows = []
     for source, _ in pairs:

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, model_validator
 
 from dlmsteer import defaults
 from dlmsteer.config import About, Config, Record, build
-from dlmsteer.errors import InputError, listing
+from dlmsteer.errors import InputError, check_number, listing
 from dlmsteer.io.disk import read_text
 from dlmsteer.names import choose, fold, parse_endpoint
 from dlmsteer.options import Options
@@ -25,18 +25,29 @@ _STEERING = ("none", "prompt", "activation", "like", "bias", "real")  # real: th
 _COUNT = About(between=(1, math.inf))
 
 
-def _steer_kind(name: str) -> str:
-    """Accept a built-in kind, or module:Class for a user's own `Steering`."""
-    return name if ":" in name else choose(name, _STEERING, "steer")
+def is_users(value: object) -> bool:
+    """Say whether a key holds a user's own function or class, or names one as module:name."""
+    return callable(value) or (isinstance(value, str) and ":" in value)
+
+
+def _steer_kind(steer: Any) -> Any:
+    return steer if is_users(steer) else choose(f"{steer!s:.60}", _STEERING, "steer")
+
+
+def _strength(strength: Any) -> Any:
+    if strength is None or is_users(strength):
+        return strength
+    check_number("strength", strength, -(10**6), 10**6)
+    return float(strength)
 
 
 class Method(Record):
-    steer: Annotated[str, BeforeValidator(_steer_kind)] = "bias"
-    options: Keys = {}  # the keywords of a user's own class
+    steer: Annotated[Any, BeforeValidator(_steer_kind)] = "bias"
+    options: Keys = {}  # the keywords of a user's own function or class
     guide: str | None = None  # a classifier
     trace: bool = False  # for diagnostics
     preset: str = "default"
-    strength: float | None = None
+    strength: Annotated[Any, BeforeValidator(_strength)] = None  # a number, or a user's schedule
     alpha: float = 0.01
     rows: Annotated[int | None, _COUNT] = None  # fit on only this many texts
     wording: Mapping[str, str] | None = None
@@ -50,7 +61,7 @@ class Method(Record):
 
     def changed(self, keys: Keys) -> "Method":
         """Apply a recipe's keys. Those that are not the method's own are sampling settings."""
-        fields, settings = _partition(keys, Method)
+        fields, settings = partition(keys, Method)
         fields["settings"] = {**self.settings, **fields.get("settings", {}), **settings}
         return Method(**dict(self) | fields)
 
@@ -73,7 +84,7 @@ class Stage(Source):
     @classmethod
     def _with_plan(cls, keys: Keys) -> Keys:
         """Gather the keys that do not describe the corpus into the plan that `train` names."""
-        source, rest = _partition(keys, Source)
+        source, rest = partition(keys, Source)
         kind = choose(rest.pop("train", ""), ("simplex", "masked", "uniform", "reduce", "classifier"), "train")
         if kind == "classifier":
             return source | {"plan": build(ClassifierPlan, {"held_out": 0, **rest})}
@@ -210,8 +221,8 @@ class Recipe(Record):
 
     def check_trust(self, flags: Collection[str]) -> None:
         """Refuse code and addresses that are not among the user's own `flags`. A recipe may come from anyone."""
-        modules = [cell.method.steer.partition(":")[0] for cell in self.cells() if ":" in cell.method.steer]
-        needed = [f"--import {module}" for module in modules]
+        values = [value for cell in self.cells() for value in (cell.method.steer, cell.method.strength)]
+        needed = [f"--import {value.partition(':')[0]}" for value in values if is_users(value)]
         needed += [f"--judge-url {task.judge['url']}" for task in self.tasks.values() if task.judge.get("url")]
         needed += [f"--model {model.name}" for model in self.models if parse_endpoint(model.name)]
         for flag in needed:
@@ -240,7 +251,7 @@ def _with_shared(task: Keys, shared: Keys) -> Keys:
     return {**shared, **task, "settings": {**shared.get("settings", {}), **task.get("settings", {})}}
 
 
-def _partition(keys: Keys, record: type[Record]) -> tuple[dict[str, Any], dict[str, Any]]:
+def partition(keys: Keys, record: type[Record]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the keys that are fields of the record, and the others."""
     fields = {key: value for key, value in keys.items() if key in record.model_fields}
     return fields, {key: value for key, value in keys.items() if key not in fields}

@@ -1,23 +1,26 @@
-"""A recipe's report. It is written as Markdown, which is also rendered into one self-contained HTML page."""
+"""A recipe's report. It is written as Markdown, which is also rendered as HTML, and its tables as LaTeX and CSV."""
 
 import base64
 import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 from markdown_it import MarkdownIt
 
-from dlmsteer.evaluation.formatting import Grid, Scores, comparison
+from dlmsteer.evaluation.formatting import COUNTS, METRICS, Grid, Scores, comparison
 from dlmsteer.evaluation.plots import class_plot, is_plot, sweep_plot, trace_figures, tradeoff_plot
 from dlmsteer.evaluation.quality import DIFFERENCES, combine
+from dlmsteer.evaluation.recipes.latex import latex_table
 from dlmsteer.evaluation.recipes.setup import write_file
 from dlmsteer.evaluation.recipes.unmasking import ORDER_METRICS
 from dlmsteer.evaluation.statistics import FEWEST_CLUSTERS
-from dlmsteer.io.disk import check_replaceable
+from dlmsteer.io.disk import check_replaceable, replacing
+from dlmsteer.io.writing import WRITERS, make_frame
 
 
 class Picture(NamedTuple):
@@ -33,30 +36,102 @@ _HEADLINE += ["valid", "unique", "novel", "qed", "novel_qed"]
 _STABILITY = ["fluctuation", "forgetting", "key_change", "confidence_drop", "fluctuation_r"]
 _CLASSIFICATION = ["accuracy", "f1", "precision", "recall"]
 _TEXT = ["dist_1", "grade", "bertscore", "similarity", "changed", "kept", "seconds", "cpu_seconds"]
+_SUMMARY = ["accuracy", "entailment", "similarity", "bertscore", "kept", "perplexity", "valid", "qed"]
+_CSV_START = '\ufeff"task","model","method","swept","value","run",'.encode()
 _LEGEND = "Brackets hold 95% bootstrap intervals over sources."  # every report has it, and is known by it
 
 
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What an experiment found. It shows itself as its main table, and its `folder` has the whole report."""
+
+    results: Mapping[str, Any]  # what results.json holds
+    folder: Path
+
+    def to_latex(self) -> str:
+        """Return the main table, for a document that uses the package booktabs."""
+        return "\n".join(map(latex_table, summaries(self.results)))
+
+    def to_frame(self, library: str = "polars") -> Any:
+        """Return a "polars", "pandas" or "pyarrow" frame with a row for each run, as in report.csv."""
+        return make_frame(figure_rows(self.results), library)
+
+    def __repr__(self) -> str:
+        return markdown(summaries(self.results), inline_pictures=False)
+
+    _repr_markdown_ = __repr__
+
+
 def write_report(results: Mapping[str, Any], folder: Path) -> None:
-    """Write results.json, report.html, and report.md with its pictures in the folder `figures`."""
+    """Write results.json, and the report as HTML, LaTeX, CSV and Markdown, whose pictures go into `figures`."""
     check_report_folder(folder)
     write_file(folder / "results.json", json.dumps(results, indent=1).encode())
     blocks = list(_blocks(results))
     for number, block in enumerate(blocks):
         if isinstance(block, Picture):
             write_file(folder / f"figures/{number}.png", block.png)
-    write_file(folder / "report.md", _markdown(blocks, inline_pictures=False).encode())
+    write_file(folder / "report.md", markdown(blocks, inline_pictures=False).encode())
     write_file(folder / "report.html", html_page(results["recipe"]["title"], blocks).encode())
+    write_file(folder / "report.tex", _latex(summaries(results), blocks).encode())
+    with replacing(folder / "report.csv") as partial:
+        WRITERS[".csv"](figure_rows(results), partial)
+
+
+def summaries(results: Mapping[str, Any]) -> list[Grid]:
+    """Return a paper's main table for each task and model: every run's accuracy, meaning kept and fluency."""
+    scores: dict[tuple[str, str], dict[str, Scores]] = defaultdict(dict)
+    for run in results["runs"]:
+        scores[run["task"], run["model"]][_name(run)] = run["scores"]
+    return [
+        comparison(f"{task}, on {model}. {_LEGEND}", "Method", named, _SUMMARY)
+        for (task, model), named in scores.items()
+    ]
+
+
+def figure_rows(results: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return a row of numbers for each run. An interval's ends are in the columns METRIC_low and METRIC_high."""
+    rows = []
+    for run in results["runs"]:
+        key, value = run["swept"] or (None, None)
+        row = {name: run[name] for name in ("task", "model", "method")} | {"swept": key, "value": value}
+        row |= {"run": run["run"]} | {count: run["scores"].get(count) for count in ("n", *COUNTS)}
+        for prefix, part in {"": "scores", "forced_": "forced_choice", "paired_": "paired"}.items():
+            scores = run.get(part) or {}
+            for metric in METRICS:
+                if scores.get(metric) is not None:
+                    low, high = scores.get("intervals", {}).get(metric) or (None, None)
+                    name = prefix + metric
+                    row |= {name: scores[metric], f"{name}_low": low, f"{name}_high": high}
+        rows.append(row)
+    return rows
+
+
+def _latex(first: Sequence[Grid], blocks: Sequence[Block]) -> str:
+    """Return the `first` tables and then the report's own, with its headings of tasks and models as comments."""
+    parts = [f"% These tables need \\usepackage{{booktabs}}. {_LEGEND}\n"]
+    for block in [*first, *blocks]:
+        if isinstance(block, Grid):
+            parts.append(latex_table(block))
+        elif isinstance(block, str) and block.startswith(("## ", "### ")):
+            parts.append(f"% {block}\n")
+    return "\n".join(parts)
 
 
 def check_report_folder(folder: Path) -> None:
     """Refuse a folder in which the report would replace anything but an earlier report."""
     check_replaceable(folder / "results.json", "a recipe's results", _is_results)
-    for name in ("report.md", "report.html"):
+    check_replaceable(folder / "report.csv", "a report", _is_report_csv)
+    for name in ("report.md", "report.html", "report.tex"):
         check_replaceable(folder / name, "a report", lambda path: _LEGEND.encode() in path.read_bytes())
     earlier_report = (folder / "report.md").read_bytes() if (folder / "report.md").exists() else b""
     for path in folder.glob("figures/*.png"):
         if path.stem.isdigit() and f"](figures/{path.name})".encode() not in earlier_report:
             check_replaceable(path, "a plot", is_plot)
+
+
+def _is_report_csv(path: Path) -> bool:
+    start = path.read_bytes().rstrip()[: len(_CSV_START)]  # a report with no runs has no header either
+    return _CSV_START.startswith(start)
 
 
 def _is_results(path: Path) -> bool:
@@ -67,12 +142,12 @@ def _is_results(path: Path) -> bool:
 
 
 def html_page(title: str, blocks: Sequence[Block]) -> str:
-    body = MarkdownIt("commonmark", {"html": False}).enable("table").render(_markdown(blocks, inline_pictures=True))
+    body = MarkdownIt("commonmark", {"html": False}).enable("table").render(markdown(blocks, inline_pictures=True))
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return templates.get_template("report.html").render(title=title, body=body)
 
 
-def _markdown(blocks: Sequence[Block], *, inline_pictures: bool) -> str:
+def markdown(blocks: Sequence[Block], *, inline_pictures: bool) -> str:
     parts = []
     for number, block in enumerate(blocks):
         match block:

@@ -2,6 +2,7 @@
 
 import csv
 import gc
+import inspect
 import io
 import json
 import math
@@ -10,7 +11,7 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from http.client import HTTPException
 from itertools import cycle, islice, product
 from pathlib import Path, PurePosixPath
@@ -29,7 +30,7 @@ from dlmsteer.errors import InputError, first_line, listing
 from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.judging import Judge, judge_samples
 from dlmsteer.evaluation.quality import drug_likeness
-from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED, Method, Recipe, Source, Stage, TaskSpec
+from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED, Method, Recipe, Source, Stage, TaskSpec, is_users
 from dlmsteer.evaluation.recipes.short_texts import own_sentences
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.io.corpus import Example, read_corpus, read_texts, split
@@ -54,6 +55,7 @@ class Workspace:
     data_folders: Sequence[Path]
     device: str | None
     log: Callable[[str], None]
+    loaded: Model | None = None  # a model that the caller has, and that need not load again
     _parts: dict[Source, dict[str, list[Example]]] = field(default_factory=dict)
 
     def locate(self, name: str) -> Path:
@@ -190,28 +192,28 @@ class TaskSetup:
         classes = self._table(method, model).describe(_CUES)["classes"]
         return {name: {cue["token"] for cue in about["top"]} for name, about in classes.items()}
 
-    def steering(self, method: Method, target: str, model: Model) -> Steering | str:
+    def steering(self, method: Method, target: str, model: Model) -> Steering:
         """Return what a method steers with toward a target, besides its guide and its `also`."""
         if method.steer == "prompt":
-            strength = "" if method.strength is None else f"@{method.strength}"
-            return f"prompt:{self._wordings(method, target)}={target}{strength}"
-        if method.steer in ("none", "like"):
+            steering = model.steering(f"prompt:{self._wordings(method, target)}={target}")
+        elif method.steer in ("none", "like"):
             steering = Steering(target)
-        elif ":" in method.steer:
-            steering = _users_steering(method, target)
+        elif is_users(method.steer):
+            steering = _users_steering(method, target, partial(self._table, method, model))
         elif method.steer == "activation":
             steering = self._directions(model)[target]
         else:
             steering = self._table(method, model)[target]
-        return steering if method.strength is None else steering.at(method.strength)
+        return steering if method.strength is None else steering.at(_imported(method.strength))
 
-    def reference(self, method: Method, target: str) -> str:
-        """Return the `--steer` string that has ILRR follow a method's text for a target."""
+    def reference(self, method: Method, target: str, model: Model) -> Steering:
+        """Return the steering that has ILRR follow a method's text for a target."""
         text = (method.wording or {}).get(target)
         if not text:
             raise InputError(f'steer = "like" needs a text to write like for {target!r}. Add it under wording.')
         path = write_file(self.workspace.folder / "wordings" / f"{digest(text)}.txt", text.encode())
-        return f"like:{path}@{'auto' if method.strength is None else method.strength}"
+        steering = model.steering(f"like:{path}")
+        return steering if method.strength is None else steering.at(_imported(method.strength))
 
     def _wordings(self, method: Method, target: str) -> str:
         """Return the name of the built-in wordings that know the target, or of a file with the method's own."""
@@ -277,14 +279,28 @@ class TaskSetup:
         return self.task.judge.get("name") or f"{base}, fine-tuned on {len(self._judge_texts):,} texts"
 
 
-def _users_steering(method: Method, target: str) -> Steering:
-    """Import the class that a method names as module:Class, and make one for the target."""
+def _imported(value: Any) -> Any:
+    """Import what a string names as module:name. Any other value stands for itself."""
     try:
-        steering = resolve_name(method.steer)(target, **method.options)
-    except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"Cannot make the steering {method.steer}: {error}") from error
-    if not isinstance(steering, Steering):
-        raise InputError(f"{method.steer} must be a subclass of dlmsteer.Steering.")
+        return resolve_name(value) if isinstance(value, str) else value
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"Cannot import {value}: {error}") from error
+
+
+def _users_steering(method: Method, target: str, table: Callable[[], Attribute]) -> Steering:
+    """Aim a user's function or class at the target. A class that has a field `attribute` gets the fitted table."""
+    own = _imported(method.steer)
+    try:
+        parameters = inspect.signature(own).parameters
+        if "logits" in parameters:
+            inspect.signature(own).bind_partial(**method.options)
+            return table()[target].using(partial(own, **method.options) if method.options else own)
+        fitted = {"attribute": table()} if "attribute" in parameters else {}
+        steering = own(target, **{**fitted, **method.options})
+        if not isinstance(steering, Steering):
+            raise TypeError("it must be a subclass of dlmsteer.Steering, or a function with a parameter named logits")
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot make the steering {getattr(own, '__name__', method.steer)}: {error}") from error
     return steering
 
 
