@@ -33,9 +33,7 @@ ROUNDS = {
     2: Round(examples=1800, learning_rate=5e-4, preference=20),
     3: Round(examples=1500, learning_rate=4e-4, preference=40),
     4: Round(examples=720, learning_rate=2e-4, preference=80),
-    5: Round(examples=4500, learning_rate=5e-4, preference=1),
-    6: Round(examples=3000, learning_rate=4e-4, preference=100),
-    7: Round(examples=1300, learning_rate=3e-4, preference=1000, paraphrases=100),
+    5: Round(examples=5400, learning_rate=5e-4, preference=1000, paraphrases=32),
 }
 # Each style's share of a round's examples.
 SHARES = {
