@@ -12,7 +12,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_LIBRARIES = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+_LIBRARIES = (str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))  # not users'
 
 
 def digest(*data: Any) -> str:
@@ -62,7 +62,7 @@ def object_digest(value: object, *, is_users: bool = False) -> str:
         if id(item) in seen:
             return {"seen": seen[id(item)][0]}
         seen[id(item)] = len(seen), item
-        return [as_json(part) for part in _parts(item, own_package)]
+        return [as_json(part) for part in _defining_parts(item, own_package)]
 
     return digest(as_json(value))
 
@@ -74,7 +74,7 @@ def _package_of(value: object) -> str | None:
     return None if module is None or package in {"dlmsteer", *sys.stdlib_module_names} else package
 
 
-def _parts(value: Any, own_package: str | None) -> Iterable[object]:
+def _defining_parts(value: Any, own_package: str | None) -> Iterable[object]:
     """Return the objects that make `value` what it is.
 
     A library's code is known by its name alone. The user's `own_package` is no library, even if it is installed as one.
@@ -112,9 +112,9 @@ def _parts(value: Any, own_package: str | None) -> Iterable[object]:
             )
     if hasattr(value, "__wrapped__"):  # such as a function behind `functools.cache`
         return [value.__wrapped__]
-    if hasattr(type(value), "untyped_storage"):  # a tensor
-        return [value.detach().cpu().double().numpy()]
-    return type(value), *_state(value)
+    if hasattr(type(value), "untyped_storage"):  # only tensors have it, and `isinstance` would need torch imported
+        return [value.detach().cpu().double().numpy()]  # NumPy lacks bfloat16, and float64 holds any float exactly
+    return type(value), *_pickled_state(value)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -131,7 +131,7 @@ def _is_from_library(owner: type | ModuleType) -> bool:
     return not file or file.startswith(_LIBRARIES)
 
 
-def _state(value: Any) -> list[object]:
+def _pickled_state(value: Any) -> list[object]:
     """Return what `pickle` would store, less what a `cached_property` has left behind."""
     try:
         reduced = value.__reduce_ex__(4)  # a name, or (constructor, arguments, fields, iterators over items)

@@ -7,18 +7,18 @@ from typing import NamedTuple
 
 from dlmsteer.errors import InputError, listing
 
-_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)[.,]00?")  # "3.0" or "3,00", as a spreadsheet may write the label 3
 
 
 def fold(name: str) -> str:
-    """Reduce a name to what matters: not letter case, Unicode form, outer spaces, a final full stop or ".0"."""
+    """Normalise a name for comparing: " Positive." becomes "positive", "3.0" becomes "3", and Unicode becomes NFKC."""
     folded = unicodedata.normalize("NFKC", name).strip().removesuffix(".").casefold()
     whole_number = _WHOLE_NUMBER.fullmatch(folded)
     return whole_number[1] if whole_number else folded
 
 
 def choose(name: str, choices: Iterable[str], what: str) -> str:
-    """Return the choice that `name` means, in the choice's own spelling."""
+    """Return the choice that `name` means, in the choice's own spelling. The error calls an unknown name a `what`."""
     choices = list(choices)
     if name in choices:
         return name

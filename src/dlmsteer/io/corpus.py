@@ -31,7 +31,7 @@ class Example(NamedTuple):
     text: str
     label: str
     weight: int = 1  # how many times the text occurs
-    group: str | None = None  # related examples share one
+    group: str | None = None  # related examples share one, so that a split keeps them together
 
 
 @dataclass(frozen=True)
@@ -88,14 +88,14 @@ def read_corpus(
     bins: str | None = None,
     labelled: bool = True,
 ) -> Iterator[Example]:
-    """Stream a corpus's examples. Unless it must be `labelled`, a table need not have a label column."""
-    obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
+    """Stream a corpus's examples. With `labelled` off, a table of several columns may lack one of labels."""
+    usual_names = _SCORE_COLUMNS if bins else LABEL_COLUMNS
     parsed_bins = None if bins is None else Bins.parse(bins)
     source: Any = Path(corpus) if isinstance(corpus, str) else corpus
-    if isinstance(source, Mapping) and _are_columns(source, text_column, label_column, obvious):
+    if isinstance(source, Mapping) and _are_columns(source, text_column, label_column, usual_names):
         source = rows_of_columns(source)
     is_folder = isinstance(source, os.PathLike) and Path(source).is_dir()
-    table = None if is_folder else table_of(source, [text_column, label_column, group_column, *obvious])
+    table = None if is_folder else table_of(source, [text_column, label_column, group_column, *usual_names])
     if table:
         return _read_rows(table, text_column, label_column, group_column, parsed_bins, labelled)
     if label_column or group_column or bins:
@@ -112,11 +112,11 @@ def read_corpus(
     return _read_classes({UNLABELLED: chain(first, items)})
 
 
-def _are_columns(keys: Iterable[Any], text: str | None, label: str | None, obvious: Sequence[str]) -> bool:
-    """Say whether a mapping's keys name a column of texts and one of labels. If not, they are classes."""
+def _are_columns(keys: Iterable[Any], text: str | None, label: str | None, usual_names: Sequence[str]) -> bool:
+    """Say whether a mapping's keys name a `text` and a `label` column, or usual ones. If not, they are classes."""
     names = {fold(str(key)) for key in keys}
     has_texts = not names.isdisjoint([fold(text)] if text else TEXT_COLUMNS)
-    has_labels = not names.isdisjoint([fold(label)] if label else obvious)
+    has_labels = not names.isdisjoint([fold(label)] if label else usual_names)
     return has_texts and has_labels
 
 
@@ -134,6 +134,7 @@ def read_texts(path: Path, text_column: str | None = None) -> Iterator[str]:
 
 
 def _class_folders(root: Path, text_column: str | None) -> Mapping[str, Iterable[str]]:
+    """Return the texts of each subfolder, by its name. With no subfolders, all texts are of one class."""
     entries = sorted(entry for entry in root.iterdir() if not entry.name.startswith("."))
     folders = [entry for entry in entries if entry.is_dir()]
     if not folders:
@@ -159,10 +160,10 @@ def _read_rows(
     table: Table, text: str | None, label: str | None, group: str | None, bins: Bins | None, labelled: bool
 ) -> Iterator[Example]:
     """Stream a table's examples, and then warn of skipped rows. `text`, `label` and `group` name columns."""
-    obvious = _SCORE_COLUMNS if bins else LABEL_COLUMNS
+    usual_names = _SCORE_COLUMNS if bins else LABEL_COLUMNS
     text = table.text_column(text)
-    if label or bins or table.find(obvious) or (labelled and len(table.columns) > 1):
-        label = table.column(label, obvious, "--label-column")
+    if label or bins or table.find(usual_names) or (labelled and len(table.columns) > 1):
+        label = table.column(label, usual_names, "--label-column")
     if label == text:
         raise InputError(f"The column {text!r} cannot be both the text and the label.")
     group = table.column(group, (), "--group-column") if group else None
@@ -183,7 +184,7 @@ def _read_rows(
         if not content:
             skipped[f"no {text}"] += 1
             expected_classes.add(class_name)
-        elif not (bins and class_name == "_"):
+        elif not (bins and class_name == "_"):  # the bin of the rows to leave out
             filled_classes.add(class_name)
             group_name = cell_text(row.get(group)) if group else ""
             yield Example(_clean(content), class_name, group=group_name or None)
@@ -202,7 +203,7 @@ def _clean(text: str) -> str:
 
 
 class Classes:
-    """Numbers the labels in order of appearance. Labels that differ only in how they are typed are one class."""
+    """Numbers the labels in order of appearance. Labels such as "Good" and "good", or "1" and "1.0", are one class."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
@@ -222,7 +223,7 @@ class Classes:
 
     @property
     def names(self) -> list[str]:
-        """Each class's commonest spelling; of equals, the plainest."""
+        """Each class's commonest spelling. A tie goes to the one in lower case."""
         return [max(seen, key=lambda name: (seen[name], name == fold(name), name)) for seen in self._spellings]
 
 
@@ -237,8 +238,8 @@ def require_contrast(names: Sequence[str]) -> None:
 def split(examples: Iterable[Example], shares: Mapping[str, float], seed: int) -> dict[str, list[Example]]:
     """Deal examples into shuffled parts by a hash of their group or text, so that related texts stay together.
 
-    A hash gives the same split on any machine and for any row order. A text that repeats is kept once for
-    each label, in the first group that has it. Labels come back in one spelling per class.
+    `shares` has each part's fraction. A hash gives the same split on any machine and for any row order. A text that
+    repeats is kept once for each label, in the first part that has it. Labels come back in one spelling per class.
     """
     classes = Classes()
     numbered = [(classes.number(example.label), example) for example in examples]

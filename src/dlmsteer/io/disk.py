@@ -23,7 +23,7 @@ MAX_LINE_CHARACTERS = 50_000_000
 
 def refuse_utf16(start: bytes, name: object) -> None:
     """Refuse UTF-16 or UTF-32 with no byte order mark, which would pass for UTF-8 with a NUL after each letter."""
-    if re.match(rb"[^\n]*\n?\0", start):
+    if re.match(rb"[^\n]*\n?\0", start):  # a NUL in the first line, or right after it
         raise InputError(f"{name} is not UTF-8 text: it has NUL bytes, as UTF-16 does. Save it as UTF-8.")
 
 
@@ -68,7 +68,8 @@ def replacing(path: Path, check: Callable[[], None] = lambda: None) -> Iterator[
     """
     target = path.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with writing(path), TemporaryDirectory(".partial", f".{path.name[:50]}.", target.parent) as folder:
+    hidden = f".{path.name[:50]}."  # how the folder's name begins. A longer one could pass the system's limit
+    with explaining_write_errors(path), TemporaryDirectory(".partial", hidden, dir=target.parent) as folder:
         partial = Path(folder, path.name)
         yield partial
         with partial.open("r+b") as file:
@@ -91,12 +92,12 @@ def copy_permissions(source: Path, copy: Path) -> None:
     with suppress(AttributeError, OSError):  # there may be none to remove, or no ACLs on this system
         os.removexattr(copy, "system.posix_acl_access")  # which a new file inherits from its folder
     shutil.copystat(source, copy)
-    os.utime(copy)  # which has just been given the old times too
+    os.utime(copy)  # `copystat` has copied the old times too, and the file is new
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Name the file that could not be written. safetensors has an error of its own for that."""
+def explaining_write_errors(path: Path) -> Iterator[None]:
+    """Turn a full disk, or safetensors' own error, into an OSError that names the file that was being written."""
     try:
         yield
     except SafetensorError as error:
@@ -131,7 +132,7 @@ def to_line(data: Any) -> bytes:
 
 
 class Destination:
-    """A file as it was before the work began. It is written only if it is still the same afterwards."""
+    """A file to be written, with its digest from before the work began. If it changes meanwhile, writing is refused."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -152,7 +153,7 @@ class Destination:
             return None
         if not path.is_file():
             raise InputError(f"{path} is a folder or a device. Give the name of a file.")
-        if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):  # the mode binds root too
+        if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK)):  # `access` alone lets root write
             raise InputError(f"{path} is read-only. Make it writable, or write to another file.")
         if path.stat().st_nlink > 1:
             raise InputError(f"{path} has other hard links, which would keep the old content. Write to another file.")
@@ -160,7 +161,7 @@ class Destination:
 
 
 def check_replaceable(path: Path, kind: str, is_kind: Callable[[Path], bool]) -> Destination:
-    """Refuse a path that holds anything but an empty file, or one that `is_kind` knows by its content."""
+    """Refuse to overwrite a file unless it is empty, or `is_kind` knows it as ours. Messages call that `kind`."""
     if path.is_file() and path.stat().st_size > 0 and not is_kind(path):
         raise InputError(f"{path} already exists and is not {kind} from dlmsteer. Move it, or write somewhere else.")
     return Destination(path)

@@ -18,12 +18,12 @@ Cells = Sequence[Any]
 KnownNames = Mapping[str, int]  # the column names that a header may have, each with its weight as evidence
 
 LOOKAHEAD = 50  # rows in which the header is looked for
-OBVIOUS = 1  # the weight of a name such as "review", which data may hold too
+OBVIOUS = 1  # the weight of a usual name such as "review", which a cell of data may hold too
 GIVEN = 2  # the weight of a name that the user gave
 
 
 def column_key(name: str) -> str:
-    """Reduce a column's name to what matters for matching it."""
+    """Reduce a column's name for matching, so that " Review:" is "review"."""
     return fold(name.strip().removesuffix(":"))
 
 
@@ -33,9 +33,9 @@ def repeated_name(name: str, number: int = 2) -> str:
 
 
 class Header(NamedTuple):
-    row: int
+    row: int  # its index in the grid
     evidence: int  # the total weight of its known names
-    width: int
+    width: int  # how many names it has, up to the usual number of filled cells in a row
     is_under_full_row: bool = False  # so the title above it could have been the header
 
 
@@ -48,7 +48,7 @@ def find_header(rows: Sequence[Cells], known: KnownNames) -> Header:
     full_rows = [row for row, cells in enumerate(filled) if len(cells) >= usual_width and not _is_caption(cells)]
     first_full = full_rows[0] if full_rows else 0
     best = Header(first_full, 0, min(len(filled[first_full]), usual_width))
-    for row in [first_full, *range(len(rows))]:  # so it wins a tie
+    for row in [first_full, *range(len(rows))]:  # the first full row comes first, to win a tie
         weights = [known.get(name, 0) for name in set(map(column_key, filled[row]))]
         if sum(weights) <= best.evidence:
             continue
@@ -81,7 +81,7 @@ def _looks_like_header(grid: Sequence[Sequence[str]], known: KnownNames) -> bool
 
 
 def rows_under_header(grid: Iterator[Cells], path: Path, known: KnownNames, separator: str = "") -> Iterator[Row]:
-    """Yield the non-empty rows. If a `separator` split them, check that it has not cut a text or joined rows."""
+    """Yield the non-empty rows by name. If a `separator` split them, check that no text was cut or rows joined."""
     head = list(islice(grid, LOOKAHEAD))
     if all(is_blank(cell) for cells in head for cell in cells):
         return
@@ -95,7 +95,7 @@ def rows_under_header(grid: Iterator[Cells], path: Path, known: KnownNames, sepa
         warn(f"Took row {header.row + 1} ({shown}) as the header of {path}, and what is above it as a title.")
     row = None
     joined_rows = []
-    for number, cells in enumerate(chain(below, grid), header.row + 2):
+    for number, cells in enumerate(chain(below, grid), header.row + 2):  # counted from 1, as users do
         if all(map(is_blank, cells)):
             continue
         if separator and not all(map(is_blank, cells[len(names) :])):
@@ -134,7 +134,7 @@ def _is_mostly_blank(rows: Sequence[Cells], column: int) -> bool:
 
 
 def _holds_several_rows(cells: Cells, separator: str) -> bool:
-    """Say whether every line of a row could be a row itself. In prose, a space follows a comma."""
+    """Say whether a stray quote has joined rows: every line has a row's separators, unspaced as prose's are not."""
     lines = separator.join(cells).rstrip(separator).split("\n")
     if len(lines) == 1 or len(cells) == 1:
         return False
@@ -156,9 +156,9 @@ def read_delimited(path: Path, known: KnownNames) -> Iterator[Row]:
     later_names = lines[headers[separator].row].rstrip(f"{separator} \r\n").split(separator)[1:]
     padded = bool(later_names) and all(name.startswith(" ") for name in later_names)
     quoted = separator != "\t" or '"\t"' in lines[0] or _is_quoted_tsv(path, padded)
-    sources: dict[str, Separator] = {}  # all rows share it
+    sources: dict[str, Separator] = {}  # each row carries this along, so that an output CSV keeps the input's separator
     for row in rows_under_header(_split(path, separator, quoted, padded), path, known, separator):
-        if "version" in row and "finish_reason" in row:  # a run file, whose formulas we have escaped
+        if "version" in row and "finish_reason" in row:  # our own output, where ' was put before each formula
             row = {unescaped(name): unescaped(cell) for name, cell in row.items()}
         if is_csv and not sources:
             sources = dict.fromkeys(row, Separator(separator))
@@ -178,7 +178,7 @@ def _is_quoted_tsv(path: Path, padded: bool) -> bool:
 
 
 def _split(path: Path, separator: str, quoted: bool, padded: bool) -> Iterator[Cells]:
-    """Yield each row's cells, or say at which line the file cannot be split."""
+    """Yield each row's cells. `quoted`: " encloses a cell. `padded`: spaces after a separator are dropped."""
     quote = '"' if quoted else None
     reader = csv.reader(lines_of(path), delimiter=separator, quotechar=quote, skipinitialspace=padded, strict=True)
     line = 1  # where the next row starts

@@ -21,7 +21,7 @@ MAX_COLUMNS = 16_384  # as in Excel
 
 
 class SheetError(str):
-    """A cell such as #N/A. It is carried along, but is neither a text nor a label."""
+    """A workbook's error cell, such as #N/A. It is copied to the output, but reads as blank for a text or a label."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +29,8 @@ class SheetNumber:
     """A workbook's cell that is stored as a number, as dates and times are too."""
 
     value: Any  # what it means: a date, or the text 02134
-    number: float
-    format: str
+    number: float  # what the sheet stores
+    format: str  # how the sheet shows it, such as "00000" or "yyyy-mm-dd"
 
     def __str__(self) -> str:
         return cell_text(self.value)
@@ -41,7 +41,7 @@ class Separator(str):
 
 
 class TypedRow(Row):
-    """Plain values that remember how they were stored, so that a table of the same kind can have them as they were.
+    """A row of plain values, with `sources` that say how each was stored, so that an output can store it alike.
 
     A column's source is a `SheetNumber`, a `Separator`, or a frame's whole column, in which this row has a `position`.
     """
@@ -72,7 +72,7 @@ def is_missing(value: Any) -> bool:
     """Say whether a value is None, NaN, or pandas' NA or NaT."""
     if value is None or value is getattr(sys.modules.get("pandas"), "NA", None):
         return True
-    return not hasattr(value, "__len__") and bool(value != value)
+    return not hasattr(value, "__len__") and bool(value != value)  # only NaN and NaT differ from themselves
 
 
 def is_blank(value: Any) -> bool:
@@ -111,11 +111,9 @@ class Template:
         except ValueError as error:
             raise InputError(f"Cannot read the template: {error}. {advice}") from None
         self.fields = [field for _, field, _, _ in self._parts if field is not None]
-        has_bad_format = any(
-            conversion or not re.fullmatch(r"([1-9]\d{0,5}[ws])?", limit or "")
-            for _, _, limit, conversion in self._parts
-        )
-        if has_bad_format or not self.fields or "" in self.fields:
+        has_conversion = any(conversion for *_, conversion in self._parts)  # as in {text!r}
+        has_bad_limit = any(limit and not re.fullmatch(r"[1-9]\d{0,5}[ws]", limit) for _, _, limit, _ in self._parts)
+        if has_conversion or has_bad_limit or not self.fields or "" in self.fields:
             raise InputError(f"Cannot read the template {spec!r}. {advice}")
 
     def fill(self, row: Row) -> str:

@@ -49,7 +49,7 @@ class Stored:
             raise damaged(path, error) from None
 
     def require(self, path: Path, format: str, version: int) -> None:
-        """Refuse another format, or a version later than this one."""
+        """Refuse this file, read from `path`, if it has another `format`, or a version later than `version`."""
         if self.format != format:
             raise InputError(f"{path} holds {self.format}, but {format} are needed here.")
         if self.version not in range(1, version + 1):
@@ -78,14 +78,14 @@ def damaged(path: Path, error: Exception) -> InputError:
 
 Array = TypeVar("Array")
 
-KINDS = {
+KINDS = {  # each is a folder of the cache
     "weights": "Models' weights in int8.",
     "derived": "Tables from tokenizers, checkpoints' digests, and helper models' reading of their instructions.",
     "checks": "The verdicts of `dlmsteer check`.",
     "verdicts": "The replies of LLM judges.",
 }
-_MOST_BYTES = {"weights": 12e9, "derived": 2e9}
-_OUTLAST_UPGRADES = ("weights", "verdicts")  # the other kinds depend on our code, and are made again by each version
+_MOST_BYTES = {"weights": 12e9, "derived": 2e9}  # the other kinds have no limit
+_KEPT_ACROSS_VERSIONS = ("weights", "verdicts")  # the other kinds depend on our code, so each version remakes them
 
 
 def cache_folder() -> Path:
@@ -93,7 +93,7 @@ def cache_folder() -> Path:
 
 
 def entries(kind: str) -> dict[Path, os.stat_result]:
-    """Return a kind's files, with those that a killed process left half written."""
+    """Return the files of one kind of cache, including those that a killed process left half written."""
     statuses = {}
     for folder, _, names in os.walk(cache_folder() / kind):
         for name in names:
@@ -109,18 +109,18 @@ def cached_arrays(
 
     `library` is safetensors' module for the arrays' type. A damaged or read-only cache only costs time.
     """
-    name = digest(key) if kind in _OUTLAST_UPGRADES else digest(key, defaults.VERSION)
+    name = digest(key) if kind in _KEPT_ACROSS_VERSIONS else digest(key, defaults.VERSION)
     path = cache_folder() / kind / f"{name}.safetensors"
     # Each library has its own errors for a file that is damaged or has just gone.
     with suppress(Exception), safe_open(path, library.__name__.removeprefix("safetensors.")) as file:
         arrays = file.get_tensors()
         if file.metadata() == _checksums(arrays):
             with suppress(OSError):
-                os.utime(path)  # mark it as used
+                os.utime(path)  # eviction goes by this time
             return arrays
     arrays = compute()
     with suppress(OSError, InputError):
-        cache_folder().mkdir(0o700, parents=True, exist_ok=True)
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path) as partial:
             library.save_file(arrays, partial, _checksums(arrays))
         if kind in _MOST_BYTES:

@@ -24,7 +24,7 @@ LABEL_COLUMNS = ("label", "class", "category", "style", "tone", "sentiment", "le
 MAX_UNSTREAMED_BYTES = 200_000_000  # .json and .xlsx files are read whole
 
 _FRAME_BATCH = 200  # rows made into objects at once. A frame may share one long text among all of its rows
-_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|sum|count)( rows)?:?( \(?\d+( \w+)?\)?)?")
+_TOTAL = re.compile(r"(?i)(grand |sub-?)?(totals?|sum|count)( rows)?:?( \(?\d+( \w+)?\)?)?")  # "Total: (12 rows)"
 _FIGURE = re.compile(r"=.*|\W*|\W*\d[\d\W]*\w*")  # a formula, a dash, or a number with its unit
 
 
@@ -35,12 +35,12 @@ class Table:
     name: str  # for messages
     columns: list[str]
     rows: Iterator[Row]
-    is_delimited: bool = False  # so the line breaks in its cells are those of the system that saved it
+    is_delimited: bool = False  # CSV or TSV, in whose cells a line break may be the \r\n of the system that saved it
     sheet: str | None = None  # of a workbook: the one that was read
     sheets: tuple[str, ...] = ()  # of a workbook: all that are visible
 
     def find(self, names: Iterable[str]) -> str | None:
-        """Return the column that the first matching name means."""
+        """Return the column for the first of the `names` that has one, in any letter case. Refuse an ambiguous one."""
         for name in names:
             matches = [column for column in self.columns if column_key(column) == column_key(name)]
             if not matches:
@@ -53,7 +53,7 @@ class Table:
         return None
 
     def column(self, given: str | None, obvious: Sequence[str], flag: str) -> str:
-        """Return the column that the user named with `flag`, or else one with an obvious name."""
+        """Return the column `given` by the user with `flag`, or else the first that has one of the `obvious` names."""
         column = self.find(obvious if given is None else [given])
         if column is None:
             wanted = f"obvious column for {flag}" if given is None else f"column {given!r}"
@@ -153,7 +153,7 @@ def _streamed_table(name: str, rows: Iterator[Row]) -> Table:
 
 
 def without_totals(table: Table) -> Iterator[Row]:
-    """Leave out rows of totals, which are no examples. A run does not call this, since it returns every row."""
+    """Yield a table's rows, less a spreadsheet's rows of totals such as "Total, 120", which are not data."""
     skipped = 0
     for row, next_row in pairwise(chain(table.rows, [None])):
         assert row is not None
@@ -170,14 +170,10 @@ def without_totals(table: Table) -> Iterator[Row]:
 def _are_totals(cells: Iterable[object]) -> bool:
     """Say whether cells hold a word such as Total, and nothing else but figures."""
     texts = [cell.strip() for cell in cells if isinstance(cell, str)]
-    if any(len(text) > 100 for text in texts):
+    if any(len(text) > 100 for text in texts):  # prose, on which the patterns would be slow
         return False
-    return any(map(_TOTAL.fullmatch, texts)) and all(
-        _TOTAL.fullmatch(text) or _FIGURE.fullmatch(text) for text in texts
-    )
-
-
-# Files that are not grids
+    others = [text for text in texts if not _TOTAL.fullmatch(text)]
+    return len(others) < len(texts) and all(map(_FIGURE.fullmatch, others))
 
 
 def _read_lines(path: Path, known: KnownNames) -> Iterator[Row]:
@@ -263,11 +259,8 @@ def _as_row(value: Any, where: str) -> Row:
     return value if isinstance(value, dict) else {"text": value}
 
 
-# Tables in memory: data frames of any library that narwhals knows, Hugging Face data sets, and lists per column
-
-
 def frame_rows(source: Any) -> Iterator[Row] | None:
-    """Return the rows of a data frame, a column of one or a data set, and None for anything else."""
+    """Return the rows of any data frame or series that narwhals knows, or of a Hugging Face data set, or else None."""
     datasets = sys.modules.get("datasets")  # whoever has a data set has imported this
     if datasets and isinstance(source, datasets.DatasetDict | datasets.IterableDatasetDict):
         example = f"data[{next(iter(source))!r}]"
@@ -294,7 +287,7 @@ def _dataset_rows(dataset: Any) -> Iterator[Row]:
 
 
 def _typed_rows(frame: nw.DataFrame[Any]) -> Iterator[Row]:
-    """Yield a frame's rows as Python values. pandas has several kinds of missing value, and each becomes None."""
+    """Yield a frame's rows as Python values, with None for any missing one. Each notes its columns, to keep types."""
     columns = {str(column.name): column for column in frame.clone().iter_columns()}  # the user may change theirs
     for start in range(0, len(frame), _FRAME_BATCH):
         batch = []

@@ -25,16 +25,16 @@ from dlmsteer.io.rows import MAX_ROWS, Row, SheetError, SheetNumber, TypedRow
 from dlmsteer.names import choose
 
 MAX_UNPACKED = 200_000_000  # bytes of XML, and then characters of cells
-_CELL_COST = 10  # in characters, since an empty cell takes time too
+_CELL_COST = 10  # what a cell, and next a row, count toward that limit, since an empty one takes time too
 _ROW_COST = 100
 _TAGS_PER_BYTE = 5  # a real sheet has under 2 XML tags for each packed byte
-_FREE_TAGS = 200_000  # allowed beyond that
+_FREE_TAGS = 200_000  # in a whole workbook, beyond that rate. More mark a zip bomb
 _ADVICE = "Delete its unused rows and columns, or save it as CSV."
 _CODE_FORMAT = re.compile(r'(?:"[^"]*"|\\.|[-0 ()/+])+')  # digits and fixed characters, as in 00000-0000
 
 
 class Workbook(ExcelReader):
-    """openpyxl's reader, with a budget for the cells that it yields."""
+    """openpyxl's reader, which refuses to yield more than `MAX_UNPACKED` characters of cells in all."""
 
     def __init__(self, path: Path) -> None:
         warnings.filterwarnings("ignore", module="openpyxl")  # it lists the features that it would lose on saving
@@ -58,7 +58,7 @@ class Workbook(ExcelReader):
         ranks = {}
         for name in self.visible_sheets:
             head = list(islice(self._grid(name), LOOKAHEAD))
-            ranks[name] = find_header(head, text_names).evidence if len(head) > 1 else -1
+            ranks[name] = find_header(head, text_names).evidence if len(head) > 1 else -1  # no data: it comes last
         best = max(ranks, key=lambda name: (ranks[name], self._sheets[name] is self.wb.active))
         rivals = [name for name in ranks if name != best and ranks[name] == ranks[best]]
         if rivals:
@@ -89,13 +89,13 @@ class Workbook(ExcelReader):
     def read_strings(self) -> None:
         """Read the shared strings as they are stored.
 
-        openpyxl's own method deletes "x005F_", after which an escape and a text that looks like one are alike.
+        This overrides openpyxl's method, which deletes "x005F_", and so makes a literal "_x000D_" look like an escape.
         """
         part = self.package.find(SHARED_STRINGS)
         if part is None:
             return
         namespace = f"{{{SHEET_MAIN_NS}}}"
-        with self.archive.open(part.PartName[1:]) as content:
+        with self.archive.open(part.PartName.removeprefix("/")) as content:
             for _, node in iterparse(content):
                 if node.tag == f"{namespace}si":  # a string: a text <t>, or runs <r> that each have one
                     pieces = [node, *node.findall(f"{namespace}r")]
@@ -128,7 +128,7 @@ def _check_archive(file: BinaryIO, path: Path) -> None:
                 while chunk := content.read(1 << 20):
                     tags += chunk.count(b"<")
                     rows += chunk.count(b"</c></row>")
-            if rows > MAX_ROWS + 1:
+            if rows > MAX_ROWS + 1:  # and a header
                 raise InputError(f"{path} is over the limit of {MAX_ROWS:,} rows for a workbook. {_ADVICE}")
             excess_tags += max(0, tags - _TAGS_PER_BYTE * part.compress_size)
             if excess_tags > _FREE_TAGS:

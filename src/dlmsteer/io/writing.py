@@ -22,9 +22,9 @@ from dlmsteer.io.disk import as_text, to_line
 from dlmsteer.io.rows import MAX_COLUMNS, Row, Separator, SheetNumber, TypedRow, column_names, source_of
 from dlmsteer.names import choose
 
-# In CSV, only an apostrophe keeps such a cell from being run. One that has some already gets another, to be undone.
+# A spreadsheet runs a CSV cell such as =A1, @SUM or -x unless ' is put first. '=A1 gets one too, so that it reads back.
 _FORMULA = re.compile(r"'*\s*([=@]|[+-](?![\d.]+\Z))")
-# A signed number or a phone number names nothing that could be run, and other programs need it as it is.
+# "-1,200.5" or "+44 20 7946 0958" names nothing that could be run, and other programs need it as it is.
 _FIGURE = re.compile(r"\s*([+-]\d(\s?[\d.,])*([eE][+-]?\d+)?%?|\+([\s()./-]*\d){7,})\s*")
 _SHEET_ROWS = 1_048_575  # Excel's limit, as are the next two
 _CELL_CHARACTERS = 32_767
@@ -35,9 +35,6 @@ _TIME_FORMATS = {
     datetime.time: "hh:mm:ss",
     datetime.timedelta: "[h]:mm:ss",
 }
-
-
-# JSON Lines, CSV and TSV
 
 
 def _write_json_lines(rows: Iterable[Row], path: Path) -> None:
@@ -51,7 +48,7 @@ def _write_delimited(rows: Iterable[Row], path: Path, separator: str | None = No
     names = column_names(rows)
     sources = [source_of(rows[0], name) for name in names]
     separator = separator or next((source for source in sources if isinstance(source, Separator)), ",")
-    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel knows UTF-8 only by its mark
+    with path.open("w", encoding="utf-8-sig", newline="") as file:  # Excel knows UTF-8 only by a byte order mark
         writer = csv.writer(file, delimiter=separator, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_escaped, names))
         writer.writerows([_escaped(row.get(name)) for name in names] for row in rows)
@@ -70,9 +67,6 @@ def unescaped(cell: Any) -> Any:
     return cell[1:] if isinstance(cell, str) and cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
-# Data frames and Parquet
-
-
 def make_frame(rows: Sequence[Row], library: str) -> Any:
     """Build a data frame. A column that came from a frame keeps its type."""
     library = choose(library, ("polars", "pandas", "pyarrow"), "library")
@@ -87,7 +81,7 @@ def make_frame(rows: Sequence[Row], library: str) -> Any:
 
 
 def _column_from_frames(rows: Sequence[Any], name: str, library: str) -> Any:
-    """Take a column's cells from the frames that they were read from. Return None if `library` cannot have them so."""
+    """Take a column from the input's data frames, with its type. Return None if it is from none, or cannot convert."""
     if not all(isinstance(source_of(row, name), nw.Series) for row in rows):
         return None
     with suppress(Exception):  # each library has its own errors for a type that it lacks
@@ -109,13 +103,13 @@ def _column_from_values(values: list[Any], library: str) -> Any:
     present = [value for value in values if value is not None]
     types = {str if isinstance(value, str) else type(value) for value in present}
     if types == {int, float} and all(isinstance(value, float) or abs(value) <= 2**53 for value in present):
-        types = {float}
+        types = {float}  # which holds integers up to 2**53 exactly
         values = [None if value is None else float(value) for value in values]
     overflows_int64 = types == {int} and (min(present) < -(2**63) or max(present) >= 2**63)
     has_one_type = len(types) <= 1 and not overflows_int64
     if library == "pandas":
         dtype: Any = None if has_one_type else object
-        if has_one_type and types and len(present) < len(values):  # only nullable types keep these beside a gap
+        if has_one_type and types and len(present) < len(values):  # beside a None, ints would become floats
             dtype = {int: "Int64", bool: "boolean"}.get(types.pop())
         return import_module("pandas").Series(values, dtype=dtype)
     column = _polars_column(values, has_one_type)
@@ -143,9 +137,6 @@ def _write_parquet(rows: Iterable[Row], path: Path) -> None:
     buffer = io.BytesIO()  # polars has its own error for a full disk, so it never touches the file
     make_frame(flat_rows, "polars").write_parquet(buffer)
     path.write_bytes(buffer.getbuffer())
-
-
-# Workbooks
 
 
 def _write_workbook(rows: Iterable[Row], path: Path) -> None:
@@ -204,7 +195,7 @@ def write_text(sheet: Any, row: int, column: int, text: str, style: Any = None) 
     if len(text) > _CELL_CHARACTERS:
         raise InputError(f"A cell of a sheet holds at most {_CELL_CHARACTERS:,} characters.")
     if text.startswith("<r>") and text.endswith("</r>"):  # in one piece, xlsxwriter would take it for its own XML
-        pieces = [text[0], text[1], text[2:]]
+        pieces = [text[0], text[1], text[2:]]  # a rich string needs at least three
         sheet.write_rich_string(row, column, *pieces, *([style] if style else []))
     else:
         sheet.write_string(row, column, text, style)

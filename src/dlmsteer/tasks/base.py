@@ -31,10 +31,10 @@ class Request:
     text: str
     steering: Sequence[Steering] = ()
     seed: int = 0
-    index: int = 0
-    sample: int = 0
-    part: int = 0  # of a document that is written passage by passage
-    draft: int = 0  # of a text or passage that is written several times
+    index: int = 0  # of its input, among the call's
+    sample: int = 0  # its number among that input's outputs
+    part: int = 0  # the passage's number, in a document that is written passage by passage
+    draft: int = 0  # the attempt's number, where a text or passage is written several times
     length: int | None = None  # the most tokens to write, in place of the setting
     source: str | None = None  # the text to rewrite, where `text` has instructions around it
     history: Sequence[tuple[str, str]] = ()  # the role and content of each earlier message of a conversation
@@ -42,7 +42,7 @@ class Request:
 
     @property
     def noise(self) -> tuple[int, ...]:
-        """The seed of its sequence."""
+        """The seed of all its random draws. A final `part` or `draft` of 0 is left out, as if it were a plain call."""
         whole = (self.seed, 0 if self.is_compared else self.index, self.sample)
         if self.draft:
             return (*whole, self.part, self.draft)
@@ -55,7 +55,7 @@ class Attempt:
 
     source: str
     text: str
-    origin: str  # edit or draft
+    origin: str  # "draft" if a model wrote it whole, or "edit" if single words were replaced
     verdict: str  # "chosen", or why it lost
     chance: float | None = None  # that a person would use it, by the checks
 
@@ -208,7 +208,7 @@ def failure(request: Request, task: str, error: object) -> Event:
 
 @dataclass
 class Trace:
-    """Gathers a sequence's updates. It keeps the latest draft, and each position's last commit."""
+    """Gathers a sequence's updates. It keeps the latest draft (tokens, with None for a mask) and each last commit."""
 
     draft: Draft = field(default_factory=list)
     _commits: dict[int, Commit] = field(default_factory=dict)
@@ -233,7 +233,7 @@ class Trace:
 
 
 def extend_trace(trace: list[Commit], more: Iterable[Commit]) -> None:
-    """Append the trace of a later piece of the same output."""
+    """Append the trace of a later piece of the same output, with its steps and positions counted on from `trace`."""
     steps = trace[-1].step + 1 if trace else 0
     tokens = max((commit.position + 1 for commit in trace), default=0)
     trace += [replace(commit, step=steps + commit.step, position=tokens + commit.position) for commit in more]
@@ -245,7 +245,7 @@ class Task(ABC):
     name: str
 
     def __init__(self, runner: Runner, options: Options, defaults: Values | None = None) -> None:
-        """`defaults` are this task's changes to the tuned presets."""
+        """Resolve the settings, and pick the form of the weights. `defaults` alter any preset but `paper`."""
         backbone = runner.backbone
         self.options = options
         self.preset = options.chosen_preset
@@ -263,7 +263,7 @@ class Task(ABC):
         self.runner = replace(runner, backbone=backbone)
 
     def _gains_by_packing(self, backbone: Backbone) -> bool:
-        """Say whether the task runs this model enough to repay packing its weights."""
+        """Say whether the task runs this model enough to repay packing, which lays its weights out for speed."""
         return True
 
     def _encode(self, text: str) -> list[int]:
@@ -275,10 +275,10 @@ class Task(ABC):
         """Yield events as they happen. Each request's last one has its result."""
 
     def recall(self, result: Result) -> None:  # noqa: B027
-        """Take note of a result that a resumed run has already."""
+        """Take note of a result that was stored before the run resumed. Only a task that compares outputs needs it."""
 
     def identity(self) -> dict[str, Any]:
-        """Return all that shapes the outputs, apart from the requests."""
+        """Return the settings that shape the outputs. A stored run is resumed only if they are the same."""
         model = {"model": self.vocabulary.name, "weights": self.backbone.digest, "dtype": self.backbone.precision}
         settings = {name: object_digest(value) if callable(value) else value for name, value in self.config}
         return model | {"task": self.name, "preset": self.options.preset, "trace": self.runner.trace} | settings

@@ -23,9 +23,9 @@ from dlmsteer.tasks.helpers import Helpers, Ranker
 from dlmsteer.tasks.rewrite.checking import Checker
 from dlmsteer.tasks.rewrite.checks import REACHED, Pair, Verdict
 
-ROUNDS = 5  # the most, under --checked
-_ALIKE = 90  # the percentage of their characters that two texts share, from which one repeats the other
-_SENSE = PromptSteering("sensible", asked=read_styles(Path(__file__).with_name("sense.toml"))["sensible"])
+ROUNDS = 5  # the most rounds of drawing, under --checked
+_REPEAT_SIMILARITY = 90  # two texts that share this percentage of their characters count as the same
+_MAKES_SENSE = PromptSteering("sensible", asked=read_styles(Path(__file__).with_name("sense.toml"))["sensible"])
 
 
 def generating(runner: Runner, options: GenerateOptions, helpers: Helpers) -> Generation:
@@ -46,7 +46,7 @@ class BestOf(Generation):
     def __init__(self, runner: Runner, options: GenerateOptions, helpers: Helpers, ranker: Ranker | None) -> None:
         self._ranker = ranker
         super().__init__(runner, options)
-        self._draws = Ranker.DRAWS if ranker else 1  # in each round
+        self._draws_per_round = Ranker.DRAWS if ranker else 1
         self._is_json = options.schema is not None
         self._passed: list[str] = []  # the prose of every output that has passed the checks
         self._checker = None
@@ -70,11 +70,12 @@ class BestOf(Generation):
         return identity
 
     def recall(self, result: Result) -> None:
+        """Remember an output that has passed, in this run or the one that it resumes, so that none repeats it."""
         if self._checker and result.text and not result.needs_review:
             self._passed.append(self._prose(result.text).casefold())
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
-        for pending in self.runner.windows(requests, batches=1 / self._draws):
+        for pending in self.runner.windows(requests, batches=1 / self._draws_per_round):
             best: dict[tuple[int, int], tuple[Verdict, Event]] = {}  # so far, by index and sample
             for round_number in range(ROUNDS):
                 winners = yield from self._draw_and_rank(pending, round_number)
@@ -92,7 +93,7 @@ class BestOf(Generation):
                     key = (request.index, request.sample)
                     if key not in best or verdict.probability > best[key][0].probability:
                         best[key] = (verdict, event)
-                    if verdict.probability >= REACHED or round_number == ROUNDS - 1:
+                    if verdict.probability >= REACHED or round_number == ROUNDS - 1:  # a pass, or the last chance
                         yield self._reviewed(*best[key])
                     else:
                         still_pending.append(request)
@@ -103,23 +104,21 @@ class BestOf(Generation):
 
         Meanwhile, yield the tokens of each request's first draw, to show progress.
         """
-        draws = range(round_number * self._draws, (round_number + 1) * self._draws)
+        draws = range(round_number * self._draws_per_round, (round_number + 1) * self._draws_per_round)
         commits: dict[tuple[int, ...], list[Commit]] = defaultdict(list)
-        finished = {}
+        finished: dict[tuple[int, int], dict[int, Event]] = defaultdict(dict)  # each request's last events, by draw
         for drawn, event in self.answer(replace(request, draft=draw) for request in requests for draw in draws):
             key = (drawn.index, drawn.sample, drawn.draft)
             commits[key] += event.commits
             if event.result:
-                finished[key] = replace(event, commits=tuple(commits[key]))
+                finished[drawn.index, drawn.sample][drawn.draft] = replace(event, commits=tuple(commits[key]))
             elif drawn.draft == draws[0]:
                 yield replace(event, text="", logprobs=())
-        winners = []
-        for request in requests:
-            winners.append(self._best(request, [finished[request.index, request.sample, draw] for draw in draws]))
-        return winners
+        return [self._best(request, finished[request.index, request.sample]) for request in requests]
 
-    def _best(self, request: Request, candidates: Sequence[Event]) -> Event:
+    def _best(self, request: Request, by_draw: dict[int, Event]) -> Event:
         """Return the candidate that scores highest. One that is empty or has failed wins only if all are so."""
+        candidates = [by_draw[draw] for draw in sorted(by_draw)]  # so that timing never breaks a tie
         written = [event for event in candidates if event.text.strip()]
         if not (written and self._ranker):
             return candidates[0]
@@ -130,14 +129,14 @@ class BestOf(Generation):
         return written[scores.index(max(scores))]
 
     def _verdicts(self, checker: Checker, requests: Sequence[Request], events: Sequence[Event]) -> list[Verdict]:
-        """Ask the reader whether each text is in its style and makes sense. A continuation is read with its prompt."""
+        """Ask a chat model if each text is in its style and makes sense. A continuation is read with its prompt."""
         pairs = {}
         for number, (request, event) in enumerate(zip(requests, events, strict=True)):
             if event.text.strip():
                 prompt = "" if self.chat or self._is_json else request.text
-                target = checker.target(replace(request, steering=[*request.steering, _SENSE]))
-                pairs[number] = Pair("", prompt + self._prose(event.text), target)
-        verdicts = [Verdict(-1, "is empty")] * len(events)
+                target = checker.target(replace(request, steering=[*request.steering, _MAKES_SENSE]))
+                pairs[number] = Pair(source="", text=prompt + self._prose(event.text), target=target)
+        verdicts = [Verdict(-1, "is empty")] * len(events)  # below 0, so that any text at all is preferred
         for number, assessment in zip(pairs, checker.assess([*pairs.values()]), strict=True):
             verdicts[number] = assessment.overall
         return verdicts
@@ -146,7 +145,7 @@ class BestOf(Generation):
         if not text:
             return False
         prose = self._prose(text).casefold()
-        return process.extractOne(prose, self._passed, scorer=fuzz.ratio, score_cutoff=_ALIKE) is not None
+        return process.extractOne(prose, self._passed, scorer=fuzz.ratio, score_cutoff=_REPEAT_SIMILARITY) is not None
 
     def _reviewed(self, verdict: Verdict, event: Event) -> Event:
         """Return an output's last event, with its result flagged for review unless the verdict is a pass."""

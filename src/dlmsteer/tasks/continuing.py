@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -23,20 +24,25 @@ from dlmsteer.tasks.base import Event, Request, Task, TokenLogProb, Trace, draft
 from dlmsteer.text.sentences import sentence_ends, sentences
 from dlmsteer.text.words import tidy
 
-_OPEN_SENTENCES = 2  # where no length is given, from a model that has no stop token
-_JSON_REFRESH = 16  # tokens. A bidirectional model need not read the finished fields again for each block
+_DEFAULT_SENTENCES = 2  # where no length is given, from a model that has no stop token
+_JSON_REFRESH = 16  # the latest tokens that are recomputed between blocks. JSON's finished fields stay cached
 _LEAD_CHARACTERS = 400  # of the prompt, in which its last sentence is looked for
-_LAST_WORD = re.compile(r"[^\W\d]{2}\W+\Z")
-# Final marks, or a mark and the start of a word: only what follows shows whether a sentence has ended there.
+_ENDS_IN_WORD = re.compile(r"[^\W\d]{2}\W+\Z")  # "well." does, and "3." or "J." does not
+# The end of "done." or of "done. Th": only what follows shows whether a sentence has ended there.
 _POSSIBLE_END = re.compile(r"(?<!\W)\W+\Z|[.!?…\n]\W{0,9}\w{1,30}\Z")
 
 
 class _Output(NamedTuple):
-    """A request, with what writes it and what reads it."""
+    """A request, with the job that writes its tokens and the decoder that makes text of them."""
 
     request: Request
     job: Job
     decoder: "_Decoder"
+
+
+def _has_stopped(outputs: Sequence[_Output], number: int, update: Update) -> bool:
+    """Tell the engine whether a job can end early, since its text has a stop string or its last sentence."""
+    return update.settled and outputs[number].decoder.decode(update.draft).finish_reason is not None
 
 
 class Generation(Task):
@@ -52,7 +58,7 @@ class Generation(Task):
         self._stops = options.stop
         self._top_logprobs = options.logprobs
 
-        is_tuned = self.process == "masked" and not self.preset.published
+        is_tuned = self.process == "masked" and not self.preset.published  # so our own refinements apply
         is_cached_json = options.schema and self.config.cache and not self.backbone.block
         if is_tuned and is_cached_json and "refresh" not in options.given:
             self.config = self.config.replace(refresh=self.config.refresh or _JSON_REFRESH)
@@ -60,11 +66,12 @@ class Generation(Task):
         # With no length given, a text runs on to the end of its sentence.
         has_length = "max_new_tokens" in options.given or self.config.sentences or defaults or options.is_structured
         fits_canvas = self.config.whole_canvas and self.chat  # such a model ends its answer in time by itself
-        self._runs_on = is_tuned and runner.backbone.presets.finishes_sentence and not (has_length or fits_canvas)
-        if self._runs_on and not self.backbone.stop_ids:
-            self.config = self.config.replace(sentences=_OPEN_SENTENCES)
+        may_finish = is_tuned and runner.backbone.presets.finishes_sentence
+        self._finishes_sentence = may_finish and not (has_length or fits_canvas)
+        if self._finishes_sentence and not self.backbone.stop_ids:
+            self.config = self.config.replace(sentences=_DEFAULT_SENTENCES)
         self._endings = []  # the steering that urges a sentence to end
-        if self._runs_on or (is_tuned and self.config.sentences):
+        if self._finishes_sentence or (is_tuned and self.config.sentences):
             after = self.config.min_new_tokens if self.config.sentences else self.config.max_new_tokens
             self._endings.append(SentenceEnds("", after=after))
 
@@ -98,7 +105,8 @@ class Generation(Task):
 
     def identity(self) -> dict[str, Any]:
         one_draw = {"critic": None, "scorer": None, "checked": False}  # so that a resumed run cannot add or drop one
-        return super().identity() | one_draw | {"system": self.system, "stop": self._stops, "runs_on": self._runs_on}
+        framing = {"system": self.system, "stop": self._stops, "runs_on": self._finishes_sentence}
+        return super().identity() | one_draw | framing
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
         return (event for _, event in self.answer(requests))
@@ -108,7 +116,7 @@ class Generation(Task):
         for window in self.runner.windows(requests, batches=8):
             outputs = []
             for request in window:
-                controls = self.runner.bind([*request.steering, *self._endings], self.config)  # may fail the call
+                controls = self.runner.bind([*request.steering, *self._endings], self.config)  # its error ends the call
                 try:
                     output = self._prepare(request, controls)
                 except InputError as error:
@@ -117,22 +125,14 @@ class Generation(Task):
                 outputs.append(output)
                 yield request, self._event(output, Update(draft=[None] * len(output.job.editable)), Trace())
             traces: dict[int, Trace] = defaultdict(Trace)
-            for number, update in self._start(outputs):
+            for number, update in self.runner.run([output.job for output in outputs], partial(_has_stopped, outputs)):
                 traces[number].add(update)
                 trace = traces.pop(number) if update.done else traces[number]
                 yield outputs[number].request, self._event(outputs[number], update, trace)
 
-    def _start(self, outputs: Sequence[_Output]) -> Iterator[tuple[int, Update]]:
-        """Hand the jobs to the engine. Each ends early at a stop string, or at its last sentence."""
-
-        def has_stopped(number: int, update: Update) -> bool:
-            return update.settled and outputs[number].decoder.decode(update.draft).finish_reason is not None
-
-        return self.runner.run([output.job for output in outputs], has_stopped)
-
     def _prepare(self, request: Request, controls: Controls) -> _Output:
         """Build a request's job: its prompt, followed by masks."""
-        before, after = self.backbone.frame(chat=self.chat)
+        before, after = self.backbone.frame(chat=self.chat)  # the special tokens around a text
         tokens = self._prompt_tokens(request)
         if self.backbone.shift and not (before or tokens):  # the first token is predicted from the one before it
             before = [self.backbone.mask_id]
@@ -143,9 +143,9 @@ class Generation(Task):
             length = self.options.given.get("max_new_tokens") or max(1, min(grammar.room, room))
         else:
             length = request.length or self.backbone.output_length(len(tokens), self.config, request.noise)
-        if self._runs_on:
+        if self._finishes_sentence:
             length += max(0, min(SENTENCE_TOKENS, room - length))
-        if self.backbone.block:
+        if self.backbone.block:  # a causal or block-causal model
             canvas = on_grid(prefix, length, self.backbone.block)
         else:
             canvas = appending(prefix, length, after, self.config)
@@ -153,18 +153,18 @@ class Generation(Task):
 
         prompt = None if self.chat else request.text
         cursor = Cursor(grammar, length, grammar.lead_after(prompt or "")) if grammar else None
-        decoder = _Decoder(self.backbone, self.config, prompt, prefix, self._stops, self._runs_on, cursor)
-        # A guide reads the user's text before a continuation, but no preface, and nothing before an answer or JSON.
+        decoder = _Decoder(self.backbone, self.config, prompt, prefix, self._stops, self._finishes_sentence, cursor)
+        # Steering reads from `start`. It sees the user's text if that is continued, and never any instructions.
         continues = not (self.chat or (grammar and grammar.is_json))
         continued = self._encode(request.text) if continues else []
         start = 0 if tokens == continued else len(prefix) - len(continued)
         if self.options.samples > 1:
-            controls = controls.varied
+            controls = controls.varied  # so that one prompt's samples differ from each other
         config = self.config
         if controls.suited_temperature:
             temperature = choose_temperature(self.options, config.temperature, controls.suited_temperature)
             config = config.replace(temperature=temperature)
-        variant = float(uniform(derive_keys(sequence_key(request.noise), -3)))
+        variant = float(uniform(derive_keys(sequence_key(request.noise), -3)))  # from 0 to 1. No other draw uses -3
         job = Job(
             canvas,
             config,
@@ -208,7 +208,9 @@ class Generation(Task):
         event = replace(event, text=text, prompt_tokens=job.editable[0], completion_tokens=tokens)
         details = trace.details if update.done and self.runner.trace else {}
         if self._top_logprobs is not None:
-            details["logprobs"] = _aligned(event, trace.logprobs, self.backbone.token_texts, is_final=update.done)
+            details["logprobs"] = _token_logprobs(
+                event, trace.logprobs, self.backbone.token_texts, is_final=update.done
+            )
             event = replace(event, logprobs=details["logprobs"])
         if not update.done:
             return event
@@ -222,20 +224,20 @@ class Generation(Task):
 
 class _Decoded(NamedTuple):
     text: str
-    tokens: int
+    tokens: int  # how many were written before any stop token
     finish_reason: str | None  # None: the text goes on
 
 
 @dataclass(frozen=True)
 class _Decoder:
-    """Detokenises the drafts of one request, and applies its stopping criteria."""
+    """Detokenises one request's drafts (its tokens so far, with None for a mask), and applies its stopping criteria."""
 
     backbone: Backbone
     config: Config
     prompt: str | None  # what the text continues; None for an answer in a chat
     prompt_tokens: Sequence[int]
     stops: Sequence[str]
-    runs_on: bool  # whether the text goes past `max_new_tokens`, to the end of that sentence
+    finishes_sentence: bool  # whether the text goes past `max_new_tokens`, to the end of that sentence
     cursor: Cursor | None  # under a grammar, nothing may trim or cut the text
 
     def decode(self, draft: Draft) -> _Decoded:
@@ -260,10 +262,10 @@ class _Decoder:
             text = text.rstrip()
         if self._drops_broken_sentence and (ends := self._sentence_ends(text)):
             return text[: ends[0]]
-        return _POSSIBLE_END.sub("", text) if self.config.sentences or self.runs_on else text
+        return _POSSIBLE_END.sub("", text) if self.config.sentences or self.finishes_sentence else text
 
     def allows_stop(self, token: int, context: TokenContext) -> bool:
-        """Refuse a stop token before the last of the sentences that were asked for."""
+        """Say whether a token may be written. Any may, but for a stop token before the last sentence asked for."""
         if token not in self.backbone.stop_ids:
             return True
         written = context.before[len(context.before) - context.written :]
@@ -288,7 +290,7 @@ class _Decoder:
         """Return each sentence end at which the text has enough sentences and tokens, with its finish reason."""
         wanted = self.config.sentences
         fewest_tokens = self.config.min_new_tokens if wanted else self.config.max_new_tokens
-        if not (wanted or self.runs_on) or len(tokens) < fewest_tokens:
+        if not (wanted or self.finishes_sentence) or len(tokens) < fewest_tokens:
             return []
         shortest = len(self._text_of(tokens[:fewest_tokens]))
         reason = "stop" if wanted else "length"  # a model that can stop by itself had more to say
@@ -297,12 +299,12 @@ class _Decoder:
     @property
     def _drops_broken_sentence(self) -> bool:
         """Whether a second sentence that trails off is left out, as that of a model with no stop token often does."""
-        return self.runs_on and not (self.backbone.stop_ids or self.config.min_new_tokens)
+        return self.finishes_sentence and not (self.backbone.stop_ids or self.config.min_new_tokens)
 
     def _cut_at_whole_sentence(self, text: str) -> list[tuple[int, str]]:
         """Return the cut after the second sentence if that ends in a word, or else after the first, if there is one."""
         ends = self._sentence_ends(f"{text} Next")  # an end shows only by the word after it
-        if len(ends) >= 2 and _LAST_WORD.search(text[: ends[1]]):
+        if len(ends) >= 2 and _ENDS_IN_WORD.search(text[: ends[1]]):
             return [(ends[1], "stop")]
         return [(ends[0], "stop")] if ends else []
 
@@ -315,7 +317,7 @@ class _Decoder:
         return [*self.stops, self._end_of_turn] if self._end_of_turn else self.stops
 
 
-def _aligned(
+def _token_logprobs(
     event: Event, logprobs: Mapping[int, LogProbs], token_texts: Sequence[str], *, is_final: bool
 ) -> tuple[TokenLogProb, ...]:
     """Return the event's tokens with their log-probabilities, trimmed so that they join up to exactly its text.
@@ -335,9 +337,7 @@ def _aligned(
         if end > 0 or start == 0:
             shown = text[max(0, start) : end]
             sampled = logprobs[index]
-            top = tuple(
-                (shown if token == sampled.token else token_texts[token], value) for token, value in sampled.top
-            )
-            aligned.append(TokenLogProb(token=shown, logprob=sampled.log_prob, top=top))
+            top = [(shown if token == sampled.token else token_texts[token], value) for token, value in sampled.top]
+            aligned.append(TokenLogProb(token=shown, logprob=sampled.log_prob, top=tuple(top)))
         start = end
     return tuple(aligned)

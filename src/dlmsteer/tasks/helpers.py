@@ -1,4 +1,4 @@
-"""The second models that a task calls on: the drafter, the reader and the verifier, and the critic that ranks texts."""
+"""The second models that a task calls on: to draft, to judge (reader), to test entailment (verifier) and to rank."""
 
 import logging
 import math
@@ -34,7 +34,7 @@ class Helpers:
 
     def __init__(self, device: str | None, dtype: str | None = None) -> None:
         self._device = device
-        self._dtype = dtype  # the user's, which the rewriter shares with the model that it is an adapter of
+        self._dtype = dtype  # the user's choice. Only the rewriter takes it, being an adapter of the default model
         self._loaded: dict[object, Any] = {}
         self._locks: dict[object, threading.Lock] = {}  # one for each model, so that none waits for another to load
 
@@ -58,6 +58,8 @@ class Helpers:
             return self._loaded[BUILTIN_FOLDER]
 
     def critic(self, name: str) -> Backbone | None:
+        """Return the causal model whose likelihood ranks the candidates of best-of-N."""
+
         def load() -> Backbone:
             backbone = load_compact(load_vocabulary(name, to_write=True), self._device)
             if backbone.block != 1:
@@ -70,10 +72,10 @@ class Helpers:
         return self.get("verifier", name, lambda: Entailment(name, self._device))
 
     def get(self, job: str, name: str, load: Callable[[], T]) -> T | None:
-        """Return the model that `load` gives, loading it once. A failure says how to do without it."""
+        """Return the model that `load` gives, loading it once. `job` is the name of its option, for messages."""
         if fold(name) == "none":
             return None
-        key = (name, load.__qualname__)  # one chat model can then both draft and read
+        key = (name, load.__qualname__)  # by loader, not by job, so that one chat model both drafts and judges
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._loaded:
                 remedy = f"To do without, use --{job} none."
@@ -104,7 +106,7 @@ def _is_on_disk(name: str) -> bool:
 class Ranker:
     """Scores the candidates of best-of-N: the sum of the critic, the user's scorer, each steering's, and variety."""
 
-    DRAWS: ClassVar[int] = 6  # N
+    DRAWS: ClassVar[int] = 6  # the N of best-of-N
 
     backbone: Backbone
     critic: Backbone | None
@@ -113,12 +115,12 @@ class Ranker:
     @classmethod
     def for_options(cls, options: SearchOptions, backbone: Backbone, helpers: Helpers) -> Self | None:
         """Return a ranker if the call names a critic or a scorer, or has the preset `best`, and otherwise None."""
-        writes_prose = backbone.presets.searching is not None  # which is all that the default critic can judge
+        is_prose_model = backbone.presets.searching is not None  # the default critic can judge nothing else
         names_critic = options.critic is not None and fold(options.critic) != "none"
-        if not (options.scorer or names_critic or (options.chosen_preset.searches and writes_prose)):
+        if not (options.scorer or names_critic or (options.chosen_preset.searches and is_prose_model)):
             return None
-        name = options.critic or (defaults.CRITIC if writes_prose else "none")
-        is_own_critic = name == backbone.vocabulary.name and backbone.block == 1
+        name = options.critic or (defaults.CRITIC if is_prose_model else "none")
+        is_own_critic = name == backbone.vocabulary.name and backbone.block == 1  # blocks of 1: it is causal
         return cls(backbone, backbone.int8 if is_own_critic else helpers.critic(name), options.scorer)
 
     @property
@@ -140,19 +142,19 @@ class Ranker:
         """Score one request's `texts`, in nats. They answer a `question`, or have `start` characters of prompt."""
         active = [steering for steering in steerings if steering.strength != 0]
         scorers = [self.scorer, *(steering.scorer(self.backbone, config, start) for steering in active)]
-        if self.backbone.presets.searching is not None:
+        if self.backbone.presets.searching is not None:  # a model of prose, in which repetition is a fault
             scorers.append(variety)
         if self.critic:
             instructions = [steering.instruction for steering in active if steering.instruction]
             scorers.append(Critic(self.critic, " ".join([question or _PLAIN_REQUEST, *instructions])))
         totals = dict.fromkeys(texts, 0.0)  # equal texts are scored once
         for scorer in filter(None, scorers):
-            for text, score in zip(totals, _checked_scores(scorer, list(totals)), strict=True):
+            for text, score in zip(totals, _validated_scores(scorer, list(totals)), strict=True):
                 totals[text] += score
         return [totals[text] for text in texts]
 
 
-def _checked_scores(scorer: Scorer, texts: list[str]) -> list[float]:
+def _validated_scores(scorer: Scorer, texts: list[str]) -> list[float]:
     """Call a scorer, which may be a user's, and refuse anything but a number for each text."""
     count = len(texts)
     scores = scorer(texts)

@@ -1,4 +1,4 @@
-"""Filling gaps. Where a gap's length is open, one candidate of each length is written, and the best fit wins."""
+"""Filling gaps. Where no length is given, a candidate of each length is written, and the likeliest in context wins."""
 
 import math
 import re
@@ -21,10 +21,10 @@ from dlmsteer.tasks.base import Event, Request, Task, Trace, draft_event, extend
 from dlmsteer.tasks.helpers import Helpers, Ranker
 
 MAX_GAPS = 100
-_GAP = re.compile(r"_{3,}(?:\{(\d{1,9})\})?")
-_OPEN_LENGTHS = (1, 2, 3, 4)
-_UNFILLED = 2  # the masks in an open gap, where the model cannot choose its length or has yet to
-_FIT_CONTEXT = 8  # tokens read on each side when measuring a fit, which is a local matter and most of the cost
+_GAP = re.compile(r"_{3,}(?:\{(\d{1,9})\})?")  # ___ or ___{8}
+_OPEN_LENGTHS = (1, 2, 3, 4)  # in tokens, tried in an open gap: one with no given length
+_DEFAULT_MASKS = 2  # the masks in an open gap, where the model cannot choose its length or has yet to
+_CONTEXT_TOKENS = 8  # read on each side when a fill is scored in context, which is a local matter and most of the cost
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class Gap:
     request: Request
     before: Sequence[int]
     after: Sequence[int | None]  # None is a mask
-    lengths: Sequence[int]  # to try, in tokens
+    lengths: Sequence[int]  # to try, in tokens. 0 means that the gap may be left empty
     seed: tuple[int, ...]
-    hint: Sequence[int] = ()  # read before the text while writing, but not while measuring the fit
+    hint: Sequence[int] = ()  # tokens put before the text while a fill is written, but not while it is scored
     accepts: Callable[[int], bool] = lambda token: True
     draws: int = 1  # of each length
 
@@ -46,21 +46,20 @@ class Fill(NamedTuple):
 
     tokens: Sequence[int]
     trace: Sequence[Commit] = ()
-    fit: float = 0.0  # the log-probability of the token on either side, given the rest
+    context_log_prob: float = 0.0  # of the token on either side of it, each given the rest, summed
 
     @property
-    def steered(self) -> float:
-        """The log-probability of the tokens under steering."""
+    def steered_log_prob(self) -> float:
         return sum(math.log(max(commit.probability, 1e-30)) for commit in self.trace)
 
     @property
-    def unsteered(self) -> float:
-        return self.steered - sum(commit.boost for commit in self.trace)
+    def unsteered_log_prob(self) -> float:
+        return self.steered_log_prob - sum(commit.boost for commit in self.trace)
 
 
 @dataclass(frozen=True)
 class Filler:
-    """Writes and measures the candidates for gaps, in `infill` and in a rewrite's edits."""
+    """Writes and scores the candidates for gaps, in `infill` and in a rewrite's edits."""
 
     runner: Runner
     config: Config
@@ -73,12 +72,12 @@ class Filler:
         owners = []  # the number of each job's gap
         for owner, gap in enumerate(gaps):
             try:
-                self.runner.check_fit(self._canvas(gap, max(gap.lengths)))
+                self.runner.check_fit(self._canvas(gap, max(gap.lengths)))  # in the model's context window
             except InputError as error:
                 errors[owner] = error
                 continue
-            if 0 in gap.lengths:  # the gap may be closed
-                fills[owner].append(Fill(()))
+            if 0 in gap.lengths:  # the empty fill needs no job
+                fills[owner].append(Fill(tokens=()))
             for length, draw in product(filter(None, gap.lengths), range(gap.draws)):
                 jobs.append(self._job(gap, length, draw))
                 owners.append(owner)
@@ -92,14 +91,14 @@ class Filler:
         for owner, trace in zip(owners, traces, strict=True):
             fills[owner].append(Fill(until_mask(trace.draft), trace.commits))
 
-        self._measure(gaps, fills)
+        self._score_in_context(gaps, fills)
         for owner, candidates in enumerate(fills):
-            if any(math.isnan(fill.fit) for fill in candidates):
+            if any(math.isnan(fill.context_log_prob) for fill in candidates):
                 errors.setdefault(owner, InputError(NAN_ERROR))
         return [errors.get(owner, candidates) for owner, candidates in enumerate(fills)]
 
-    def _measure(self, gaps: Sequence[Gap], fills: list[list[Fill]]) -> None:
-        """Set the `fit` of each fill that has a rival, by masking the token on either side of it in turn.
+    def _score_in_context(self, gaps: Sequence[Gap], fills: list[list[Fill]]) -> None:
+        """Set the `context_log_prob` of each fill that has a rival, by masking its two neighbours in turn.
 
         A fill's own probability cannot choose its length, since the model was told that length. Its neighbours can.
         """
@@ -110,20 +109,20 @@ class Filler:
         for gap, candidates in zip(gaps, fills, strict=True):
             if len(candidates) < 2:
                 continue
-            before = gap.before[-_FIT_CONTEXT:]
+            before = gap.before[-_CONTEXT_TOKENS:]
             for index, fill in enumerate(candidates):
-                text = [*before, *fill.tokens, *gap.after[:_FIT_CONTEXT]]
+                text = [*before, *fill.tokens, *gap.after[:_CONTEXT_TOKENS]]
                 tokens = [*opening, *(backbone.mask_id if token is None else token for token in text), *closing]
                 for position in (len(before) - 1, len(before) + len(fill.tokens)):
                     if 0 <= position < len(text) and text[position] is not None:
-                        inputs.append(Blanks(tokens, [len(opening) + position]))
+                        inputs.append(Blanks(tokens, positions=[len(opening) + position]))
                         sources.append((candidates, index))
         for number, [log_probs] in self.runner.fill(inputs):
             [position] = inputs[number].positions
             neighbour = inputs[number].tokens[position]
             candidates, index = sources[number]
-            fit = candidates[index].fit + float(log_probs[neighbour])
-            candidates[index] = candidates[index]._replace(fit=fit)
+            total = candidates[index].context_log_prob + float(log_probs[neighbour])
+            candidates[index] = candidates[index]._replace(context_log_prob=total)
 
     def _canvas(self, gap: Gap, length: int) -> Canvas:
         opening, closing = self.runner.backbone.frame(chat=False)
@@ -151,14 +150,14 @@ class Filler:
 class _Piece(NamedTuple):
     """A gap of a template, and the text from there to the next gap."""
 
-    length: int | None  # None: open
+    length: int | None  # in tokens; None if the model chooses
     text: str
 
 
 @dataclass
 class _Template:
     request: Request
-    done: str  # the text up to the next gap
+    done: str  # the text up to the next gap, with the earlier ones filled
     rest: list[_Piece]
     trace: list[Commit] = field(default_factory=list)
 
@@ -211,8 +210,8 @@ class Infilling(Task):
             if self._ranker:
                 scores = self._ranker.scores(texts, template.request.steering, self.config)
             else:
-                scores = [fill.steered / len(fill.tokens) for fill in fills]  # per token, to be fair to longer fills
-            totals = [fill.fit + score for fill, score in zip(fills, scores, strict=True)]
+                scores = [fill.steered_log_prob / len(fill.tokens) for fill in fills]  # a mean, to be fair to long ones
+            totals = [fill.context_log_prob + score for fill, score in zip(fills, scores, strict=True)]
             best = totals.index(max(totals))
             template.done = texts[best]
             extend_trace(template.trace, fills[best].trace)
@@ -226,7 +225,7 @@ class Infilling(Task):
     def _first_gap(self, template: _Template) -> Gap:
         """Describe a template's next gap. The later ones stay masked while it is filled."""
         first, *later = template.rest
-        draws = Ranker.DRAWS if first.length else Ranker.DRAWS // 2
+        draws = Ranker.DRAWS if first.length else Ranker.DRAWS // 2  # fewer, since an open gap has four lengths
         return Gap(
             template.request,
             before=self._encode(template.done),
@@ -246,9 +245,8 @@ class Infilling(Task):
             request = template.request
             hint = self._hint(request)
             tokens = [*opening, *hint, *self._encode(template.done), *self._masked(template.rest), *closing]
-            canvas = Canvas(
-                tokens, blocks=[0 if token is None else FIXED for token in tokens], appears=[0] * len(tokens)
-            )
+            blocks = [0 if token is None else FIXED for token in tokens]  # all gaps are in one block
+            canvas = Canvas(tokens, blocks, appears=[0] * len(tokens))
             try:
                 self.runner.check_fit(canvas)
             except InputError as error:
@@ -267,7 +265,7 @@ class Infilling(Task):
             elif update.done:
                 written = iter(until_mask(update.draft))
                 for piece in template.rest:
-                    fill = list(islice(written, piece.length or _UNFILLED))
+                    fill = list(islice(written, piece.length or _DEFAULT_MASKS))
                     template.done += self.vocabulary.decode(fill).strip() + piece.text
                 details = traces[number].details if self.runner.trace else {}
                 yield self._final_event(template, **details)
@@ -279,13 +277,13 @@ class Infilling(Task):
         """Return the pieces' tokens, with masks in their gaps."""
         tokens: list[int | None] = []
         for piece in pieces:
-            tokens += [None] * (piece.length or _UNFILLED)
+            tokens += [None] * (piece.length or _DEFAULT_MASKS)
             tokens += self._encode(piece.text)
         return tokens
 
     def _hint(self, request: Request) -> list[int]:
         """Return the tokens of the preface that asks for a style. It stands on a line before the text."""
-        prompt = Prompt("", None, chat=False, instruct=self.config.instruct)
+        prompt = Prompt(text="", system=None, chat=False, instruct=self.config.instruct)
         for steering in request.steering:
             prompt = steering.reword(prompt)
         return self.vocabulary.encode(f"{prompt.text.strip()}\n") if prompt.text else []

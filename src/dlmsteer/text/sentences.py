@@ -8,22 +8,22 @@ import sentencex
 
 from dlmsteer.text.words import WORD
 
-# The splitter never cuts inside quotes, and cannot take the surrogates that stand for undecodable bytes.
-_HIDDEN = re.compile('["“”\ud800-\udfff]')
-_CLOSERS = re.compile(r"""["”'’)\]*_]*""")
+# `sentencex` sees spaces for these: it never cuts inside quotes, and fails on the surrogates of undecodable bytes.
+_BLANKED = re.compile('["“”\ud800-\udfff]')
+_CLOSERS = re.compile(r"""["”'’)\]*_]*""")  # what may follow a full stop and still belong to its sentence
 _LETTER = re.compile(r"\w")
-_BULLET = re.compile(r"^[ \t]*(?:[-*+•]|\d{1,3}[.)])[ \t]+", re.MULTILINE)
-_WINDOW = 4000  # characters
+_BULLET = re.compile(r"^[ \t]*(?:[-*+•]|\d{1,3}[.)])[ \t]+", re.MULTILINE)  # "- " or "12. "
+_WINDOW = 4000  # the characters that `sentencex` gets at once
 
 
 def sentence_ends(text: str) -> Iterator[int]:
-    """Yield the offset after each sentence that another follows, which is how "Dr." and "3.5" are told apart.
+    """Yield the offset after each sentence but the last. Only the next word shows that "Dr." or "3." is no end.
 
-    A sentence may start in lower case only after one that did. Otherwise "approx. five" would be two.
+    A sentence may start in lower case only on a new line or after one that did. Or "approx. five" would be two.
     """
     first_letter = next_letter = _LETTER.search(text)  # of this sentence, and after the possible end
     line_break = -1  # the last one before `next_letter`
-    for end in _possible_ends(_HIDDEN.sub(" ", text)):
+    for end in _possible_ends(_BLANKED.sub(" ", text)):
         if closers := _CLOSERS.match(text, end):
             end = closers.end()
         if next_letter and next_letter.start() < end:  # searching only then keeps the time linear
@@ -57,8 +57,8 @@ def sentences(text: str) -> list[str]:
 
 
 # Syllables are runs of vowels. These spellings have one fewer, as "made" has, or one more, as "being" has.
-_SILENT = re.compile(r"[^aeiouy]e$|[^aeiouycgsxzh]es$|[^aeiouytd]ed$|[^aeiouy]e(?:ly|ful|less|ments?|ness)$")
-_SPOKEN = re.compile(r"[^aeiouyl]le[sd]?$|[^cgstl]i[aou]|[aeiouy]ing$|[^qg]ua|iet|ism$")
+_ONE_FEWER = re.compile(r"[^aeiouy]e$|[^aeiouycgsxzh]es$|[^aeiouytd]ed$|[^aeiouy]e(?:ly|ful|less|ments?|ness)$")
+_ONE_MORE = re.compile(r"[^aeiouyl]le[sd]?$|[^cgstl]i[aou]|[aeiouy]ing$|[^qg]ua|iet|ism$")
 
 
 def grade_level(text: str) -> float | None:
@@ -70,10 +70,10 @@ def grade_level(text: str) -> float | None:
     return 0.39 * len(words) / len(sentences(text)) + 11.8 * sum(map(_syllables, words)) / len(words) - 15.59
 
 
-def word_grade(text: str) -> float:
-    """Return the same grade with one syllable for each name, since no rewrite can make a name easier."""
+def grade_without_names(text: str) -> float:
+    """Return `grade_level` with the one syllable "Al" for each name, since no rewrite can make a name easier."""
     return grade_level(re.sub(r"(?<=[\w,] )(?:[A-Z][\w-]*)", "Al", text)) or 0.0
 
 
 def _syllables(word: str) -> int:
-    return max(1, len(re.findall("[aeiouy]+", word)) - bool(_SILENT.search(word)) + len(_SPOKEN.findall(word)))
+    return max(1, len(re.findall("[aeiouy]+", word)) - bool(_ONE_FEWER.search(word)) + len(_ONE_MORE.findall(word)))

@@ -1,4 +1,4 @@
-"""Words and phrases in running text: matching them, comparing them, and the few English ones known by name."""
+"""Words and phrases in running text: matching them, comparing them, and English function words."""
 
 import re
 import unicodedata
@@ -12,16 +12,16 @@ from rapidfuzz.distance import LCSseq, Levenshtein
 
 from dlmsteer.errors import InputError, first_line
 
-WORD = re.compile(r"\w+(?:['’-]\w+)*")
+WORD = re.compile(r"\w+(?:['’-]\w+)*")  # "it's" and "well-known" are one each
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"  # scripts with no spaces
 _LETTER = rf"(?!{UNSPACED})[\p{{L}}\p{{M}}\xad]"
 _EDGE = rf"(?!(?<={_LETTER}){_LETTER})"  # anywhere but between two letters
-_OPENING = f"{_EDGE}(?:"
-_CLOSING = f"){_EDGE}"
+_BEFORE_PATTERN = f"{_EDGE}(?:"
+_AFTER_PATTERN = f"){_EDGE}"
 _SECONDS = 2  # that a user's pattern may take on one text
 _SECONDS_PER_CHARACTER = 2e-5  # on top of those
-_NOT_PROSE = re.compile(r"^\W*+\d|^[A-Z\W]*+\d[A-Z\d\W]*+$|[@{%]|\w[.:/]++\w")
-_LEAST_ENGLISH = 1e-3  # names and short phrases often fall under 1e-2
+_NOT_PROSE = re.compile(r"^\W*+\d|^[A-Z\W]*+\d[A-Z\d\W]*+$|[@{%]|\w[.:/]++\w")  # $40, A320, @ann, {A}, a.com
+_LEAST_ENGLISH = 1e-3  # a text that is less likely English is foreign. English names often fall under 1e-2
 _languages = cache(partial(langid.LanguageIdentifier.from_model_file, langid.MODEL_FILE, norm_probs=True))
 
 
@@ -51,7 +51,7 @@ def literal(phrases: Iterable[str]) -> str:
 def word_pattern(expression: str) -> regex.Pattern[str]:
     """Compile an expression to match in any letter case, and never to cut a word, in scripts that have spaces."""
     try:
-        pattern = regex.compile(f"{_OPENING}{expression}{_CLOSING}", regex.IGNORECASE)
+        pattern = regex.compile(f"{_BEFORE_PATTERN}{expression}{_AFTER_PATTERN}", regex.IGNORECASE)
     except (regex.error, RecursionError) as error:
         cause = first_line(error).partition(" at position")[0]
         raise InputError(
@@ -68,7 +68,7 @@ def match_spans(pattern: regex.Pattern[str], text: str) -> list[tuple[int, int]]
     try:
         return [match.span() for match in pattern.finditer(text, timeout=seconds)]
     except (TimeoutError, MemoryError):
-        expression = pattern.pattern.removeprefix(_OPENING).removesuffix(_CLOSING)
+        expression = pattern.pattern.removeprefix(_BEFORE_PATTERN).removesuffix(_AFTER_PATTERN)
         raise InputError(
             f"The pattern {expression[:100]!r} timed out: it gets {seconds:.0f} seconds for a text of this length. "
             "Simplify it. A repeat of something that can match in several ways is the usual cause."
@@ -76,7 +76,7 @@ def match_spans(pattern: regex.Pattern[str], text: str) -> list[tuple[int, int]]
 
 
 def word_changes(before: str, after: str) -> Iterator[tuple[str, str | None]]:
-    """Yield a diff by words: stretches of text, each "removed", "added" or None. Matching lines go one by one."""
+    """Yield a diff by words: (text, "removed", "added" or None). With equally many lines, it goes line by line."""
     old_lines = before.splitlines(keepends=True)
     new_lines = after.splitlines(keepends=True)
     for lines in zip(old_lines, new_lines, strict=True) if len(old_lines) == len(new_lines) else [(before, after)]:
@@ -119,5 +119,5 @@ _GRAMMAR_WORDS = frozenset(_GRAMMAR.split())
 
 
 def is_grammar(word: str) -> bool:
-    """Say whether a word names no subject and passes no judgement."""
+    """Say whether a word is a function word, such as "the", "of" or "not", which carries no content of its own."""
     return word.lower().split("'")[0] in _GRAMMAR_WORDS or bool(NEGATION.fullmatch(word))

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dlmsteer.digests import digest
 from dlmsteer.errors import InputError, first_line, require_extra
-from dlmsteer.io.disk import replacing, require_new_folder, writing
+from dlmsteer.io.disk import explaining_write_errors, replacing, require_new_folder
 from dlmsteer.models.hardware import pick_device, pick_dtype, trainable_attention
 from dlmsteer.training.plans import Plan
 
@@ -109,7 +109,7 @@ class Loop:
         """Save the `parts`, such as a model and its tokenizer, and delete the checkpoint and any half-written one."""
         if self.is_main:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            with writing(self._path.parent):
+            with explaining_write_errors(self._path.parent):
                 for part in parts:
                     part.save_pretrained(self._path.parent)
             for path in (self._path, *self._path.parent.glob(f".{CHECKPOINT}.*")):

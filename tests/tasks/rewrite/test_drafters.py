@@ -83,6 +83,14 @@ def test_a_local_reader_gives_the_models_own_odds(load_tiny, kind):
         torch.testing.assert_close(odds, float(logits[yes] - logits[no]), atol=1e-3, rtol=0)
 
 
+def test_paraphrasing_does_not_resume_in_another_format(load_tiny, tone, tmp_path):
+    model = load_tiny("dream")
+    options = {"steer": tone["kind"], "mode": "paraphrase", "max_new_tokens": 2, "output": tmp_path / "run.jsonl"}
+    model.rewrite(BAD[0], format="markdown", **options)
+    with pytest.raises(InputError, match="other settings: format"):
+        model.rewrite(BAD[0], format="html", **options)
+
+
 def test_the_paper_preset_paraphrases_as_generate_would(load_tiny, tone):
     model, options = load_tiny("dream"), {"steer": tone["kind"], "preset": "paper", "max_new_tokens": 6}
     [rewritten], [written] = model.rewrite(BAD[0], **options), model.generate(BAD[0], system=PARAPHRASE, **options)

@@ -22,18 +22,18 @@ from dlmsteer.tasks.helpers import writer_name
 Turns = tuple[tuple[str, str], ...]  # the role and content of each message
 Answers = Sequence[float] | InputError  # for each blank of a form, the log-odds of Yes over No
 
-_PLAIN_YES = 4.0  # the log-odds of a Yes from an endpoint that gives no log-probabilities
-_SPARE_TOKENS = 256  # that an endpoint may write, over one for each character of the source
-# A Yes or No that no word follows. It is an answer only at the start of a line, or after a label.
+_ASSUMED_LOG_ODDS = 4.0  # of a Yes from an endpoint that gives no log-probabilities
+_SPARE_TOKENS = 256  # an endpoint may write so many tokens, plus one for each character of the source
+# A Yes or No that no word follows. It is an answer only with a `start`, as in "Yes." or "Same meaning: no".
 _YES_OR_NO = re.compile(r"(?P<start>^\W*|:\W*)?\b(?P<word>yes|no)\b(?![ /-]?\w)", re.IGNORECASE | re.MULTILINE)
 
 
 class Form(NamedTuple):
-    """Questions that the reader answers together: a line for each blank, which ends in Yes or No."""
+    """Yes-or-no questions about one text, which a model answers in one reply: a line for each blank."""
 
-    history: Turns
-    blanks: Sequence[str] = ("",)
-    lead: str = ""  # how every question begins
+    history: Turns  # the system message, and worked examples
+    blanks: Sequence[str] = ("",)  # the label before each Yes or No in the reply. A single blank needs none
+    lead: str = ""  # how the message about every text begins, which is the end of their shared prefix
     is_builtin: bool = True  # whether its history and lead hold none of a user's words, and so may be cached on disk
 
 
@@ -55,10 +55,10 @@ class LocalChat:
         self.backbone.expect(tokens)
 
     def write(self, requests: Sequence[Request], temperature: float) -> Generator[Event, None, list[Result]]:
-        """Answer each request, and yield the canvas as it is filled."""
-        defaults = {"floor": 0.0, **self.backbone.rounding}
+        """Return an answer to each request. Meanwhile, yield the tokens so far, with no text, to show progress."""
+        defaults = {"floor": 0.0, **self.backbone.rounding}  # with no floor, steering may favour an unlikely token
         writer = Generation(self.runner, self.options.replace(temperature=temperature), defaults)
-        requests = [replace(request, length=self._length(request)) for request in requests]
+        requests = [replace(request, length=self._max_tokens(request)) for request in requests]
         results = {}
         for request, event in writer.answer(requests):
             if event.tokens:
@@ -68,7 +68,8 @@ class LocalChat:
         release_free_memory()
         return [results[id(request)] for request in requests]
 
-    def _length(self, request: Request) -> int | None:
+    def _max_tokens(self, request: Request) -> int | None:
+        """Size an answer by the text that it rewrites. None leaves its length to the settings."""
         if "max_new_tokens" in self.options.given or request.source is None:
             return None
         return room_for_rewrite(request.source, self.backbone)
@@ -83,14 +84,14 @@ class LocalChat:
         space = " " if form.blanks[0] else ""
         spellings = vocabulary.encode_all([f"{space}Yes", f"{space}No"])
         yes, no = (tokens[Prefix.similarity(*spellings)] for tokens in spellings)  # the first tokens that differ
-        reply, offsets = self._reply(form, yes)
+        reply, offsets = self._filled_reply(form, yes)
 
         asked = {}
         for number, question in enumerate(questions):
             prompt = vocabulary.encode_chat(question, system, examples)
             if len(prompt) + len(reply) <= self.backbone.window:
                 positions = [len(prompt) + offset for offset in offsets]
-                asked[number] = Blanks([*prompt, *reply], positions, Prefix.similarity(prompt, prefix))
+                asked[number] = Blanks([*prompt, *reply], positions, shared=Prefix.similarity(prompt, prefix))
         numbers = list(asked)
         answers: list[Answers] = [InputError(f"The text is too long for {vocabulary.name} to read.")] * len(questions)
         for index, log_probs in self.runner.fill(list(asked.values())):  # [blanks, vocabulary]
@@ -98,7 +99,7 @@ class LocalChat:
         release_free_memory()
         return answers
 
-    def _reply(self, form: Form, yes: int) -> tuple[list[int], list[int]]:
+    def _filled_reply(self, form: Form, yes: int) -> tuple[list[int], list[int]]:
         """Return a filled form's tokens, and each blank's offset. A causal model sees Yes in earlier blanks."""
         vocabulary = self.backbone.vocabulary
         tokens: list[int] = []
@@ -107,14 +108,14 @@ class LocalChat:
             tokens += vocabulary.encode(f"\n{blank}" if tokens else blank)
             offsets.append(len(tokens))
             tokens.append(yes)
-        if not self.backbone.block:  # a bidirectional model puts its end token last, which would be the last blank
+        if not self.backbone.block:  # bidirectional: with no end token to see, it would predict one at the last blank
             ending = vocabulary.end_of_turn
             tokens += vocabulary.encode(ending.text) if ending.token is None else [ending.token]
         return tokens, offsets
 
 
 def room_for_rewrite(source: str, backbone: Backbone) -> int:
-    """Return how many tokens a rewrite may take. A model that sees its whole canvas would fill a long one."""
+    """Return how many tokens a rewrite may take: fewer for a bidirectional model (no `block`), which fills its room."""
     tokens = len(backbone.vocabulary.encode(source))
     return 2 * tokens + 40 if backbone.block else int(1.4 * tokens) + 8
 
@@ -123,7 +124,7 @@ class RemoteChat:
     """A chat model behind an OpenAI-compatible endpoint, such as Ollama, vLLM or llama.cpp. It cannot be steered."""
 
     def __init__(self, endpoint: Endpoint, key_env: str | None) -> None:
-        self._client = Client(endpoint, key_env, "--key-env")
+        self._client = Client(endpoint, key_env, "--key-env")  # the flag that its messages name
         self.digest = digest(endpoint.model, self._client.url)
         self.name = endpoint.model
 
@@ -132,7 +133,7 @@ class RemoteChat:
 
         def answer(request: Request) -> Result:
             messages = (*request.history, ("user", request.text))
-            max_tokens = (request.length or 0) + _SPARE_TOKENS
+            max_tokens = (request.length or 0) + _SPARE_TOKENS  # the drafter sets `length` in characters
             seed = int(digest(request.noise), 16) % 2**31
             try:
                 reply = self._client.ask(messages, temperature=temperature, max_tokens=max_tokens, seed=seed)
@@ -156,8 +157,8 @@ class RemoteChat:
             except AnswerError as error:
                 return error
             matches = list(_YES_OR_NO.finditer(reply.text))
-            labels = [reply.text.find(blank) for blank in form.blanks]
-            is_in_order = len(matches) == len(labels) and labels == sorted(labels)
+            label_offsets = [reply.text.find(blank) for blank in form.blanks]
+            is_in_order = len(matches) == len(form.blanks) and label_offsets == sorted(label_offsets)
             if reply.is_cut or not is_in_order or any(match["start"] is None for match in matches):
                 return AnswerError(f"{self._client.name} gave no whole answer of Yes or No.")
             return _log_odds(reply, [match["word"].lower() for match in matches])
@@ -166,15 +167,15 @@ class RemoteChat:
 
 
 def _log_odds(reply: Reply, words: list[str]) -> list[float]:
-    """Return the log-odds of Yes over No at each of a reply's `words`, from its top log-probabilities, if any."""
+    """Return the log-odds of Yes over No at each "yes" or "no" in `words`, from the reply's top log-probabilities."""
     listed = [(_word(token), top) for token, top in reply.logprobs if len(top) > 1 and _word(token) in ("yes", "no")]
-    if [word for word, _ in listed] != words:
-        return [_PLAIN_YES if word == "yes" else -_PLAIN_YES for word in words]
+    if [word for word, _ in listed] != words:  # the endpoint gave none, or they cannot be matched to the answers
+        return [_ASSUMED_LOG_ODDS if word == "yes" else -_ASSUMED_LOG_ODDS for word in words]
     return [_log_prob("yes", top) - _log_prob("no", top) for _, top in listed]
 
 
 def _log_prob(word: str, top: Mapping[str, float]) -> float:
-    """Take a word's likeliest spelling. One that is not listed is at most as likely as the last token that is."""
+    """Return the log-probability of a word's likeliest spelling in `top`, or else the lowest there, which bounds it."""
     return max((log_prob for token, log_prob in top.items() if _word(token) == word), default=min(top.values()))
 
 

@@ -1,7 +1,9 @@
 """What a check is, and the checks that ask a model: of a text's style, its meaning and its wording.
 
 A check maps pairs of a source and a candidate to verdicts. A small logistic regression turns each model's scores into
-the verdict's probability. `benchmarks/checks.py` fits those, into `weights.json`.
+the verdict's probability. `benchmarks/checks.py` fits those, into `weights.json`. The reader is a chat model that
+answers yes-or-no questions, as log-odds of Yes, and the verifier is an entailment model. A steering `method` has a
+table of word counts, or a guide, which is a classifier.
 """
 
 import json
@@ -19,17 +21,16 @@ from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options import CheckOptions
 from dlmsteer.steering.base import Steering
 from dlmsteer.tasks.rewrite.prompts import QUESTIONS, Reader
-from dlmsteer.text.sentences import grade_level, sentences, word_grade
+from dlmsteer.text.sentences import grade_level, grade_without_names, sentences
 from dlmsteer.text.words import is_foreign, words_kept
 
 ALREADY = 0.8  # a source that is so likely to be on target is left alone
 REACHED = 0.75  # a rewrite that is so likely to be usable needs no review
-PASSES = 0.5  # a check is passed above this probability, and is in doubt at it
+IN_DOUBT = 0.5  # a check passes above this probability and fails below it. At it, a person should look
 FOREIGN = "is not in English, so its style cannot be judged"
 
 _WEIGHTS = json.loads((files(__package__) / "weights.json").read_text(encoding="utf-8"))
 _MAX_LOG_ODDS = 8.0  # a model that is surer than this is no more often right
-_CONTRADICTS = "contradicts the source"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ class Target:
 
     @classmethod
     def of(cls, steering: Sequence[Steering], vocabulary: Vocabulary, options: CheckOptions) -> Self:
-        """Collect the steering's styles. The user's description and examples are for the first, and `flip` for all."""
+        """Collect the steering's styles. The user may describe the first, and let all reverse an opinion (`flip`)."""
         aims: list[tuple[Style, Steering]] = []
         for method in steering:
             style = method.style
@@ -81,7 +82,7 @@ class Target:
         return method.log_odds(re.sub(r"[*_~]+", "", text), self.vocabulary)
 
     def word_log_odds(self, word: str) -> float:
-        """Return how far one word speaks for the target, less the way that a guide leans on no text at all."""
+        """Return one word's log-odds for the target, less those of an empty text, which are only a guide's prior."""
         return sum(self.log_odds(method, word.lower()) - self.log_odds(method, "") for _, method in self.aims)
 
 
@@ -91,17 +92,17 @@ class Pair(NamedTuple):
     source: str  # empty where a text is judged alone
     text: str
     target: Target
-    protected: Sequence[str] = ()  # the source's link labels and kept phrases
-    before: str = ""  # the text that leads up to it
-    unmasked: str = ""  # what its style is judged by, if that is more than `text`
-    may_be_greeting: bool = False  # whether it passes in any style if it is a plain greeting, name or address
+    protected: Sequence[str] = ()  # what `text` must copy from the source: link labels, and phrases of --keep
+    before: str = ""  # the passages that lead up to it, which it should not repeat
+    unmasked: str = ""  # `text` with code and links in place of its placeholders, if their style counts too
+    excuses_greeting: bool = False  # whether it passes in any style if it is a plain greeting, name or address
 
 
 class Verdict(NamedTuple):
     probability: float  # that the text passes
     reason: str = ""  # what is most likely wrong with it, as in "leaves out something that the source says"
     error: InputError | None = None  # why there is no verdict
-    scores: Mapping[str, float] = {}  # that a regression made into the probability
+    scores: Mapping[str, float] = {}  # the inputs of the regression that gave the probability, kept for refitting it
 
 
 Check = Callable[[Sequence[Pair]], Sequence[Verdict]]
@@ -136,7 +137,9 @@ def check_style(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
     """Judge whether each text is English, has every style of its target, and has no banned word."""
     if reader:  # ask in one batch. The reader remembers its answers
         aims = [(style, method, pair) for pair in pairs for style, method in pair.target.aims]
-        reader.styles([(style, pair.unmasked or pair.text) for style, method, pair in aims if is_read(style, method)])
+        reader.styles(
+            [(style, pair.unmasked or pair.text) for style, method, pair in aims if needs_reader(style, method)]
+        )
     verdicts = []
     for pair in pairs:
         text = pair.unmasked or pair.text
@@ -144,8 +147,8 @@ def check_style(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
         needs_english = any(not method.is_guide for _, method in pair.target.aims)  # a guide may know other languages
         if needs_english and is_foreign(pair.text):
             verdict = all_of([Verdict(0, FOREIGN), verdict])
-        if reader and pair.may_be_greeting and verdict.probability < ALREADY:
-            [answer] = reader.styles([(QUESTIONS["formula"], text)])
+        if reader and pair.excuses_greeting and verdict.probability < ALREADY:
+            [answer] = reader.styles([(QUESTIONS["formula"], text)])  # is it only a greeting, name or address?
             if not isinstance(answer, InputError) and answer[0] > 0:
                 verdict = Verdict(1)
         if banned := pair.target.banned_in(text):
@@ -154,7 +157,7 @@ def check_style(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
     return verdicts
 
 
-def is_read(style: Style, method: Steering) -> bool:
+def needs_reader(style: Style, method: Steering) -> bool:
     """Say whether a style is for the reader to judge. A reading grade is measured, and a guide is its own judge."""
     return not (style.grade or method.is_guide)
 
@@ -166,12 +169,12 @@ def _has_style(reader: Reader | None, pair: Pair, style: Style, method: Steering
     if style.grade:
         low, high = style.grade
         # No rewrite can make a name easier. But a source that is full of long names is not easy as it is.
-        grade = word_grade(pair.text) if pair.source else grade_level(pair.text) or 0.0
+        grade = grade_without_names(pair.text) if pair.source else grade_level(pair.text) or 0.0
         score = min(grade - low, high - grade)  # by how many grades it lies inside the span
         reason = f"is too {'hard' if grade > (low + high) / 2 else 'easy'}, at about grade {max(grade, 1):.0f}"
         if not pair.source:
             return Verdict(_sigmoid(1.4 + _clip(score)), reason)  # which is ALREADY at the edge of the span
-    elif reader and is_read(style, method):
+    elif reader and needs_reader(style, method):
         [answer] = reader.styles([(style, text)])
         if isinstance(answer, InputError):
             return Verdict(0, error=answer)
@@ -193,11 +196,12 @@ def check_meaning(reader: Reader | None, verifier: Entailment | None, pairs: Seq
         if isinstance(answer, InputError):
             verdicts.append(Verdict(0, error=answer))
             continue
-        scores = _kind_of_target(pair.target)
+        # Scores mean something else where a jab was to go ("drops") or hard words were ("level"), so both are inputs.
+        scores: dict[str, float] = {"drops": pair.target.drops, "level": any(s.grade for s in pair.target.styles)}
         if answer:
-            scores["reader"] = _clip(answer[0])
+            scores["reader"] = _clip(answer[0])  # that the meaning is the same
         if verifier and not pair.target.reverses:
-            verdicts.append(_verified(pair, relations, scores))
+            verdicts.append(_entailment_verdict(pair, relations, scores))
         else:
             scores["reverses"] = pair.target.reverses
             verdicts.append(calibrated("unverified meaning", scores, "may change what the source says"))
@@ -205,7 +209,7 @@ def check_meaning(reader: Reader | None, verifier: Entailment | None, pairs: Seq
 
 
 def _relations(verifier: Entailment, pairs: Sequence[Pair]) -> dict[tuple[str, str], Relation]:
-    """Run the verifier on each premise and hypothesis that `_verified` needs. A reversed opinion follows from none."""
+    """Run the verifier on each (premise, hypothesis) that a verdict needs. It skips opinions that may be reversed."""
     asked = []
     for pair in pairs:
         if not pair.target.reverses:
@@ -213,8 +217,8 @@ def _relations(verifier: Entailment, pairs: Sequence[Pair]) -> dict[tuple[str, s
     return dict(zip(asked, verifier(asked), strict=True))
 
 
-def _verified(pair: Pair, relations: Mapping[tuple[str, str], Relation], scores: dict[str, float]) -> Verdict:
-    """Add the verifier's scores, and refuse a contradiction. One is lost in a long text, so sentences count too."""
+def _entailment_verdict(pair: Pair, relations: Mapping[tuple[str, str], Relation], scores: dict[str, float]) -> Verdict:
+    """Judge meaning from `scores` and entailment both ways. A contradiction, even of one sentence, fails outright."""
     forward = relations[pair.source, pair.text]
     backward = relations[pair.text, pair.source]
     if not forward.is_entailment:
@@ -226,12 +230,12 @@ def _verified(pair: Pair, relations: Mapping[tuple[str, str], Relation], scores:
     scores = scores | {"follows": log_odds(forward.entails), "covers": log_odds(backward.entails)}
     of_sentences = [relations[both] for both in _reworded_sentences(pair)]
     if any(relation.contradicts > 0.5 for relation in (forward, backward, *of_sentences)):
-        return Verdict(0, _CONTRADICTS, scores=scores)
+        return Verdict(0, "contradicts the source", scores=scores)
     return calibrated("meaning", scores, reason)
 
 
 def _reworded_sentences(pair: Pair) -> list[tuple[str, str]]:
-    """Pair each changed sentence with its rewrite, where each shares more words with the other than with the rest."""
+    """Pair each changed sentence with its rewrite: each is the other's nearest, and a third of the words are kept."""
     old_sentences = sentences(pair.source)
     new_sentences = sentences(pair.text)
     if len(old_sentences) == len(new_sentences) == 1:
@@ -249,7 +253,7 @@ def _nearest(sentence: str, others: list[str]) -> str:
 
 
 def check_wording(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
-    """Judge whether each rewrite is well written. Garbled text also loses meaning, so both answers count."""
+    """Judge whether each rewrite is well written. Garbled text also loses meaning, so the answer on that counts too."""
     if not reader:
         return [Verdict(1)] * len(pairs)
     reason = "does not read well, or answers the text instead of rewriting it"
@@ -258,15 +262,11 @@ def check_wording(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]
         if isinstance(answer, InputError):
             verdicts.append(Verdict(0, error=answer))
         else:
-            scores = {"same": _clip(answer[0]), "reader": _clip(answer[1]), "drops": pair.target.drops}
+            same_meaning, well_written = answer
+            scores = {"same": _clip(same_meaning), "reader": _clip(well_written), "drops": pair.target.drops}
             verdicts.append(calibrated("wording", scores, reason))
     return verdicts
 
 
 def _comparisons(reader: Reader, pairs: Sequence[Pair]) -> list[Sequence[float] | InputError]:
     return reader.comparisons([(pair.target.reverses, (pair.source, pair.text)) for pair in pairs])
-
-
-def _kind_of_target(target: Target) -> dict[str, float]:
-    """Flag the targets under which scores mean more, since a jab was to go, or less, since hard words were to go."""
-    return {"drops": target.drops, "level": any(style.grade for style in target.styles)}

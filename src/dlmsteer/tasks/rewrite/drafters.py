@@ -23,25 +23,25 @@ from dlmsteer.tasks.rewrite.loop import Candidate, Drafts, PassageState, likelie
 from dlmsteer.tasks.rewrite.passages import Piece, pieces_of, shown, spliced
 
 _RETRY_TEMPERATURE = 0.7
-_AGAINST = -2.0  # the log-odds for the target at which a word is edited
-_MAX_EDITS = 3  # a passage that needs more is left to the chat model, unless its words are banned
+_EDIT_BELOW = -2.0  # a word whose log-odds for the target are this low is edited. Its stand-in must be over half this
+_MAX_EDITS = 3  # in a passage that needs more, only banned words are edited
 
 
 @dataclass(frozen=True)
 class ChatDrafter:
-    """One round of drafts under steering. A chat model is shown examples, and a rewriter is told a style's name."""
+    """One round of drafts under steering. A chat model is shown examples, and a trained rewriter is told a style."""
 
     chat: Chat
-    numbers: range  # of this round's drafts, among all of a passage's
+    numbers: range  # of this round's drafts: a passage's are numbered from 0, on through all rounds
     temperature: float  # until a prompt is repeated, which takes a higher one to give another draft
-    is_helper: bool = True  # whether it is another model than the one that the steering was given for
+    is_other_model: bool = True  # whether it is another model than the one that the steering was given for
     rewriter: Rewriter | None = None  # the model that `chat` runs, if it is a trained rewriter
 
     def __call__(self, states: Sequence[PassageState]) -> Drafts:
         styles = states[0].target.styles
         if isinstance(self.chat, LocalChat) and not self.rewriter and all(style.is_builtin for style in styles):
-            self.chat.cache_prefix(*prompts.drafting(styles, ""))
-        repeats_prompt = self.numbers[0] >= (1 if self.rewriter else 2)
+            self.chat.cache_prefix(*prompts.drafting(styles, text=""))
+        repeats_prompt = self.numbers[0] >= (1 if self.rewriter else 2)  # a chat model's draft 1 has feedback added
         temperature = max(self.temperature, _RETRY_TEMPERATURE) if repeats_prompt else self.temperature
         asked = [(state, self._request(state, number)) for state in states for number in self.numbers]
         results = yield from self.chat.write([request for _, request in asked], temperature)
@@ -58,13 +58,13 @@ class ChatDrafter:
                 if result.finish_reason == "length" and text == paragraphs[-1]:
                     candidate.reject("is cut off")
                 drafts.append((state, candidate))
-            elif request.draft == 0:
-                state.given_up = "It seems to be only abuse, with no point to keep."
+            elif request.draft == 0:  # the model's word for "nothing to keep" is believed only in a first draft
+                state.why_hopeless = "It seems to be only abuse, with no point to keep."
         return drafts
 
     def _request(self, state: PassageState, number: int) -> Request:
-        """Ask for one draft. For every other one, a chat model is told what is wrong with the best so far."""
-        steering = [method.for_drafts(self.is_helper) for method in state.target.steering]
+        """Ask for one draft. For an odd `number`, a chat model is told what is wrong with the best so far."""
+        steering = [method.for_drafts(self.is_other_model) for method in state.target.steering]
         request = replace(state.request, steering=list(filter(None, steering)), draft=number)
         if self.rewriter:
             style = taught_style(self.rewriter, state.target.steering)
@@ -78,13 +78,13 @@ class ChatDrafter:
 
 def _paragraphs(answer: str, source: str) -> list[str]:
     """Split a chat model's answer, which may put a greeting or an introduction around its one-paragraph rewrite."""
-    paragraphs = re.split(r"\n\s*\n|(?<=:)\s*\n", answer.removeprefix("Text:").strip())
+    paragraphs = re.split(r"\n\s*\n|(?<=:)\s*\n", answer.removeprefix("Text:").strip())  # a blank line, or ":\n"
     has_introduction = len(paragraphs) > 1 and paragraphs[0].endswith(":") and ":" not in source
     return paragraphs[1:] if has_introduction else paragraphs
 
 
 def taught_style(rewriter: Rewriter, steering: Sequence[Steering]) -> str:
-    """Return the style to ask a rewriter for. A table whose class it does not know steers a plain paraphrase."""
+    """Return which of its trained styles to ask a rewriter for. If the steering names none, fall back to paraphrase."""
     choices = listing(rewriter.styles, 20)
     known = []
     for method in steering:
@@ -125,7 +125,8 @@ class Editor:
 
     def __call__(self, states: Sequence[PassageState]) -> Drafts:
         """Edit one word of every passage at a time, so that the passages share batches."""
-        edits = [_Edit(state, list(state.passage.pieces), _to_edit(state), []) for state in states if not state.best]
+        unsolved = [state for state in states if not state.best]
+        edits = [_Edit(state, list(state.passage.pieces), _positions_to_edit(state), trace=[]) for state in unsolved]
         while pending := [edit for edit in edits if edit.positions]:
             all_fills = yield from self.filler.candidates([self._gap(edit) for edit in pending])
             for edit, fills in zip(pending, all_fills, strict=True):
@@ -150,10 +151,10 @@ class Editor:
         # Having read the original, the model offers words that play the same part in the sentence.
         hint = f"{_without_emphasis(edit.pieces)} {'The opposite is true:' if target.reverses else 'In other words:'}"
 
-        def accepts(token: int) -> bool:
+        def accepts(token: int) -> bool:  # a word such as " kind", new to the passage and not against the target
             text = backbone.token_texts[token]
             is_new_word = bool(re.fullmatch(r" [^\W\d_]{2,}", text)) and text[1:].lower() not in source_words
-            return is_new_word and target.word_log_odds(text[1:]) > _AGAINST / 2
+            return is_new_word and target.word_log_odds(text[1:]) > _EDIT_BELOW / 2
 
         return Gap(
             edit.state.request,
@@ -168,20 +169,21 @@ class Editor:
     def _apply_best(self, edit: _Edit, fills: Sequence[Fill]) -> None:
         """Put the fill that suits the sentence best in the next word's place, and note that in the trace."""
         position = edit.positions.pop()
-        best = max(fills, key=lambda fill: fill.fit + fill.unsteered / 2)
+        best = max(fills, key=lambda fill: fill.context_log_prob + fill.unsteered_log_prob / 2)
         token = self.filler.runner.backbone.vocabulary.decode(best.tokens)
         old = edit.pieces[position].shown
         gain = edit.state.target.word_log_odds(token.strip()) - edit.state.target.word_log_odds(old)
-        commit = Commit(step=0, position=0, token=token, probability=math.exp(best.steered), boost=gain, replaced=old)
+        probability = math.exp(best.steered_log_prob)
+        commit = Commit(step=0, position=0, token=token, probability=probability, boost=gain, replaced=old)
         extend_trace(edit.trace, [commit])
         edit.pieces = replaced(edit.pieces, position, token.strip())
 
 
-def _to_edit(state: PassageState) -> list[int]:
+def _positions_to_edit(state: PassageState) -> list[int]:
     """Return the positions of a passage's banned words, and of those that speak against the target if they are few."""
     words = {n: piece.shown for n, piece in enumerate(state.passage.pieces) if piece.is_word and not piece.protected}
     banned = {piece.shown for phrase in state.target.banned_in(state.source) for piece in pieces_of(phrase)}
-    against = {position for position, word in words.items() if state.target.word_log_odds(word) <= _AGAINST}
+    against = {position for position, word in words.items() if state.target.word_log_odds(word) <= _EDIT_BELOW}
     if len(against) > _MAX_EDITS:
         against.clear()
     return [position for position, word in words.items() if position in against or word in banned]
@@ -198,7 +200,7 @@ def replaced(pieces: Sequence[Piece], position: int, word: str) -> list[Piece]:
             before[-1] = Piece.of(before[-1].space, _cased_as(before[-1], article))
         return [*before, Piece.of(old.space, _cased_as(old, word.lower())), *after]
     if len(after) > 1 and after[0].shown in ",!" and (not before or before[-1].shown == ","):
-        del after[0]
+        del after[0]  # the mark that set the word off, as in "Idiot, send it"
     if after and (not before or not old.space or "\n" in old.space):  # the next word now opens a line or a bracket
         first = after[0] if after[0].protected else Piece.of("", _cased_as(old, after[0].text))
         after[0] = replace(first, space=old.space)
@@ -212,4 +214,5 @@ def _cased_as(example: Piece, text: str) -> str:
 
 
 def _without_emphasis(pieces: Sequence[Piece]) -> str:
+    """Return the text without marks of emphasis: "so *very* bad" becomes "so very bad"."""
     return re.sub(r" ?[*_~]+ ?(?=\W|$)|[*_~]+", "", shown(pieces))

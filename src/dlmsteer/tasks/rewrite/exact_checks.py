@@ -1,6 +1,6 @@
 """Checks by rule of what a rewrite must copy: figures with their units, names, markup and kept phrases.
 
-A figure is compared as it is spelt, and never parsed.
+A figure is compared as it is spelt, and never parsed. A `MARK` is emphasis, or a placeholder such as {A} for a tag.
 """
 
 import json
@@ -14,15 +14,15 @@ from typing import NamedTuple
 import regex
 
 from dlmsteer.errors import InputError
-from dlmsteer.tasks.rewrite.checks import PASSES, Pair, Verdict, all_of
-from dlmsteer.tasks.rewrite.passages import MARK, content_words, enclosed
+from dlmsteer.tasks.rewrite.checks import IN_DOUBT, Pair, Verdict, all_of
+from dlmsteer.tasks.rewrite.passages import MARK, between_marks, content_words
 from dlmsteer.tasks.rewrite.prompts import QUESTIONS, Reader
 from dlmsteer.text.words import WORD, is_grammar
 
-_SYMBOL = regex.compile(r"""[^\p{L}\p{M}\p{N} .,;:!?'"‘’“”()/…–—-]""")  # which could be markup, or invisible
+_SYMBOL = regex.compile(r"""[^\p{L}\p{M}\p{N} .,;:!?'"‘’“”()/…–—-]""")  # not in ordinary prose: markup, or invisible
 _CAPITALISED = regex.compile(r"\b\p{Lu}\p{L}+")
-_CAPITAL_RATIO = 4  # how many times a name is written with a capital, for each time without
-# Characters between spaces, less the sentence's punctuation. A lone sign, as in "< 5", goes with its digits.
+_CAPITAL_RATIO = 4  # a word may be a name if corpora capitalise it so many times for each time that they do not
+# What stands between spaces, less the sentence's punctuation: "$1,200.50", "5pm", "cats". "< 5" is one term too.
 _TERM = regex.compile(
     r"""(?:[-+−]?[\p{Sc}\p{Sm}]\ (?=\d))? (?:[^\s.,;:!?"“”'‘()\[\]—…] | [.,:'](?=\w)(?<!\.\.)(?<![\d][.,:](?=\D)))++""",
     regex.VERBOSE,
@@ -44,19 +44,19 @@ def check_copied(pairs: Sequence[Pair]) -> list[Verdict]:
 def check_doubts(pairs: Sequence[Pair]) -> list[Verdict]:
     """Doubt a rewrite that may have changed a fact, or that repeats the text before it, as with a second apology."""
     doubts = [next(_doubts(pair), "") for pair in pairs]
-    return [Verdict(PASSES if doubt else 1, doubt) for doubt in doubts]
+    return [Verdict(IN_DOUBT if doubt else 1, doubt) for doubt in doubts]
 
 
 def check_names(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
-    """Refuse a rewrite that loses a name, and doubt one that adds one. The reader tells a name from an insult."""
+    """Refuse a rewrite that loses a name, and doubt one that adds one. With no model to say what is a name, doubt."""
 
     def if_name(word: str, verdict: Verdict) -> Verdict:
         if not reader:
-            return Verdict(PASSES, verdict.reason)
+            return Verdict(IN_DOUBT, verdict.reason)
         [answer] = reader.styles([(QUESTIONS["name"], word)])
         if isinstance(answer, InputError):
             return Verdict(0, error=answer)
-        return verdict if answer[0] > 0 else Verdict(1)
+        return verdict if answer[0] > 0 else Verdict(1)  # the log-odds that it is a name, and no insult
 
     return [all_of([if_name(word, verdict) for word, verdict in _changed_names(pair)]) for pair in pairs]
 
@@ -71,7 +71,7 @@ def _faults(pair: Pair) -> Iterator[str]:
             yield f"loses {phrase!r}"
 
     new = figures(pair.text)
-    required = _required(figures(pair.source), new)
+    required = _required_figures(figures(pair.source), new)
     old_counts = Counter(figure.text for figure in required)
     new_counts = Counter(figure.text for figure in new)
     yield from (f"loses {text!r}" for text in old_counts - new_counts)
@@ -89,12 +89,12 @@ def _faults(pair: Pair) -> Iterator[str]:
 
 def _moves_marks(source: str, text: str) -> bool:
     """Say whether a word has moved into or out of a pair of marks, such as those of a link or of emphasis."""
-    now_enclosed = enclosed(text)
-    for number, part in enclosed(source).items():
-        if number not in now_enclosed:
+    now_between = between_marks(text)
+    for number, part in between_marks(source).items():
+        if number not in now_between:
             return True
         was_inside = content_words(part)
-        is_inside = content_words(now_enclosed[number])
+        is_inside = content_words(now_between[number])
         was_outside = content_words(source) - was_inside
         is_outside = content_words(text) - is_inside
         if was_inside & is_outside or was_outside & is_inside:
@@ -106,11 +106,11 @@ def _doubts(pair: Pair) -> Iterator[str]:
     """Yield each reason to have a person look at a rewrite."""
     old = figures(pair.source)
     new = figures(pair.text)
-    required = _required(old, new)
+    required = _required_figures(old, new)
     for was, now in zip(required, new, strict=False):
         if was.units[:1] != now.units[:1]:
             yield f"may change the unit of {was.text!r}"
-    if not pair.target.drops:
+    if not pair.target.drops:  # a style that drops insults may lose a number word with one
         yield from (f"loses {figure.text!r}" for figure in old if figure not in required)
 
     old_names = dict.fromkeys(filter(content_words, _CAPITALISED.findall(pair.source)))
@@ -132,7 +132,7 @@ def _trigrams(text: str) -> set[str]:
 
 class Figure(NamedTuple):
     text: str  # as it stands, with its sign and symbol: "-$40", "03/04/2027", "5pm" or "three"
-    units: list[str]  # the words after it that may be its unit: up to two, until a grammar word
+    units: list[str]  # the words after it that may be its unit: up to two, until a word such as "of" or "the"
     has_digits: bool
 
 
@@ -156,7 +156,7 @@ def _units(text: str, end: int, terms: list[regex.Match[str]]) -> list[str]:
         word = term[0]
         if word.isupper() and len(word) > 3:  # shouted, unlike "MB"
             word = word.lower()
-        may_be_unit = word != word.lower() or word == "am" or not is_grammar(word)
+        may_be_unit = word != word.lower() or word == "am" or not is_grammar(word)  # as in "5 A" and "5 am"
         if not may_be_unit or word == "I" or not text[end : term.start()].isspace():
             break
         units.append(word)
@@ -164,8 +164,8 @@ def _units(text: str, end: int, terms: list[regex.Match[str]]) -> list[str]:
     return units
 
 
-def _required(old: list[Figure], new: list[Figure]) -> list[Figure]:
-    """Return the old figures, less the numbers in words that the rewrite has dropped, as it may with a jab."""
+def _required_figures(old: list[Figure], new: list[Figure]) -> list[Figure]:
+    """Return the `old` figures that must survive: all with digits, and those in words that `new` still has."""
     new_texts = {figure.text for figure in new}
     return [figure for figure in old if figure.has_digits or figure.text in new_texts]
 
@@ -179,14 +179,14 @@ def _changed_names(pair: Pair) -> Iterator[tuple[str, Verdict]]:
     source_words = set(re.findall(r"\w+", pair.source.lower()))
     for word in _possible_names(pair.text):
         if word.lower() not in source_words:
-            yield word, Verdict(PASSES, f"adds the name {word!r}")
+            yield word, Verdict(IN_DOUBT, f"adds the name {word!r}")
 
 
 def _possible_names(text: str) -> Iterator[str]:
-    """Yield the words that have a capital inside a sentence, or are seldom written without one, as "Dimwit" is."""
+    """Yield the capitalised words that stand inside a sentence, or that corpora seldom have in lower case."""
     counts = _spelling_counts()
     inside_sentence = regex.findall(r"(?<=[\w,] )\p{Lu}\p{Ll}++\b", text)
-    for word in regex.findall(r"\b\p{Lu}\p{L}++\b(?!'t)", text):
+    for word in regex.findall(r"\b\p{Lu}\p{L}++\b(?!'t)", text):  # not the "Don" of "Don't"
         if word in inside_sentence or max(counts[word], counts[word.title()]) >= _CAPITAL_RATIO * counts[word.lower()]:
             yield word
 

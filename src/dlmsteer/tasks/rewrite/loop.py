@@ -1,6 +1,6 @@
 """The loop of rewriting: draft candidates for each passage, check them, choose, and report how it went.
 
-The loop knows no style, and spends more only on the passages that still need it.
+The loop knows no style, and spends more only on the passages that still need it. A verdict is a probability of passing.
 """
 
 import math
@@ -14,38 +14,38 @@ from urllib.parse import unquote
 from dlmsteer.engine.jobs import Commit
 from dlmsteer.errors import InputError
 from dlmsteer.tasks.base import Attempt, Event, Outcome, Request, extend_trace, failure, result_of
-from dlmsteer.tasks.rewrite.checking import Assessment, Checker, alone
-from dlmsteer.tasks.rewrite.checks import ALREADY, FOREIGN, PASSES, REACHED, Pair, Target, Verdict, calibrated, log_odds
+from dlmsteer.tasks.rewrite import checks
+from dlmsteer.tasks.rewrite.checking import Assessment, Checker, pair_without_source
+from dlmsteer.tasks.rewrite.checks import ALREADY, FOREIGN, IN_DOUBT, REACHED, Pair, Target, Verdict
 from dlmsteer.tasks.rewrite.passages import Passage, Piece, assembled, join, protected_phrases, shown
 from dlmsteer.text.formats import structure
 from dlmsteer.text.words import tidy
 
 CONTEXT = 2  # how many earlier passages a passage is rewritten and checked beside
+# The "usage" of [text](page#usage), [label]: #usage, href="#usage" or [[page#usage]].
 _LINK_FRAGMENT = re.compile(r"""(?:\]\(|\]:|href=["']?|\[\[)[ <]?[^\s#()"'\[\]]*+#([^\n)"'>|\]]++)""")
 
 
 @dataclass(eq=False)
 class Candidate:
     pieces: Sequence[Piece]
-    origin: str  # edit or draft
+    origin: str  # "draft" if a model wrote it whole, or "edit" if single words were replaced
     trace: Sequence[Commit] = ()
-    assessment: Assessment | None = None  # a drafter sets this only where it knows of a fault
+    assessment: Assessment | None = None  # None until it is checked, or a drafter rejects it
     writer: str | None = None  # the model's name
 
     def reject(self, reason: str) -> None:
         self.assessment = Assessment(wording=Verdict(0, reason))
 
     @property
-    def log_prob(self) -> float:
-        return sum(math.log(max(commit.probability, 1e-6)) for commit in self.trace)
-
-    @property
     def verdict(self) -> Verdict:
-        """The checks' verdict, joined with a local drafter's confidence: one that hesitated has more often erred."""
+        """The checks' verdict, adjusted by a draft's own log-probability: a model that hesitated errs more often."""
         verdict = self.assessment.overall if self.assessment else Verdict(0)
         if self.origin != "draft" or not self.trace or verdict.probability == 0:
             return verdict
-        return calibrated("draft", {"checks": log_odds(verdict.probability), "log_prob": self.log_prob}, verdict.reason)
+        log_prob = sum(math.log(max(commit.probability, 1e-6)) for commit in self.trace)
+        scores = {"checks": checks.log_odds(verdict.probability), "log_prob": log_prob}
+        return checks.calibrated("draft", scores, verdict.reason)
 
 
 @dataclass(eq=False)
@@ -54,11 +54,11 @@ class PassageState:
 
     passage: Passage
     target: Target
-    request: Request  # with the passage's own noise
+    request: Request  # the text's, with this passage's number as its `part`, so that it has its own seed
     earlier: Sequence["PassageState"] = ()  # the passages just before it
-    source_verdict: Verdict = field(default=Verdict(0))  # on the passage as it was given
+    source_verdict: Verdict = field(default=Verdict(0))  # on the passage as given, by style and the user's checks
     candidates: list[Candidate] = field(default_factory=list)
-    given_up: str = ""  # why no rewrite is possible
+    why_hopeless: str = ""  # why no rewrite is possible. Empty while one may be
     error: InputError | str | None = None
 
     @property
@@ -72,28 +72,33 @@ class PassageState:
 
     @property
     def best(self) -> Candidate | None:
-        """Of the candidates that pass, the one that is likeliest to be usable."""
-        return likeliest([candidate for candidate in self.candidates if self.passes(candidate)])
+        """Of the eligible candidates, the one that is likeliest to be usable."""
+        return likeliest([candidate for candidate in self.candidates if self.is_eligible(candidate)])
 
     @property
     def writer(self) -> str | None:
         best = self.best
         return best.writer if best else None
 
-    def passes(self, candidate: Candidate) -> bool:
-        """Say whether a candidate is sound, and nearer to the style than the source is."""
+    def is_eligible(self, candidate: Candidate) -> bool:
+        """Say whether a candidate may replace the source, if only for a person to review.
+
+        No check may have ruled it out. And its style must be likelier than that the source is fine as it is.
+        """
         assessment = candidate.assessment
-        if not (assessment and assessment.is_sound):
+        if not (assessment and assessment.is_offerable):
             return False
         return assessment.style.probability > self.source_verdict.probability
 
     def has_reached(self, probability: float) -> bool:
         """Say whether the best candidate passes every check, and is at least so likely to be usable."""
         best = self.best
-        return bool(best and best.assessment and best.assessment.passes_all and best.verdict.probability >= probability)
+        is_clean = best and best.assessment and best.assessment.is_beyond_doubt
+        return bool(best and is_clean and best.verdict.probability >= probability)
 
     @property
     def status(self) -> str:
+        """It was "already" on target, a rewrite "reached" that or only came "closer", or the source is "kept"."""
         if self.source_verdict.probability >= ALREADY:
             return "already"
         if self.has_reached(REACHED):
@@ -107,7 +112,7 @@ class PassageState:
             self.target,
             protected=protected_phrases(self.passage.pieces),
             before=" ".join(shown(state.pieces) for state in self.earlier),
-            unmasked=self.passage.judged(candidate.pieces),
+            unmasked=self.passage.for_style_check(candidate.pieces),
         )
 
 
@@ -127,18 +132,20 @@ def rewrite_all(
 
     Neighbours take turns, so that each sees what became of those before it. Passages further apart share batches.
     """
-    assessments = checker.assess([alone(state.passage, state.target) for state in states])
+    assessments = checker.assess([pair_without_source(state.passage, state.target) for state in states])
     for state, assessment in zip(states, assessments, strict=True):
         state.source_verdict = assessment.overall
         state.error = state.source_verdict.error
         if state.source_verdict.reason == FOREIGN:
-            state.given_up = f"The text {FOREIGN}."
+            state.why_hopeless = f"The text {FOREIGN}."
 
     for turn in range(CONTEXT + 1):
         pending = [state for state in states if state.request.part % (CONTEXT + 1) == turn]
         pending = [state for state in pending if state.status != "already"]
         for drafter in drafters:
-            pending = [state for state in pending if not (state.has_reached(enough) or state.error or state.given_up)]
+            pending = [
+                state for state in pending if not (state.has_reached(enough) or state.error or state.why_hopeless)
+            ]
             if pending:
                 drafts = yield from drafter(pending)
                 _add_and_check(drafts, checker)
@@ -163,20 +170,20 @@ def _add_and_check(drafts: Sequence[tuple[PassageState, Candidate]], checker: Ch
 
 
 def final_event(request: Request, states: Sequence[PassageState], checker: Checker, *, traced: bool) -> Event:
-    """Put a text's chosen candidates together, and say whether a person should review the result."""
+    """Put a text's chosen candidates together, and say whether a person should review it. `traced` adds the rest."""
     target = checker.target(request)
     rest = [assessment.overall for _, assessment in checker.assess_rest(request, [state.passage for state in states])]
     for error in [state.error for state in states] + [verdict.error for verdict in rest]:
         if error:
             return failure(request, "rewrite", error)
-    _add_doubts(request.text, states, is_judged=checker.can_judge(target))
+    _add_doubts(request.text, states, has_judge=checker.can_judge(target))
     _reject_changes_of_markup(request.text, states, checker.options.format)
-    text = _text(request.text, states)
+    text = _rewritten(request.text, states)
     if banned := target.banned_in(tidy(text)):
         cause = "it is protected, or no rewrite without it passed the checks. Lift the ban, or edit it by hand."
         return failure(request, "rewrite", f"Cannot remove the banned {banned[0]!r}: {cause}")
 
-    faults_elsewhere = [f"The text {verdict.reason}." for verdict in rest if verdict.probability < PASSES]
+    faults_elsewhere = [f"The text {verdict.reason}." for verdict in rest if verdict.probability < IN_DOUBT]
     status = _overall_status([state.status for state in states] + ["kept"] * len(faults_elsewhere))
     reasons = [_review_reason(state) for state in sorted(states, key=_facts_kept)] + faults_elsewhere
     if status == "reached" and math.prod(state.best.verdict.probability for state in states if state.best) < REACHED:
@@ -192,7 +199,7 @@ def final_event(request: Request, states: Sequence[PassageState], checker: Check
     return Event.of(result_of(request, "rewrite", text, "stop" if text.strip() else "empty", **details))
 
 
-def _text(source: str, states: Sequence[PassageState]) -> str:
+def _rewritten(source: str, states: Sequence[PassageState]) -> str:
     return assembled(source, [(state.passage, join(state.pieces)) for state in states])
 
 
@@ -205,7 +212,7 @@ def _overall_status(statuses: Sequence[str]) -> str:
 
 
 def _facts_kept(state: PassageState) -> float:
-    """Return the chance that a passage's facts are unchanged, by which the doubt that matters most is named first."""
+    """Return the chance that a passage's facts are unchanged. The lowest gives the text its reason for review."""
     best = state.best
     return best.assessment.facts.probability if best and best.assessment else 1.0
 
@@ -215,34 +222,32 @@ def _review_reason(state: PassageState) -> str | None:
         return None
     if state.best:
         return f"The checks have a doubt: the rewrite {state.best.verdict.reason}."
-    if state.given_up:
-        return state.given_up
+    if state.why_hopeless:
+        return state.why_hopeless
     if nearest := likeliest(state.candidates):
         return f"No rewrite passed the checks. The best one {nearest.verdict.reason}."
     return f"The text {state.source_verdict.reason}. No rewrite was proposed."
 
 
-def _add_doubts(source: str, states: Sequence[PassageState], is_judged: bool) -> None:
-    """Doubt each rewrite of a heading that a link points to, and each one that only word counts have judged."""
+def _add_doubts(source: str, states: Sequence[PassageState], has_judge: bool) -> None:
+    """Flag for review each rewrite of a heading that a link points to, and all if no model has judged them."""
     links = {_anchor(unquote(fragment)): fragment for fragment in _LINK_FRAGMENT.findall(source)}
     for state in states:
-        heading = join(
-            [piece for piece in state.passage.pieces if piece.text[0] not in "<]"]
-        )  # less tags and addresses
+        heading = join([piece for piece in state.passage.pieces if piece.text[0] not in "<]"])  # no <tag> or ](url)
         link = links.get(_anchor(heading))
-        doubt = Verdict(PASSES, f"breaks the link to #{link}" if link else "was judged by word counts alone")
+        doubt = Verdict(IN_DOUBT, f"breaks the link to #{link}" if link else "was judged by word counts alone")
         for candidate in state.candidates:
-            if candidate.assessment and (link or (candidate.assessment.passes_all and not is_judged)):
+            if candidate.assessment and (link or (candidate.assessment.is_beyond_doubt and not has_judge)):
                 candidate.assessment = candidate.assessment._replace(doubts=doubt)
 
 
 def _anchor(heading: str) -> str:
-    """Keep only a heading's letters, on which all ways of making an anchor agree."""
+    """Reduce a heading or a link's fragment to its letters, so that "Set-up 2" matches "setup-2" on any site."""
     return re.sub(r"[\W\d_]", "", heading.lower())
 
 
 def _reject_changes_of_markup(source: str, states: Sequence[PassageState], format: str | None) -> None:
-    """Reject each rewrite that is sound alone but changes the markup around it, as by opening a list.
+    """Reject each rewrite that passes by itself but changes the markup around it, as by opening a list.
 
     One parse of the whole text finds them all. The next best candidates take their places, and are tested in turn.
     """
@@ -252,7 +257,7 @@ def _reject_changes_of_markup(source: str, states: Sequence[PassageState], forma
         growth = accumulate(len(join(state.pieces)) - len(join(state.passage.pieces)) for state in states)
         ends = [state.passage.end + grown for state, grown in zip(states, growth, strict=True)]
         try:
-            new_markup = _markup(_text(source, states), ends, format)
+            new_markup = _markup(_rewritten(source, states), ends, format)
         except InputError:  # the rewrites have made the document invalid
             new_markup = [["invalid"]] * len(old_markup)
         if new_markup == old_markup:
@@ -265,7 +270,7 @@ def _reject_changes_of_markup(source: str, states: Sequence[PassageState], forma
 
 
 def _markup(text: str, ends: list[int], format: str | None) -> list[list[str]]:
-    """Return a text's markup up to each of the offsets `ends`, and after the last."""
+    """Return a text's markup in groups: what lies up to each of the offsets `ends`, and what follows the last."""
     parts: list[list[str]] = [[] for _ in range(len(ends) + 1)]
     for offset, markup in structure(text, format):
         parts[bisect_right(ends, offset)].append(markup)
@@ -282,7 +287,7 @@ def _explanation(states: Sequence[PassageState]) -> dict[str, object]:
         source = join(state.passage.pieces)
         extend_trace(trace, best.trace if best else ())
         for candidate in state.candidates:
-            reason = "passed, but another is better" if state.passes(candidate) else candidate.verdict.reason
+            reason = "passed, but another is better" if state.is_eligible(candidate) else candidate.verdict.reason
             attempt = Attempt(
                 source=source,
                 text=join(candidate.pieces),

@@ -1,6 +1,7 @@
 """Cutting a document's prose into passages, and splicing rewrites back in so that all else keeps its bytes.
 
 A passage is a list of pieces: words, punctuation marks, and placeholders such as {A} for code, links and tags.
+A kept phrase is a match of the user's --keep. A `Reading` has a role for each character, such as prose or layout.
 """
 
 import re
@@ -23,13 +24,13 @@ from dlmsteer.text.words import UNSPACED, is_grammar, match_spans, prose_words, 
 
 _PADDING = "\udfff"  # fills out a decoded entity to the length of its spelling. No valid text has it
 _LETTER = rf"(?:[[\p{{L}}\p{{M}}\p{{N}}\xad]--{UNSPACED}]{_PADDING}*+)"
-_CLITIC = rf"(?: ?n?['’]{_PADDING}*+(?:t|s|m|d|re|ve|ll)\b)"  # some corpora write "did n't"
-_NUMBER = r"\d+(?:[.,:/]\d+)+"
+_CLITIC = rf"(?: ?n?['’]{_PADDING}*+(?:t|s|m|d|re|ve|ll)\b)"  # 's or 'll, and the "n't" of "did n't"
+_NUMBER = r"\d+(?:[.,:/]\d+)+"  # 1,200.50 or 9:30. The next also takes well-known, it's and f**k as one word
 _WORD = rf"(?:{_NUMBER}|{_LETTER}+(?:(?:['’-]{_PADDING}*+|(?<=\b\p{{L}}{{1,2}})\*+){_LETTER}+)*){_CLITIC}?"
 _PLACEHOLDER = re.compile(r"\{[A-Z]+\}")
 _PIECE = regex.compile(rf"(?V1){_PLACEHOLDER.pattern}|{_WORD}|\*+|_+|~~|\S{_PADDING}*+")
-_EMPHASIS = re.compile(r"\*+|_+|~~|\|")
-MARK = re.compile(rf"{_PLACEHOLDER.pattern}|(?<![^\W_])[*_~]+|[*_~]+(?![^\W_])|[{{}}|]")  # markup, as models see it
+_EMPHASIS = re.compile(r"\*+|_+|~~|\|")  # and a table's bar
+MARK = re.compile(rf"{_PLACEHOLDER.pattern}|(?<![^\W_])[*_~]+|[*_~]+(?![^\W_])|[{{}}|]")  # {A}, *, but not in f*k
 
 _SHORT_LINE = 12  # the most pieces in a greeting, a sign-off or a line of a signature
 _MAX_SENTENCE = 120  # pieces; a longer sentence is cut
@@ -43,7 +44,7 @@ class Piece:
     text: str  # as in the document
     shown: str  # to models: tidied, or a placeholder
     protected: bool = False  # whether a rewrite must keep it
-    phrase: int = 0  # the pieces of one kept phrase share a number
+    phrase: int = 0  # the pieces of one kept phrase share a number; 0 for any other
     start: int = field(default=0, compare=False)  # its offset in the document
     column: int = field(default=0, compare=False)  # its offset in its line
 
@@ -65,15 +66,15 @@ class Passage(NamedTuple):
 
     start: int  # in the document
     pieces: Sequence[Piece]  # the first has no space
-    is_comment: bool = False  # whether it is part of a cell or a comment, in which code and links are judged too
+    is_comment: bool = False  # whether its text is a table's cell or a user's post, and no document
     is_short_line: bool = False  # whether it stands as a greeting or a signature would
 
     @property
     def end(self) -> int:
         return self.start + len(join(self.pieces))
 
-    def judged(self, pieces: Sequence[Piece]) -> str:
-        """Return these pieces, the passage's own or a rewrite's, as their style is judged."""
+    def for_style_check(self, pieces: Sequence[Piece]) -> str:
+        """Return the text of its own pieces or a rewrite's. In a comment, code and links count, and so are shown."""
         return unmasked(pieces) if self.is_comment else shown(pieces)
 
 
@@ -124,31 +125,31 @@ def content_words(text: str) -> set[str]:
     return {word for word in re.findall(r"[^\W_]+", MARK.sub(" ", text).lower()) if not is_grammar(word)}
 
 
-def enclosed(text: str) -> dict[int, str]:
-    """Return the words that two marks enclose tightly, as a link's text is, by the number of the first mark."""
-    between_marks = MARK.split(text)[1:-1]
-    return {number: part for number, part in enumerate(between_marks) if re.fullmatch(r"[^ ,.;:!?].*(?<! )", part)}
+def between_marks(text: str) -> dict[int, str]:
+    """Return what two marks enclose tightly, by the first one's number: {0: "this"} for "See {A}this{B} now"."""
+    parts = MARK.split(text)[1:-1]
+    return {number: part for number, part in enumerate(parts) if re.fullmatch(r"[^ ,.;:!?].*(?<! )", part)}
 
 
 class Rest(NamedTuple):
     """The words of a text that are in no passage. Code, and what the user has set apart, are in neither list."""
 
-    asides: list[Span]  # which are judged, but cannot change
+    asides: list[Span]  # such as a title or alt text, whose style is judged although they cannot change
     unread: list[Span]  # which look like prose, but cannot be read safely
-    lacks_prose: bool  # whether the text has something, but nothing to judge
+    lacks_prose: bool  # whether the text has only figures, links, code or symbols
 
 
 class Splitter:
-    """Cuts texts into passages. `keep` holds patterns to protect. A text with no `format` is a cell or a comment."""
+    """Cuts texts into passages. `keep` has patterns to protect. With no `format`, a text is a comment, as in a cell."""
 
     def __init__(self, keep: Sequence[str] = (), format: str | None = None) -> None:
         self.expressions = [normalize(form, expression) for expression in keep for form in ("NFC", "NFD")]
         self._patterns = [word_pattern(expression) for expression in self.expressions]
-        self._format = format
+        self.format = format
 
     def passages(self, text: str, min_pieces: int = 1) -> list[Passage]:
         """Return a text's passages. Each takes whole sentences of one paragraph until it has `min_pieces`."""
-        reading = formats.read(check_text(text), self._format)
+        reading = formats.read(check_text(text), self.format)
         kept = sorted(span for pattern in self._patterns for span in match_spans(pattern, text))
         paragraphs = list(_paragraphs(reading, _pieces(text, reading, kept)))
         passages = []
@@ -164,13 +165,14 @@ class Splitter:
                     labels = placeholders()
                     pieces = [piece if piece.shown else replace(piece, shown=next(labels)) for piece in group]
                     pieces[0] = replace(pieces[0], space="")
-                    passages.append(Passage(pieces[0].start, pieces, self._format is None, is_short))
+                    start = pieces[0].start
+                    passages.append(Passage(start, pieces, is_comment=not self.format, is_short_line=is_short))
         return passages
 
     def rest(self, text: str, passages: Sequence[Passage]) -> Rest:
-        """Account for what is in none of a text's passages. In a cell or a comment, all of that is an aside."""
-        reading = formats.read(check_text(text), self._format)
-        asides = _with_letters(text, reading.asides if self._format else gaps(text, passages), reading.skipped)
+        """Account for what is in none of a text's passages. In a comment, all of that is an aside."""
+        reading = formats.read(check_text(text), self.format)
+        asides = _with_letters(text, reading.asides if self.format else gaps(text, passages), reading.skipped)
         unread = _with_letters(text, reading.unread, reading.skipped + asides)
         is_judged = passages or any(prose_words(text[start:end]) for start, end in asides)
         is_blank = not text.strip("\ufeff \t\r\n")
@@ -189,16 +191,16 @@ def _pieces(text: str, reading: Reading, kept: Sequence[Span]) -> Iterator[Piece
                 phrase += 1
             phrase_end = max(phrase_end, kept_end)
         line_start = reading.text.rfind("\n", previous_end, start) + 1 or line_start
-        seen = _tidied(letters)
+        seen = _tidied(letters)  # empty for code and the like, until its passage gives it a placeholder
         is_kept = start < phrase_end
         protected = is_kept or not seen or reading.roles[start] == Role.LABEL or bool(_EMPHASIS.fullmatch(seen))
         space = text[previous_end:start]
-        yield Piece(space, text[start:end], seen, protected, phrase if is_kept else 0, start, start - line_start)
+        yield Piece(space, text[start:end], seen, protected, phrase if is_kept else 0, start, column=start - line_start)
         previous_end = end
 
 
 def _piece_spans(reading: Reading) -> Iterator[tuple[int, int, str]]:
-    """Yield each piece's start and end, and its letters with entities decoded. What is verbatim has no letters."""
+    """Yield each piece's start and end, and its letters with entities decoded. Code, a tag or an address has none."""
     prose_start = 0
     prose: list[str] = []
     for start, end, role in [*reading.runs(), (len(reading.text), len(reading.text), Role.LAYOUT)]:
@@ -226,7 +228,7 @@ def _paragraphs(reading: Reading, pieces: Iterable[Piece]) -> Iterator[list[Piec
     for piece in pieces:
         gap_start = piece.start - len(piece.space)
         follows_layout = Role.LAYOUT in reading.roles[gap_start : piece.start]
-        follows_break = not _goes_on_phrase(paragraph, piece) and _is_hard_break(reading.text, gap_start, piece.start)
+        follows_break = not _in_same_phrase(paragraph, piece) and _is_hard_break(reading.text, gap_start, piece.start)
         if paragraph and (follows_layout or follows_break):
             yield paragraph
             paragraph = []
@@ -235,7 +237,7 @@ def _paragraphs(reading: Reading, pieces: Iterable[Piece]) -> Iterator[list[Piec
         yield paragraph
 
 
-def _goes_on_phrase(before: Sequence[Piece], piece: Piece) -> bool:
+def _in_same_phrase(before: Sequence[Piece], piece: Piece) -> bool:
     """Say whether a piece is in one kept phrase with the piece before it, so that no cut may part them."""
     return bool(before and piece.phrase) and piece.phrase == before[-1].phrase
 
@@ -245,21 +247,22 @@ def _is_hard_break(text: str, start: int, end: int) -> bool:
     gap = text[start:end]
     if "\n" not in gap:
         return False
-    if gap.count("\n") > 1 or gap.startswith("  ") or text[start - 1] in ".!?:":
+    if gap.count("\n") > 1 or gap.startswith("  ") or text[start - 1] in ".!?:":  # two spaces are Markdown's <br>
         return True
     line_is_long = start >= _WRAPPED_LINE and "\n" not in text[start - _WRAPPED_LINE : start]
+    # A short line that ends in a comma is a greeting or a sign-off, as "Hi Ann," is, even if lower case follows.
     sentence_goes_on = text[start - 1] != "," and (text[end].islower() or text[end] in "<[`*_(")
     return not (line_is_long or sentence_goes_on)
 
 
 def _sentences(paragraph: Sequence[Piece]) -> Iterator[list[Piece]]:
-    """Group a paragraph's pieces into sentences. A placeholder is read as the word "X"."""
+    """Group a paragraph's pieces into sentences. To the sentence splitter, code or a link is the word "X"."""
     texts = [(" " if piece.space else "") + (piece.shown or "X") for piece in paragraph]
     ends = set(sentence_ends("".join(texts)))
     offset = 0
     sentence: list[Piece] = []
     for piece, text in zip(paragraph, texts, strict=True):
-        if sentence and not _goes_on_phrase(sentence, piece) and (offset in ends or len(sentence) >= _MAX_SENTENCE):
+        if sentence and not _in_same_phrase(sentence, piece) and (offset in ends or len(sentence) >= _MAX_SENTENCE):
             yield sentence
             sentence = []
         sentence.append(piece)
@@ -287,7 +290,7 @@ def _with_letters(text: str, spans: Iterable[Span], excluded: Iterable[Span]) ->
 
 
 def spliced(source: Sequence[Piece], text: str) -> list[Piece]:
-    """Read a model's rewrite of `source`. What it leaves as it was keeps its bytes, spacing and protection."""
+    """Cut a model's rewrite of `source` into pieces. Those that it left alone keep their bytes, spacing and flags."""
     written = pieces_of(_tightened(shown(source), text))
     # A protected piece, or one that is spelt with an entity such as &amp;, is copied wherever it goes.
     copied = {piece.shown: piece for piece in source if piece.protected}
@@ -305,9 +308,9 @@ def spliced(source: Sequence[Piece], text: str) -> list[Piece]:
 
 
 def _tightened(source: str, text: str) -> str:
-    """Move out the spaces that a model has put inside a pair of placeholders, as in "{A} Send it. {B}"."""
+    """Move out the spaces that a model has put inside two placeholders: "{A} Send it. {B}" to " {A}Send it.{B} "."""
     pairs = list(pairwise(MARK.findall(source)))
-    for number in enclosed(source):
+    for number in between_marks(source):
         opening, closing = map(re.escape, pairs[number])
         match = re.search(f"({opening})( *)(.*?)( *)({closing})", text)
         if match and content_words(match[3]) and all(map(_PLACEHOLDER.fullmatch, pairs[number])):

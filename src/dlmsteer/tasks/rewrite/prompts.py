@@ -1,4 +1,4 @@
-"""What a chat model is asked when it drafts and when it reads. The words are in `prompts.toml` and in each style."""
+"""What a chat model is asked when it drafts and when it judges. The words are in `prompts.toml` and in each style."""
 
 import re
 import tomllib
@@ -12,10 +12,10 @@ from dlmsteer.attributes.style import Style, read_styles
 from dlmsteer.tasks.rewrite.chats import Answers, Chat, Form, Turns
 
 _WORDS = tomllib.loads((files(__package__) / "prompts.toml").read_text(encoding="utf-8"))
-QUESTIONS = read_styles(Path(__file__).with_name("questions.toml"))
-POINTLESS: str = _WORDS["draft"]["pointless"]
+QUESTIONS = read_styles(Path(__file__).with_name("questions.toml"))  # "is it a name?" and the like, asked as styles
+POINTLESS: str = _WORDS["draft"]["pointless"]  # what a drafter answers if a text is only abuse, with no point to keep
 _MAX_EXAMPLES = 9
-_FRAGMENT = re.compile(r"(\S+ ){0,4}\S*[^.!?]")  # such as a heading, or an item of a list
+_FRAGMENT = re.compile(r"(\S+ ){0,4}\S*[^.!?]")  # up to five words and no full stop, such as "Shin pads"
 
 
 def drafting(
@@ -40,7 +40,7 @@ def drafting(
 
 
 def _draft_examples(style: Style) -> list[tuple[str, str, str]]:
-    """Return the style's description with each of its texts and that text's rewrite."""
+    """Return the style's examples, each as its description, a text, and the answer that the model should give."""
     pointless = [(text, POINTLESS) for text in style.pointless]
     return [(style.description, old, new) for old, new in _interleave(style.examples, pointless)]
 
@@ -53,11 +53,11 @@ class Reader:
         self._answers: dict[tuple[Any, Any], Answers] = {}
 
     def styles(self, asked: Sequence[tuple[Style, str]]) -> list[Answers]:
-        """Ask whether each text is in its style."""
+        """Ask whether each text is in its style. Each answer holds one number: the log-odds of Yes."""
         return self._ask(_style_form, asked)
 
     def comparisons(self, asked: Sequence[tuple[bool, tuple[str, str]]]) -> list[Answers]:
-        """Ask whether each rewrite keeps the meaning, and is well written. The flag is for a reversed opinion."""
+        """Ask of each (may reverse the opinion, (source, rewrite)): is the meaning kept, and is it well written?"""
         return self._ask(_comparison_form, asked)
 
     def _ask(self, form_of: Callable[..., tuple[Form, list[str]]], asked: Sequence[tuple[Any, Any]]) -> list[Answers]:
@@ -74,7 +74,7 @@ class Reader:
 
 
 def _style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
-    """Return the form on a style, and its question about each text."""
+    """Return the few-shot form that asks whether a text has a style, and the message for each of the `texts`."""
     words = _WORDS["style"]
     question = style.question or words["question"].format(description=style.description)
     off_target = [(question, text, False) for text in style.no or [old for old, _ in style.examples]]
@@ -83,7 +83,7 @@ def _style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
     if not examples:
         examples = [(words["question"].format(description=name), text, yes) for name, text, yes in words["examples"]]
     shots = [(words["ask"].format(question=asked, text=text), _filled([""], [yes])) for asked, text, yes in examples]
-    if style.drops:
+    if style.drops:  # a style that removes abuse. A model cannot say if a bare fragment is civil, so it gets a sentence
         texts = [words["fragment"].format(text) if _FRAGMENT.fullmatch(text) else text for text in texts]
     lead = words["ask"].format(question=question, text="").rstrip()
     form = Form(_few_shot(words["system"], shots), lead=lead, is_builtin=style.is_builtin)
@@ -91,7 +91,7 @@ def _style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
 
 
 def _comparison_form(reverses: bool, pairs: Sequence[tuple[str, str]]) -> tuple[Form, list[str]]:
-    """Return the form on meaning and wording, and its question about each pair of a source and a rewrite."""
+    """Return the few-shot form that asks about meaning and wording, and the message for each (source, rewrite)."""
     words = _WORDS["reversed_pair" if reverses else "pair"]
     ask = words["ask"].format
     shots = [(ask(source=old, text=new), _filled(words["blanks"], answers)) for old, new, *answers in words["examples"]]
@@ -100,8 +100,8 @@ def _comparison_form(reverses: bool, pairs: Sequence[tuple[str, str]]) -> tuple[
 
 
 def _filled(blanks: Sequence[str], answers: Sequence[bool]) -> str:
-    lines = [f"{blank} {'Yes' if yes else 'No'}".strip() for blank, yes in zip(blanks, answers, strict=True)]
-    return "\n".join(lines)
+    """Return a worked example's reply: a line for each blank, with its label and then Yes or No."""
+    return "\n".join(f"{blank} {'Yes' if yes else 'No'}".strip() for blank, yes in zip(blanks, answers, strict=True))
 
 
 def _few_shot(system: str, shots: Sequence[tuple[str, str]]) -> Turns:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from dlmsteer import defaults
@@ -34,23 +35,23 @@ _REWRITER_PIECES = 30
 
 
 def rewriting(runner: Runner, options: RewriteOptions, helpers: Helpers) -> Task:
-    """Return the task that a mode stands for. On a chat model, the `paper` preset always paraphrases."""
+    """Return the task for `options.mode`, or refuse it. On a chat model, the `paper` preset always paraphrases."""
     backbone = runner.backbone
     name = backbone.vocabulary.name
-    is_papers = options.chosen_preset.published and backbone.vocabulary.has_chat_template
+    follows_paper = options.chosen_preset.published and backbone.vocabulary.has_chat_template
     if backbone.process != "masked":
         raise InputError(f"Rewriting needs a masked model, and this one uses the {backbone.process} process.")
     if options.simplex:
         raise InputError("Rewriting uses the masked process. Drop --simplex.")
     if options.mode == "edit":
-        if backbone.block:
+        if backbone.block:  # a causal or block-causal model
             raise InputError(f"{name} reads from left to right, so it cannot edit in place.")
         if isinstance(backbone, Rewriter):
             raise InputError(f"{name} writes whole rewrites, so it cannot edit in place. Drop --mode.")
-        if is_papers:
+        if follows_paper:
             raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
         options.refuse(("style", "examples"), "The mode edit only replaces the words that a table counts against")
-    if options.mode != "paraphrase" and not is_papers:
+    if options.mode != "paraphrase" and not follows_paper:
         return Rewriting(runner, options, helpers)
     unused = ("keep", "describe", "examples", "checks", "drafter", "reader", "verifier", "flip")
     options.refuse(unused, "The mode paraphrase has one fixed instruction and checks nothing")
@@ -65,18 +66,18 @@ class Rewriting(Task):
     def __init__(self, runner: Runner, options: RewriteOptions, helpers: Helpers) -> None:
         super().__init__(runner, options, {**REWRITING, **runner.backbone.rounding})
         self._mode = options.mode
-        is_rewriter = isinstance(self.backbone, Rewriter)
+        is_rewriter = isinstance(self.backbone, Rewriter)  # a diffusion model that was trained on pairs to rewrite
         drafts_itself = self.vocabulary.has_chat_template and options.drafter is None
         edits_only = options.mode == "edit" or (self.preset.published and options.drafter is None)
         by_rewriter = fold(options.drafter or "") == defaults.DIFFUSION or (is_rewriter and drafts_itself)
         if not drafts_itself or options.mode == "edit":
             options.refuse(LENGTH_SETTINGS, "A rewrite takes its length from its source")
         self.checker = Checker(
-            self.runner if drafts_itself and not is_rewriter else None,
-            lambda backbone: replace(runner, backbone=backbone),
-            self.vocabulary,
-            options,
-            helpers,
+            chat_runner=self.runner if drafts_itself and not is_rewriter else None,
+            runner_of=lambda backbone: replace(runner, backbone=backbone),
+            vocabulary=self.vocabulary,
+            options=options,
+            helpers=helpers,
             is_taught=by_rewriter and is_rewriter,
         )
 
@@ -90,21 +91,18 @@ class Rewriting(Task):
         elif not edits_only:
             self._chat = self.checker.chat("drafter", options.drafter)
 
-        self.drafters: list[Drafter] = []
+        self.drafters: list[Drafter] = []  # tried in order: rounds of whole drafts, and then edits of single words
         if self._chat:
-            is_helper = not (drafts_itself or self.checker.is_taught)
-            first = 0
-            for count in self.preset.drafts:
-                numbers = range(first, first + count)
-                self.drafters.append(
-                    ChatDrafter(self._chat, numbers, self.config.temperature, is_helper, self._rewriter)
-                )
-                first += count
+            is_other_model = not (drafts_itself or self.checker.is_taught)
+            for first, end in pairwise(accumulate(self.preset.drafts, initial=0)):  # it has each round's count
+                numbers = range(first, end)
+                drafter = ChatDrafter(self._chat, numbers, self.config.temperature, is_other_model, self._rewriter)
+                self.drafters.append(drafter)
         if not (self.backbone.block or is_rewriter):
             self.drafters.append(Editor(Filler(self.runner, self.config)))
 
     def _gains_by_packing(self, backbone: Backbone) -> bool:
-        """Pack only a model that drafts. One that only edits does little of the work, and helpers need the memory."""
+        """Lay weights out for speed only if the model drafts. One that only edits runs little, and memory is scarce."""
         return backbone.vocabulary.has_chat_template
 
     def identity(self) -> dict[str, Any]:
@@ -133,7 +131,7 @@ class Rewriting(Task):
         target = self.checker.target(request)
         states: list[PassageState] = []
         for part, passage in enumerate(self.checker.passages(request.text)):
-            states.append(PassageState(passage, target, replace(request, part=part), states[-CONTEXT:]))
+            states.append(PassageState(passage, target, replace(request, part=part), earlier=states[-CONTEXT:]))
         return states
 
 
@@ -152,20 +150,19 @@ class Paraphrasing(Task):
         writing = GenerateOptions(preset=options.preset, system=system, samples=options.samples, **options.given)
         self._writer = Generation(runner, writing, settings)
         self._splitter = Splitter(format=options.format)
-        self._sizes_answers = not self.preset.published and "max_new_tokens" not in options.given
+        self._sizes_by_source = not self.preset.published and "max_new_tokens" not in options.given
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"mode": "paraphrase"}
+        return super().identity() | {"mode": "paraphrase", "format": self._splitter.format}
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
+        min_pieces = _REWRITER_PIECES if self._rewriter else _CHAT_PIECES
         for window in self.runner.windows(requests, batches=2):
             documents = []
             asked = []
             for request in window:
                 try:
-                    passages = self._splitter.passages(
-                        request.text, _REWRITER_PIECES if self._rewriter else _CHAT_PIECES
-                    )
+                    passages = self._splitter.passages(request.text, min_pieces)
                 except InputError as error:
                     yield failure(request, self.name, error)
                     continue
@@ -173,7 +170,7 @@ class Paraphrasing(Task):
                 asked += [self._request(request, part, passage) for part, passage in enumerate(passages)]
             answers = {}
             for request, event in self._writer.answer(asked):
-                yield replace(event, text="", result=None)
+                yield replace(event, text="", result=None)  # progress only: a passage is not the whole output
                 if event.result:
                     answers[request.index, request.sample, request.part] = event.result
             for request, passages in documents:
@@ -184,10 +181,9 @@ class Paraphrasing(Task):
         """Ask for one passage's paraphrase. Code and links are not masked, since no check would see them come back."""
         request = replace(request, text=unmasked(passage.pieces), part=part)
         if not self._rewriter:
-            return replace(
-                request, length=room_for_rewrite(request.text, self.backbone) if self._sizes_answers else None
-            )
-        # A style in words becomes the instruction. A table never does, since the paper's prompt names no class.
+            length = room_for_rewrite(request.text, self.backbone) if self._sizes_by_source else None
+            return replace(request, length=length)
+        # A --style becomes the rewriter's instruction. Other steering only biases: the paper's prompt names no class.
         in_words = [method for method in request.steering if isinstance(method, PromptSteering)]
         others = [method for method in request.steering if method not in in_words]
         return replace(request, steering=others, history=[("system", taught_style(self._rewriter, in_words))])

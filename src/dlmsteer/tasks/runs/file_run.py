@@ -1,4 +1,4 @@
-"""Running a task over many inputs, and into a run file."""
+"""Running a task over many inputs. Each result goes to a journal at once, and the output file is written from that."""
 
 import shutil
 from collections.abc import Collection, Generator, Iterator, Sequence
@@ -10,14 +10,14 @@ from tempfile import TemporaryDirectory
 
 from dlmsteer.digests import file_digest
 from dlmsteer.errors import InputError, listing, warn
-from dlmsteer.io.disk import Destination, copy_permissions, writing
+from dlmsteer.io.disk import Destination, copy_permissions, explaining_write_errors
 from dlmsteer.io.writing import WRITERS
 from dlmsteer.tasks.base import Event, Request, Result, Task, failure, target_of
 from dlmsteer.tasks.runs.inputs import Input
 from dlmsteer.tasks.runs.journal import Identity, Journal, Key, from_record, journal_of, locked, to_record
 from dlmsteer.tasks.runs.workers import Workers
 
-_BLANK_BYTES = 1000  # an editor may leave a few line breaks in a file that it has emptied
+_BLANK_BYTES = 1000  # a file up to this size may count as empty, since an editor may leave line breaks in one
 
 
 def check_output(output: Path) -> None:
@@ -73,31 +73,31 @@ class FileRun:
                 if event.result:
                     journal.add(to_record(event.result))
                 yield event
-            self._publish(journal, has_new_rows=journal.finished != done)
+            self._write_output(journal, has_new_rows=journal.finished != done)
         _report(journal)
 
     def _open_journal(self) -> Journal:
         """Return the stored journal if it has rows to resume from, or else a new one."""
         path = journal_of(self.output)
         journal = Journal.open(path, self.identity) if path.exists() and not self.overwrite else None
-        if journal and not journal.written and self.output.exists() and self._has_same_rows(journal):
-            # It noted no digest, so the output is its own only if that is what its rows give.
+        if journal and not journal.output_digest and self.output.exists() and self._has_same_rows(journal):
+            # The journal has no digest of the output, so take that of what its rows give. Any other file is a user's.
             with self._rendered(journal) as file:
-                journal.written = file_digest(file)
+                journal.output_digest = file_digest(file)
         if journal and journal.finished:
             self._resume(journal)
             return journal
         may_replace = self.overwrite or (journal and self._may_replace(journal))
         if self.output.exists() and not may_replace:
             raise InputError(f"{self.output} exists and has no journal to resume. Choose another, or add --overwrite.")
-        # An earlier output stays until the new one is whole. The journal has the same texts, so it is as private.
+        # An earlier output stays until the new one is whole. The journal gets its permissions, having the same texts.
         journal = Journal.start(path, self.identity, Destination(self.output).digest)
         if self.output.exists():
             copy_permissions(self.output, path)
         return journal
 
     def _resume(self, journal: Journal) -> None:
-        """Go on with a stored run, unless it is another run than this."""
+        """Refuse a journal whose settings conflict with this run's. Adopt one of another release, with a warning."""
         is_upgraded = journal.identity.release != self.identity.release
         conflicts = self.identity.conflicts(journal.identity)
         if is_upgraded and not conflicts and not self._has_same_rows(journal):
@@ -123,9 +123,8 @@ class FileRun:
     def _has_same_rows(self, journal: Journal) -> bool:
         """Say whether each stored row has the input and the target that this run gives it."""
         asked = {(request.index, request.sample): (request.text, target_of(request)) for request in self.requests}
-        return all(
-            asked.get((row["index"], row["sample"])) == (row["input"], row["target"]) for row in journal.records()
-        )
+        rows = journal.records()
+        return all(asked.get((row["index"], row["sample"])) == (row["input"], row["target"]) for row in rows)
 
     def _results(self, journal: Journal) -> Iterator[Result]:
         """Yield the journal's results. Their other columns come from the input, since JSON has no dates."""
@@ -133,15 +132,15 @@ class FileRun:
         return (_with_columns(from_record(row, is_checked=is_checked), self.rows) for row in journal.records())
 
     def _may_replace(self, journal: Journal) -> bool:
-        """Say whether the output holds nothing but what this journal's run wrote."""
-        if not self.output.exists() or file_digest(self.output) == journal.written:
+        """Say whether replacing the output loses nothing: it is missing, blank, or the file that the journal knows."""
+        if not self.output.exists() or file_digest(self.output) == journal.output_digest:
             return True
         return self.output.stat().st_size < _BLANK_BYTES and not self.output.read_bytes().strip()
 
     @contextmanager
     def _rendered(self, journal: Journal) -> Iterator[Path]:
         """Write the journal's rows to a temporary file, in the output's format."""
-        with writing(self.output), TemporaryDirectory(prefix=".", dir=self.output.parent) as folder:
+        with explaining_write_errors(self.output), TemporaryDirectory(prefix=".", dir=self.output.parent) as folder:
             file = Path(folder) / self.output.name
             write_rows = WRITERS[self.output.suffix.lower()]
             try:
@@ -152,7 +151,7 @@ class FileRun:
                 raise InputError(f"Cannot write {self.output}. {error} {remedy}") from None
             yield file
 
-    def _publish(self, journal: Journal, has_new_rows: bool) -> None:
+    def _write_output(self, journal: Journal, has_new_rows: bool) -> None:
         """Write the output from the journal, unless someone has edited it."""
         with self._rendered(journal) as file:
             new_digest = file_digest(file)
@@ -161,7 +160,7 @@ class FileRun:
                 if not is_written:
                     with Destination(self.output).replacing() as partial:
                         shutil.move(file, partial)
-                journal.written = new_digest
+                journal.output_digest = new_digest
                 journal.save_header()
                 return
         edited = f"{self.output} has changed since this run wrote it, and is left as it is."

@@ -41,7 +41,7 @@ def read_inputs(
     if isinstance(given, os.PathLike) or frame_rows(given) is not None:
         items: Any = with_index_as_columns(given)
     else:
-        items = _items(given)
+        items = _as_list(given)
         if items and not (text_column or parsed) and all(map(_is_message, items)):
             return [_conversation(items)]
     table = table_of(items, parsed.fields if parsed else [text_column])
@@ -51,7 +51,7 @@ def read_inputs(
 
 
 def read_pairs(given: Pairs) -> list[tuple[str, str]]:
-    """Take pairs of texts, or a table with the columns before and after."""
+    """Return the examples of a style, each a text and its rewrite, from pairs or a table's columns before and after."""
     pairs: Any = rows_of_columns(given) if isinstance(given, Mapping) else given
     table = table_of(Path(given) if isinstance(given, str) else pairs, ["before", "after"])
     if table:
@@ -67,7 +67,7 @@ def read_pairs(given: Pairs) -> list[tuple[str, str]]:
     return [(before.strip(), after.strip()) for before, after in pairs]
 
 
-def _items(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     """List the inputs that are in memory. Among rows, a missing one becomes an empty row."""
     if isinstance(given, str | bytes) or not isinstance(given, Iterable):
         return [given]
@@ -96,28 +96,29 @@ def _from_text(text: str, template: Template | None) -> Input:
     """Put a text into the template. With none, an empty text asks for a sample with no prompt."""
     if template is None:
         return Input(text, {})
-    return _from_cells(template.fill({"text": text, "prompt": text, "input": text}), {})
+    return _from_row(template.fill({"text": text, "prompt": text, "input": text}), {})
 
 
-def _from_cells(text: str, columns: Row) -> Input:
+def _from_row(text: str, columns: Row) -> Input:
     return Input(text, columns, error=None if text else _NO_TEXT)
 
 
 def _from_table(table: Table, text_column: str | None, template: Template | None) -> list[Input]:
+    """Take each row's text from its column, or from the template. The row keeps its other cells, for the output."""
     column = "" if template else table.text_column(text_column)
     column_of_field = {field: table.find([field]) for field in template.fields} if template else {}
     inputs = []
-    for row in _within_limits(table):
+    for row in _rows_within_limits(table):
         if template:
-            cells = dict.fromkeys(table.columns) | row
+            cells = dict.fromkeys(table.columns) | row  # a row of JSON may lack a column
             text = template.fill(cells | {field: cells[name] for field, name in column_of_field.items() if name})
         else:
             text = cell_text(row.pop(column, None))
-        inputs.append(_from_cells(re.sub(r"\r\n?", "\n", text) if table.is_delimited else text, row))
+        inputs.append(_from_row(re.sub(r"\r\n?", "\n", text) if table.is_delimited else text, row))
     return inputs
 
 
-def _within_limits(table: Table) -> list[Row]:
+def _rows_within_limits(table: Table) -> list[Row]:
     rows = []
     cells = characters = 0
     for row in table.rows:

@@ -1,6 +1,6 @@
 """How a run is stored: a record for each output, and a journal of those from which a killed run resumes.
 
-docs/files.md describes both formats.
+The run file is the user's output, with a row for each record. docs/files.md describes both formats.
 """
 
 import json
@@ -28,9 +28,7 @@ from dlmsteer.tasks.base import Attempt, Outcome, Request, Result
 RUN_FILE_VERSION = 1
 JOURNAL_VERSION = 2
 Key = tuple[int, int]  # an input's index and a sample's number
-
-
-# Records: the rows of a run file
+Settings = dict[str, Any]
 
 
 def to_record(result: Result) -> Row:
@@ -56,7 +54,7 @@ def to_record(result: Result) -> Row:
             record[name] = [asdict(entry) for entry in getattr(result, name)]
     if result.frames:
         record["frames"] = [vars(frame) for frame in result.frames]
-    sources = {}
+    sources = {}  # how each input cell was stored, such as its number format, so that the output can keep that
     for name, value in result.columns.items():
         free_name = name
         while free_name in record or (free_name != name and free_name in result.columns):
@@ -104,20 +102,20 @@ def _plain(value: Any) -> Any:
     return None if is_missing(value) else value
 
 
-# The journal
-
-
 @dataclass(frozen=True)
 class Identity:
-    """All that a run's results depend on. Resuming and recipes both go by it."""
+    """All that a run's results depend on. Stored results are resumed or reused only by a run that agrees with it."""
 
     release: str  # the version of dlmsteer that ran
-    settings: dict[str, Any]  # the resolved options, with digests of the models, steering and inputs
-    given: Collection[str]  # the settings that the user chose. The rest are defaults, which a release may change
+    settings: Settings  # the resolved options, with digests of the models, steering and inputs
+    given: Collection[str]  # the names of the settings that must match even a run of another release
 
     @classmethod
-    def of(cls, options: Row, unset: Collection[str], requests: Sequence[Request], columns: Sequence[Row]) -> Self:
-        """Identify a run from its task's `options`, of which the user left those in `unset` to their defaults."""
+    def of(cls, of_task: Settings, defaulted: set[str], requests: Sequence[Request], columns: Sequence[Row]) -> Self:
+        """Identify a run by the settings of its task, its requests, and the other `columns` of each input row.
+
+        `defaulted` names the settings that the user left to a default which another release may change.
+        """
         distinct_steering = dict.fromkeys(steering for request in requests for steering in request.steering)
         numbers = {steering: number for number, steering in enumerate(distinct_steering)}
         inputs = (
@@ -125,15 +123,16 @@ class Identity:
             for request in requests
         )
         settings = {
-            **options,
+            **of_task,
             "steering": [steering.identity() for steering in distinct_steering],
             "seed": requests[0].seed if requests else None,
             "outputs": len(requests),
             "inputs": bytes_digest(map(to_line, inputs)),
         }
-        # Another release may read a table into other values, so there each finished row's text is compared instead.
-        given = sorted(settings.keys() - {*unset, "inputs", "outputs"})
-        return cls(defaults.VERSION, json.loads(to_line(settings)), given)
+        # Another release may parse a table into other values, so across releases the finished rows' texts are compared.
+        given = sorted(settings.keys() - {*defaulted, "inputs", "outputs"})
+        as_stored = json.loads(to_line(settings))  # tuples become lists, or they would differ from a journal's
+        return cls(defaults.VERSION, as_stored, given)
 
     @property
     def fingerprint(self) -> str:
@@ -151,7 +150,7 @@ class Identity:
     def conflicts(self, earlier: "Identity") -> list[str]:
         """Return the differences that forbid going on with an `earlier` run."""
         changes = self.differences(earlier)
-        if "dtype" not in self.given:  # then it follows the hardware
+        if "dtype" not in self.given:  # then it follows the hardware, and a run may resume on another machine
             changes.pop("dtype", None)
         if self.release != earlier.release:  # defaults follow the release
             return [change for name, change in changes.items() if name in self.given or name in earlier.given]
@@ -159,7 +158,7 @@ class Identity:
 
 
 class Entry(NamedTuple):
-    offset: int  # in bytes, after the header
+    offset: int  # of a row's latest record, in bytes after the header
     finish_reason: str
     error: str | None
 
@@ -167,16 +166,16 @@ class Entry(NamedTuple):
 class Journal:
     """A header, then one record a line in the order of finishing. A row that was tried again has its last record."""
 
-    def __init__(self, path: Path, identity: Identity, written: str | None = None) -> None:
+    def __init__(self, path: Path, identity: Identity, output_digest: str | None = None) -> None:
         self.path = path
         self.identity = identity
-        self.written = written  # the digest of the run file that this run may replace: its own, or the one before it
+        self.output_digest = output_digest  # of the run file that this run may replace: its own, or the one before it
         self.entries: dict[Key, Entry] = {}
         self._size = 0  # of the records, in bytes
 
     @classmethod
-    def start(cls, path: Path, identity: Identity, written: str | None) -> Self:
-        journal = cls(path, identity, written)
+    def start(cls, path: Path, identity: Identity, output_digest: str | None) -> Self:
+        journal = cls(path, identity, output_digest)
         with replacing(path) as partial:
             partial.write_bytes(journal._header())
         return journal
@@ -228,7 +227,7 @@ class Journal:
             shutil.copyfileobj(old, new)
 
     def _header(self) -> bytes:
-        return to_line({"version": JOURNAL_VERSION, **asdict(self.identity), "written": self.written})
+        return to_line({"version": JOURNAL_VERSION, **asdict(self.identity), "written": self.output_digest})
 
     def _index(self, record: Row, size: int) -> None:
         """Note where the file's next record lies, and how its row ended."""
@@ -253,12 +252,12 @@ def locked(output: Path) -> Iterator[None]:
         yield
 
 
-def _identity_of_version_1(stored: Row, current: Identity) -> Identity:
+def _identity_of_version_1(stored: Settings, current: Identity) -> Identity:
     """Translate the settings of a version 1 header. What it did not record is not compared."""
     settings: dict[str, Any] = dict(Config()) | {"stop": []}  # it left out values that are the published algorithm's
     for name, value in stored.items():
         settings[name] = None if name in Config.model_fields and value == "auto" else value
-    settings |= zip(("describe", "examples"), stored.get("rewriting", [])[2:], strict=False)
+    settings |= zip(("describe", "examples"), stored.get("rewriting", [])[2:], strict=False)  # its 3rd and 4th
     edge = r"(?!(?<=[^\W\d_])[^\W\d_])"  # each --keep was stored as a pattern between two word edges
     settings["keep"] = [keep.removeprefix(f"{edge}(?:").removesuffix(f"){edge}") for keep in stored.get("keep", [])]
     settings["sentences"] = settings["sentences"] or int(settings.pop("stop_at_sentence", False))
@@ -272,7 +271,7 @@ def _identity_of_version_1(stored: Row, current: Identity) -> Identity:
         files = sorted(checkpoint_folder(stored["model"]).glob("model*.safetensors"))
         if stored["weights"] == sampled_digest(files):  # as version 1 hashed them
             settings["weights"] = current.settings["weights"]
-    return Identity("", settings, given=["preset"])
+    return Identity(release="", settings=settings, given=["preset"])
 
 
 def _is_same_in_version_1(old: Any, new: Any) -> bool:
@@ -283,6 +282,7 @@ def _is_same_in_version_1(old: Any, new: Any) -> bool:
 
 
 def _without_digests(identity: Any) -> Any:
+    """Drop the dicts from a steering's identity at any depth. They hold digests, which version 1 did not store."""
     if not isinstance(identity, list):
         return identity
     return [_without_digests(part) for part in identity if not isinstance(part, dict)]

@@ -18,12 +18,12 @@ from dlmsteer.tasks.runs.journal import from_record, to_record
 
 _CHUNK = 64  # the most requests that a worker takes at once, and so the most work that its death costs
 _CONNECTING = threading.Lock()
-_SHARING: set[object] = set()  # the runs on a connection that one of them made. The last to end closes it
+_SHARING: set[object] = set()  # the runs that use a connection which we made. The last to end closes it
 
 
 @contextmanager
 def connected(address: str | None, workers: int) -> Iterator[None]:
-    """Use the Ray to which the program is connected, and leave it running. If there is none, connect for a while."""
+    """Be connected to Ray during the block. A connection that the program made is used, and stays open afterwards."""
     require_extra("ray", "ray")
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if address is None:
@@ -73,7 +73,7 @@ def _has_gpus(nodes: Sequence[dict[str, Any]]) -> bool:
 
 @dataclass
 class Workers:
-    """Stands in for the task that `make_task` builds in each worker."""
+    """Runs requests as a task does, but on Ray actors, in each of which `make_task` builds the real task."""
 
     make_task: Callable[[], Task]
     workers: int
@@ -95,7 +95,7 @@ class Workers:
         try:
             self._identity = ray.get(identify.remote(self.make_task))
         except InputError as error:
-            raise getattr(error, "cause", error) from None
+            raise getattr(error, "cause", error) from None  # without Ray's wrapper, whose message is a traceback
         self.name: str = self._identity["task"]
 
     def identity(self) -> dict[str, Any]:
@@ -111,7 +111,7 @@ class Workers:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.ERROR)
-        size = max(1, min(_CHUNK, len(pending) // (4 * self.workers)))
+        size = max(1, min(_CHUNK, len(pending) // (4 * self.workers)))  # four chunks a worker, to even out the load
         chunks = [{"start": start, "stop": start + size} for start in range(0, len(pending), size)]
         results = ray.data.from_items(chunks, override_num_blocks=len(chunks)).flat_map(
             _Worker,

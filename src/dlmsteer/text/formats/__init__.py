@@ -11,7 +11,7 @@ from dlmsteer.text.formats.reading import Reading, Role, Span
 
 __all__ = ["FORMATS", "MOST_CHARACTERS", "Reading", "Role", "Span", "format_of", "read", "structure"]
 
-# A reader marks the roles. It gets the text with its placeholders masked.
+# A reader gives each character its role, such as prose or layout. In its text, a slot such as {name} is xxxxxx.
 FORMATS: dict[str, Callable[[Reading, str], None]] = {
     "markdown": markdown.read,
     "mdx": mdx.read,
@@ -21,6 +21,7 @@ FORMATS: dict[str, Callable[[Reading, str], None]] = {
 }
 _SUFFIXES = {"markdown": "md markdown mdown mkd qmd rmd", "mdx": "mdx", "html": "html htm xhtml", "text": "txt text"}
 MOST_CHARACTERS = 1_000_000
+# <!-- dlmsteer off -->, or {/* dlmsteer on */} in MDX.
 _SWITCH = re.compile(r"[\s>]*+(?:<!--|\{/\*)\s*+dlmsteer\W*+(\w*+)\s*+(?:-->|\*/\})\s*+", re.IGNORECASE)
 _UNCHANGING = (Role.LAYOUT, Role.VERBATIM, Role.LABEL)
 
@@ -36,7 +37,7 @@ def format_of(path: str | PathLike[str]) -> str:
 
 
 def read(text: str, format: str | None = None) -> Reading:
-    """Find the prose that may be judged and changed. A text with no format is a cell or a comment."""
+    """Find the prose that may be judged and changed. With no format, the text is a table's cell or a user's comment."""
     if len(text) > MOST_CHARACTERS:
         raise InputError(f"This text has {len(text):,} characters, and the limit is {MOST_CHARACTERS:,}. Split it.")
     if format is not None and format not in FORMATS:
@@ -56,14 +57,14 @@ def read(text: str, format: str | None = None) -> Reading:
 
 
 def structure(text: str, format: str | None = None) -> list[tuple[int, str]]:
-    """List all but a text's prose and its wrapping: each element and each unchanging stretch, with its offset."""
+    """List a text's elements, layout and code, each with its offset. A rewrite must leave these the same."""
     reading = read(text, format)
     unchanging = [(start, text[start:end]) for start, end, role in reading.runs() if role in _UNCHANGING]
     return reading.outline + unchanging
 
 
 def _switched_off(reading: Reading) -> list[Span]:
-    """Return the spans from each comment `dlmsteer off` to the next that names dlmsteer, however it spells `on`."""
+    """Return the spans from each comment `dlmsteer off` to the next `dlmsteer on`, or any other word after the name."""
     spans = []
     off_since = None
     for start, end in sorted(reading.comments):

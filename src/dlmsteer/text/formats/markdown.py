@@ -1,7 +1,8 @@
 """Reading Markdown: CommonMark, with the extensions of GitHub, MkDocs, Docusaurus, Pandoc and Obsidian.
 
 markdown-it's tokens have no offsets. So a block's content is looked up in its lines, and the inline rules are wrapped
-to note what they match. A rule that is `silent` only tests for a match.
+to note what they match. A rule that is `silent` only tests for a match. What is `unread` looks like prose, but cannot
+be changed safely, so the user is told of it.
 """
 
 import re
@@ -28,18 +29,18 @@ from dlmsteer.text.formats.reading import Reading, Role, Span
 InlineRule = Callable[[StateInline, bool], bool]
 
 INTERRUPTS: Any = {"alt": ["paragraph", "reference", "blockquote", "list"]}  # the blocks that a rule may end
-_FRONT_MATTER = re.compile(
+_FRONT_MATTER = re.compile(  # lines of "key: value" between --- and ---, or +++ and +++. `_FIELD` is one such line
     r"""(---|\+\+\+)[ \t]*\r?\n (?=[^\n]*[:=\#\[])
     (?:(?!\1)(?:[ \t\#\[\]}-][^\n]*+|[\w"'.$/-][\w"'.$/ -]{0,60}[:=][^\n]*+|\r?)\n)++ \1[ \t]*(?![^\r\n])""",
     re.VERBOSE,
 )
 _FIELD = re.compile(r"""(?m)^[ \t-]*+(?:(?P<key>[\w.-]++)[ \t]*+[:=])?[ \t"'\[]*+(?P<value>[^\r\n]*[^\s"'\]])""")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n|\Z)")
-_CONTAINER = re.compile(r":{3,}+[ \t]*+(?:\{[^}]*+\}|[\w-]*+)[ \t]*+\[?(?P<title>[^\]{]*)")
+_CONTAINER = re.compile(r":{3,}+[ \t]*+(?:\{[^}]*+\}|[\w-]*+)[ \t]*+\[?(?P<title>[^\]{]*)")  # :::note[Title]
 _PROSE_FENCE = re.compile(r"\{(?:admonition|attention|caution|danger|error|hint|important|note|seealso|tip|warning)\}")
 _TAB = re.compile(r'(?m)^([ \t]*+)===(?= ")')  # MkDocs lays out a tab as it does an admonition
-_EQUATION_LINES = 200
-_CODE = re.compile(  # a sign of code, in a block that does not end as a sentence does
+_EQUATION_LINES = 200  # the most in a LaTeX environment
+_SIGN_OF_CODE = re.compile(  # a sign of code, in a block that does not end as a sentence does
     r"(?m)\A(?![\s\S]*[.!?]\s*\Z)[\s\S]*?(?:[={}<>|\\_]|;$|^[$#] |\w\(|^\s*at \S+$|\s--?\w|\w/\w+[/.]|\bline \d)"
 )
 _EXTENSION = re.compile(
@@ -53,7 +54,7 @@ _EXTENSION = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_WORDS_IN_A_ROW = re.compile(r"(?<!\S)[^\W\d_]{2,}+,? [^\W\d_]{2,}+,? [^\W\d_]{2}")
+_WORDS_IN_A_ROW = re.compile(r"(?<!\S)[^\W\d_]{2,}+,? [^\W\d_]{2,}+,? [^\W\d_]{2}")  # three: "and then pay"
 _dollars = math_inline_dollar(allow_space=False, allow_digits=False)
 
 
@@ -81,7 +82,7 @@ def _parser() -> MarkdownIt:
 def new_parser() -> MarkdownIt:
     """Return the parser that all the formats that build on Markdown start from."""
     parser = MarkdownIt("commonmark", {"inline_definitions": True}).enable(["table", "strikethrough"])
-    parser.core.ruler.disable(["inline", "text_join"])  # `_Blocks` parses each paragraph, to learn where things are
+    parser.core.ruler.disable(["inline", "text_join"])  # `_Blocks` runs the inline rules itself, to learn offsets
     parser.use(dollarmath_plugin, allow_blank_lines=False)
     ruler = parser.inline.ruler
     ruler.at("math_inline", _noting(_formula))
@@ -125,16 +126,16 @@ class _Blocks:
         for token in self._parser.parse(self._source[self._cursor :], self._env):
             offset = self._line_starts[token.map[0]] if token.map else offset
             self._reading.outline.append((offset, token.type))
-            if token.map and not token.nesting:
+            if token.map and not token.nesting:  # it has lines, and neither opens nor closes another block
                 first, last = token.map
                 last = max(last, first + 1)  # a defined term has no length
                 unparsed.difference_update(range(first, last))
-                self._leaf(token, previous, first, last)
+                self._mark_leaf(token, previous, first, last)
             elif token.map and token.type in ("admonition_open", "footnote_reference_open"):
                 unparsed.discard(token.map[0])
             previous = token
         for line in sorted(unparsed):  # the parser drops what is nested too deeply
-            start, end = self._span(line, line + 1)
+            start, end = self._span_of_lines(line, line + 1)
             if re.search(r"[^\W\d_]", self._source[start:end]):
                 self._reading.unread.append((start, end))
         if self._tag_offsets:
@@ -144,29 +145,29 @@ class _Blocks:
             html.mark_tags(self._reading, "".join(only_html))
         html.mark_entities(self._reading)
 
-    def _span(self, first: int, last: int) -> Span:
+    def _span_of_lines(self, first: int, last: int) -> Span:
         """Return the offsets of the lines from `first` up to `last`."""
         return self._line_starts[first], self._line_starts[min(last, len(self._line_starts) - 1)]
 
-    def _leaf(self, token: Token, previous: Token, first: int, last: int) -> None:
+    def _mark_leaf(self, token: Token, previous: Token, first: int, last: int) -> None:
         """Mark a block that holds no others, and has the lines from `first` up to `last`."""
         reading = self._reading
         content = token.content
-        start, end = self._span(first, last)
+        start, end = self._span_of_lines(first, last)
         if previous.type == "admonition_title_open":
             if content in self._source[start:end]:  # else the parser has made it up
-                self._paragraph(content.strip('"'), first)
+                self._mark_paragraph(content.strip('"'), first)
         elif token.type == "inline":
-            self._paragraph(content, first, is_cell=previous.type in ("th_open", "td_open"))
+            self._mark_paragraph(content, first, is_cell=previous.type in ("th_open", "td_open"))
         elif token.type == "html_block":
             self._tag_offsets += self._locate(content, first)
-        elif token.type == "code_block" and self._indents_prose and not _CODE.search(content):
-            self._paragraph(content.rstrip("\n"), first)
+        elif token.type == "code_block" and self._indents_prose and not _SIGN_OF_CODE.search(content):
+            self._mark_paragraph(content.rstrip("\n"), first)
         elif token.type in ("code_block", "math_block"):  # people indent paragraphs too, and write $$ for money
             reading.note_unread(start, end)
         elif token.type == "fence":
             is_closed = last - first > len(content.removesuffix("\n").split("\n")) + 1
-            if _PROSE_FENCE.match(token.info):
+            if _PROSE_FENCE.match(token.info):  # MyST's ```{note}, which holds prose
                 reading.unread.append((start, end))
             elif not is_closed:
                 reading.note_unread(start, end)
@@ -175,7 +176,7 @@ class _Blocks:
         elif token.type in ("component", "definition"):
             reading.note_markup(start, end)
 
-    def _paragraph(self, content: str, line: int, is_cell: bool = False) -> None:
+    def _mark_paragraph(self, content: str, line: int, is_cell: bool = False) -> None:
         """Mark content that starts in this line as prose, and then mark all that the inline rules note in it."""
         offsets = self._locate(content, line, is_cell)
         if not offsets:
@@ -204,11 +205,11 @@ class _Blocks:
         cursor = self._cursor
         for line, indented in enumerate(content.removesuffix("\n").split("\n"), first):
             text = indented.lstrip(" \t")
-            line_start, line_end = self._span(line, line + 1)
+            line_start, line_end = self._span_of_lines(line, line + 1)
             find = self._source.find if is_cell or not text else self._source.rfind
             start = find(text, max(cursor, line_start), line_end)
             if start < 0:
-                self._reading.unread.append(self._span(first, first + content.count("\n") + 1))
+                self._reading.unread.append(self._span_of_lines(first, first + content.count("\n") + 1))
                 return []
             cursor = start + len(text)
             located.append((len(indented) - len(text), start, cursor))

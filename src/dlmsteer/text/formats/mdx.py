@@ -1,4 +1,4 @@
-"""Reading MDX: Markdown with imports, components and expressions, and with no indented code."""
+"""Reading MDX: Markdown with imports, components and expressions. A markdown-it rule that is `silent` only tests."""
 
 import re
 from functools import cache
@@ -12,13 +12,13 @@ from dlmsteer.text.formats import markdown
 from dlmsteer.text.formats.reading import Reading
 
 _MODULE = re.compile(r"(?:import|export)[ {*]")
-_OPENING = re.compile(r"\{|</?(?:>|[A-Za-z][\w.:-]*+(?=[\s>]|/>))")
+_OPENING = re.compile(r"\{|</?(?:>|[A-Za-z][\w.:-]*+(?=[\s>]|/>))")  # {, <>, <Tabs or </Tabs
 _STRING = r"""(?<!\w)"(?:[^"\\\n]|\\.)*+" | (?<!\w)'(?:[^'\\\n]|\\.)*+' | `(?:[^`\\]|\\.)*+`"""
-_IN_SCRIPT = re.compile(
+_IN_SCRIPT = re.compile(  # a bracket, a blank line, or a string or comment, which is skipped with any brackets in it
     rf"{_STRING} | /\*(?:(?!/\*|\*/).)*+\*/ | (?<!\S)//[^\n]*+ | [{{}}()\[\]] | \n(?=[ \t]*+\n)", re.X | re.S
 )
-_IN_TAG = re.compile(r"""=\s*+(?:"[^"]*+"|'[^']*+') | [{<>]""", re.VERBOSE)
-_HTML_TAG = re.compile(r"</?[a-z][a-z\d]*+[^{<]*+")
+_IN_TAG = re.compile(r"""=\s*+(?:"[^"]*+"|'[^']*+') | [{<>]""", re.VERBOSE)  # a quoted value to skip, or {, < or >
+_HTML_TAG = re.compile(r"</?[a-z][a-z\d]*+[^{<]*+")  # in lower case and with no expression, so not a component
 _COMMENT = re.compile(r"<!--(?:(?!<!--|-->).)*+-->", re.DOTALL)
 
 
@@ -63,7 +63,7 @@ def _component_end(source: str, start: int) -> int | None:
 
 
 def _take(state: StateBlock, kind: str, line: int, end: int) -> None:
-    """Make one token of the lines from `line` up to the offset `end`."""
+    """Make one token of this `kind` from the lines between the number `line` and the character offset `end`."""
     state.line = line + 1
     while state.line < state.lineMax and state.bMarks[state.line] < end:
         state.line += 1

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from dlmsteer.text.formats.reading import Reading, Role
 
-Slot = tuple[int, int, str]  # its start and end, and its kind: a comment, an aside, a statement or a value
+# A slot's start, end and kind: a {# comment #}, a {% statement %}, a {value}, or an aside, whose words are judged only.
+Slot = tuple[int, int, str]
 
 # No repeat reads past the next opening of its own kind, so a search takes linear time.
 _SLOT = re.compile(
@@ -26,15 +27,15 @@ _SLOT = re.compile(
         [$%\#]?\{[\w.$\[\]-]*+(?:![rsa])?(?::[^{}\s`]*+)?\}                  # {0}, {name!r:>8}, ${name}
         | \{\s*+[\w.]++\s*+(?:,\s*+(?:number|date|time|duration|ordinal|spellout)\b[^{}`\n]*+)?\}
     )
-    | %\#@\w++@ | %[A-Za-z_]\w++% | %%
+    | %\#@\w++@ | %[A-Za-z_]\w++% | %%                                       # %#@count@, %NAME%. Next: %s, %1$-5.2f, %1
     | (?:(?<!\d)|(?=%\w\b))%(?:\d++\$|\(\w++\))?[-+\#0']{0,5}+(?:\d++|\*)?(?:\.(?:\d++|\*))?
         (?:hh?|ll?|[zjtL])?[diuoxXfFeEgGcsSpqrv@]
     | (?<!\d)%\d\b
     """,
     re.VERBOSE | re.DOTALL,
 )
-_IN_BRANCH = re.compile(rf"{_SLOT.pattern} | (?P<close>\}}) | \#", _SLOT.flags)
-_NEXT_BRANCH = re.compile(r"\s*+(?:(?P<key>=?[\w.-]++)\s*+\{|\})")
+_IN_BRANCH = re.compile(rf"{_SLOT.pattern} | (?P<close>\}}) | \#", _SLOT.flags)  # in ICU, # is the count
+_NEXT_BRANCH = re.compile(r"\s*+(?:(?P<key>=?[\w.-]++)\s*+\{|\})")  # " other {" or " =0 {", or the choice's last "}"
 _ADDRESS = re.compile(
     r"""
     \[[^\[\]\n]{0,200}\]\[[^\[\]\n]{0,200}\] | \[(?:\d[\d,–-]{0,11}|[A-Z_]{1,30})\]     # references
@@ -58,7 +59,7 @@ _ADDRESS = re.compile(
 
 
 def slots(text: str) -> Iterator[Slot]:
-    """Find ICU, printf and Jinja slots. Of an ICU choice only the frame is one, so each branch stays prose."""
+    """Find ICU, printf and Jinja slots. In {n, plural, one {a cat} other {cats}}, "a cat" and "cats" stay prose."""
     position = 0
     open_branches = 0
     while match := (_IN_BRANCH if open_branches else _SLOT).search(text, position):
@@ -94,7 +95,7 @@ def mark_slots(reading: Reading, text_slots: Sequence[Slot]) -> None:
 
 
 def mark_addresses(reading: Reading) -> None:
-    """Mark the addresses, paths, flags and identifiers in the prose as verbatim."""
+    """Mark the addresses, paths, flags and identifiers in the prose as verbatim: part of a sentence, but unchanging."""
     parts = []
     for start, end, role in reading.runs():
         if role == Role.PROSE:
@@ -102,6 +103,6 @@ def mark_addresses(reading: Reading) -> None:
         elif role == Role.ENTITY or (role == Role.VERBATIM and reading.text[start] in "%{$"):
             parts.append("0" * (end - start))  # an address may have an entity or a slot inside it
         else:
-            parts.append("\n" * (end - start))
+            parts.append("\n" * (end - start))  # which no address crosses
     for match in _ADDRESS.finditer("".join(parts)):
         reading.mark(*match.span(), Role.VERBATIM)

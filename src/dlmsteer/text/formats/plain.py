@@ -1,4 +1,4 @@
-"""Reading text that has no markup of its own: a text file, a mail message, and a cell or a comment."""
+"""Reading text that has no markup of its own: a text file, a mail message, and a table's cell or a user's comment."""
 
 import re
 from functools import cache
@@ -9,8 +9,9 @@ from dlmsteer.text.formats import html, markdown
 from dlmsteer.text.formats.reading import Reading, Role
 
 _HEADERS = re.compile(r"\s*+(?:(?:From|To|Cc|Bcc|Date|Sent|Reply-To|Subject):[^\n]*+\n)++")
+# Among the headers, all but the words after "Subject: Re: ".
 _ALL_BUT_SUBJECT = re.compile(r"^Subject:[ ]*+(?:(?i:re|fwd?):[ ]*+)*+|^(?!Subject:)[^\n]++", re.MULTILINE)
-_QUOTED = re.compile(
+_QUOTED = re.compile(  # "> a line", "On Monday, Ann wrote:", or all from "-- Original Message --" on
     r"""^[ \t]*+(?:
         >[^\n]*+
         | On\ [^\n]{1,200}?\s{1,3}wrote:(?=\s*+>)
@@ -22,8 +23,8 @@ _QUOTED = re.compile(
     )""",
     re.MULTILINE | re.VERBOSE,
 )
-_MARKERS = re.compile(r"^[ \t\ufeff]*+(?:(?:[-*+>#•]++|\d{1,3}[.)])[ \t]++)*+", re.MULTILINE)
-_KEPT = re.compile(
+_MARKERS = re.compile(r"^[ \t\ufeff]*+(?:(?:[-*+>#•]++|\d{1,3}[.)])[ \t]++)*+", re.MULTILINE)  # "> - " or "1. "
+_CODE_OR_MARKUP = re.compile(
     r"""
     (?<!`)(?P<ticks>`{1,4}+)(?!`)(?:[^`]++|(?!(?P=ticks)(?!`))`++)++(?P=ticks)              # code
     | <(?P<tag>code|kbd|pre|script|style)\b(?:(?!</?(?P=tag)\b)[\s\S])*+</(?P=tag)>
@@ -54,7 +55,7 @@ def read_comment(reading: Reading, source: str) -> None:
     reading.mark(0, len(source), Role.PROSE)
     for match in _MARKERS.finditer(source):
         reading.mark(*match.span(), Role.LAYOUT)
-    for match in _KEPT.finditer(source):
+    for match in _CODE_OR_MARKUP.finditer(source):
         reading.mark(*match.span(), Role.VERBATIM)
     html.mark_entities(reading)
 

@@ -1,4 +1,4 @@
-"""What a reader makes of a document: a role for each character."""
+"""What the parser of a format makes of a document: a role for each character, which says if it may be rewritten."""
 
 import re
 from collections.abc import Iterator
@@ -6,15 +6,15 @@ from enum import IntEnum
 
 Span = tuple[int, int]  # a start and an end, as offsets in a text
 
-_RUN = re.compile(rb"\x00+|\x01+|\x02+|\x03+|\x04+|\x05+")
+_RUN = re.compile(rb"\x00+|\x01+|\x02+|\x03+|\x04+|\x05+")  # a stretch of one `Role`
 _SENTENCE = re.compile(  # with a capital and a full stop, or a line that has only words
     r"(?m)(?<![\w'’])[A-Z][a-z'’]{0,30}(?:,?\s[A-Za-z'’-]{1,30}){1,60}[.!?](?!\w)"
     r"|^[ \t]*+(?:[\w'’]++[,.!?]? ){4,}+\w++\W?$"
 )
-_VALUE = re.compile(  # of an attribute or a prop, or a link's title
+_VALUE = re.compile(  # alt="A cat", title={'Hi'} or width=5, or with no key a link's "Title"
     r"""(?:(?<![\w-])(?P<key>[\w-]++)=\{?|\s)(?:"(?P<a>[^"]*+)"|'(?P<b>[^']*+)'|(?<==)(?P<c>[^\s"'<>{}]++))"""
 )
-_SHOWN_KEY = re.compile(r"(?:alt|title|label|placeholder|description)$", re.IGNORECASE)
+_SHOWN_KEY = re.compile(r"(?:alt|title|label|placeholder|description)$", re.IGNORECASE)  # whose value people see
 _TWO_WORDS = re.compile(r"(?<!\S)[^\W\d_]++[,.!?]*+\s++[^\W\d_]++(?![\w=-])")
 
 
@@ -23,7 +23,7 @@ class Role(IntEnum):
     PROSE = 1
     WRAP = 2  # a line break inside a paragraph, with the next line's indent and quote marks
     VERBATIM = 3  # part of a sentence, but not its words: code, an address, an inline tag, a placeholder
-    LABEL = 4  # words that are read but cannot change, since a link is looked up by them
+    LABEL = 4  # words that are judged but cannot change, since a link is looked up by them, as in [the guide][]
     ENTITY = 5  # a character of prose that is spelt like &rsquo;
 
 
@@ -33,7 +33,7 @@ class Reading:
     def __init__(self, text: str) -> None:
         self.text = text
         self.roles = bytearray(len(text))
-        self.outline: list[tuple[int, str]] = []  # the elements that the parser found, each with an offset in it
+        self.outline: list[tuple[int, str]] = []  # an offset in each element that the parser found, and its type
         self.comments: list[Span] = []
         self.skipped: list[Span] = []  # quoted mail, and what the user has switched off
         self.asides: list[Span] = []  # words that are judged but cannot change, such as a title
@@ -43,7 +43,7 @@ class Reading:
         self.roles[start:end] = bytes([role]) * (end - start)
 
     def note_unread(self, start: int, end: int) -> None:
-        """Note each whole sentence in a span that is not read as prose, so that the user is told of it."""
+        """Note each whole sentence in a span that is not taken as prose, so that the user learns it was left out."""
         self.unread += [match.span() for match in _SENTENCE.finditer(self.text, start, end)]
 
     def note_value(self, key: str, start: int, end: int) -> None:
