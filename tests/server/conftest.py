@@ -22,16 +22,18 @@ def service_for(load_tiny):
 
 @pytest.fixture
 def open_page(browser):
-    """open_page(address) opens the playground as a new visitor. No script may fail, and no file may be missing."""
+    """open_page(address) opens the playground as a new visitor, at a tab. No script or file may fail."""
     contexts, faults = [], []
 
-    def open_at(address, size=(1200, 800)):
+    def open_at(address, size=(1200, 800), tab="Rewrite"):
         viewport = dict(zip(("width", "height"), size, strict=True))
         contexts.append(browser.new_context(permissions=["clipboard-read", "clipboard-write"], viewport=viewport))
         page = contexts[-1].new_page()
         page.on("response", lambda reply: reply.status in (403, 404, 500) and faults.append(reply.url))
         page.on("pageerror", lambda error: faults.append(error))
         page.goto(address)
+        if tab:
+            page.get_by_role("tab", name=tab).click()
         return page
 
     yield open_at

@@ -9,7 +9,7 @@ import xlsxwriter
 from playwright.sync_api import expect
 
 import dlmsteer
-from dlmsteer.server.playground.actions import EXAMPLES
+from dlmsteer.server.playground.actions import EXAMPLES, SOURCE
 from dlmsteer.server.service import Catalogue, Service
 from tests import servers, tiny
 
@@ -52,6 +52,30 @@ def write_from(page, prompt):
     page.get_by_role("tab", name="Generate").click()
     box(page, "Prompt").fill(prompt)
     page.get_by_role("button", name="Write", exact=True).click()
+
+
+def test_it_opens_on_a_comparison_whose_steps_replay(open_page, service_for):
+    service = service_for("modernbert")
+    comparison = service.model.compare(SOURCE, steer=service.catalogue["mood"])
+    with servers.running(service) as address:
+        page = open_page(address, tab=None)
+        expect(page.locator("#about")).to_contain_text("diffusion")
+        expect(page.locator("#compared dt")).to_have_text(["unsteered", "positive", "negative"])
+        expect(page.locator("#compared dd")).to_have_text([SOURCE + result.text for result in comparison.values()])
+        expect(page.locator("#compare-note")).to_contain_text(f"Continued by {service.name}.")
+        assert page.locator("#compared mark").count() > 0
+        masks = []
+        for step in "012":
+            page.get_by_label("Replay the unmasking").fill(step)
+            masks.append(page.locator("#steps").inner_text().count("░"))
+        assert [masks[0] - count for count in masks] == [0, 3, 6]
+
+        box(page, "Attribute").select_option("toxicity")
+        page.get_by_label("One text").fill(MARKUP)
+        page.get_by_role("button", name="Compare the classes").click()
+        expect(page.locator("#compared dt")).to_have_text(["unsteered", "non-toxic"])
+        expect(page.locator("#compared dd").first).to_contain_text(MARKUP)
+        assert page.locator("#compare-tab img, #compare-tab b").count() == 0
 
 
 def test_it_opens_on_an_example_and_a_text_of_ones_own_stays(page):
@@ -242,5 +266,6 @@ def test_the_page_works_behind_a_key(browser, service_for):
         browser.new_context(http_credentials=credentials) as context,
     ):
         (page := context.new_page()).goto(address)
+        page.get_by_role("tab", name="Rewrite").click()
         rewrite(page, tiny.BAD[0])
         expect(box(page, "Result")).to_be_visible()

@@ -105,7 +105,7 @@ def test_each_change_is_accepted_refused_edited_or_drawn_again(page, drafter):
     expect(page.locator("#parts")).to_contain_text("among so many, one may well be wrong")
     expect(page.locator("#text-summary")).to_be_in_viewport()
     expect(plan.locator("del")).to_have_text("rubbish")
-    expect(plan).to_contain_text("The rewrite passed every check.")
+    expect(plan).to_contain_text("The rewrite passed every check. Written by scripted.")
     button(logo, "Refuse").click()
     expect_result(NEW_PLAN, LOGO)
     button(logo, "Accept").click()

@@ -1,9 +1,10 @@
 """The served model and its attributes, behind the limits that the API and the playground share."""
 
+import asyncio
 import logging
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import chain, dropwhile, islice
@@ -12,7 +13,7 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from dlmsteer import Attribute, Event, InputError, Model, Steering, Stream, load_attribute
+from dlmsteer import Attribute, Comparison, Event, InputError, Model, Steering, Stream, load_attribute
 from dlmsteer.config import FREE_TEXT_SETTINGS, LENGTH_SETTINGS, listed
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.errors import EndpointError
@@ -68,6 +69,11 @@ class Catalogue:
         return steering
 
 
+def public_name(model: str) -> str:
+    """Return a model's name for clients. For a folder, that is only its last part, so that they learn no path."""
+    return Path(model).resolve().name if Path(model).is_dir() else model
+
+
 def check_fits(attribute: Attribute, model: Model) -> None:
     """Refuse an attribute that was made for another model."""
     model.generate([], steer=attribute[attribute.classes[0]])  # with no prompts, this only checks its arguments
@@ -90,8 +96,7 @@ class Service:
 
     @property
     def name(self) -> str:
-        """The model's name. For a folder, that is only its last part, so that clients learn no path."""
-        return Path(self.model.name).resolve().name if Path(self.model.name).is_dir() else self.model.name
+        return public_name(self.model.name)
 
     @property
     def names(self) -> list[str]:
@@ -155,6 +160,20 @@ class Service:
         order = self._new_order("rewrite", len(texts))
         order.read(await order.call(lambda: self.model.stream(texts, task="rewrite", **keywords)))
         return order
+
+    async def compare(
+        self, text: str, steer: Sequence[Steering], watch: Callable[[str, Event], None], **keywords: Any
+    ) -> Comparison:
+        """Write one text under each steering, and one unsteered. `watch` is called in the event loop."""
+        keywords = self.shared_keywords | keywords
+        loop = asyncio.get_running_loop()
+
+        def post(label: str, event: Event) -> None:
+            self.metrics.count("compare", event)
+            loop.call_soon_threadsafe(watch, label, event)
+
+        with closing(self._order("compare", len(steer) + 1)) as order:
+            return await order.call(lambda: self.model.compare(text, steer=steer, watch=post, **keywords))
 
     async def check(self, texts: Sequence[str], **keywords: Any) -> list[Any]:
         self.check_lengths([*texts, *listed(keywords.get("sources"))])

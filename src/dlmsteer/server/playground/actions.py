@@ -8,6 +8,7 @@ import asyncio
 import json
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
@@ -30,18 +31,20 @@ from dlmsteer.names import fold
 from dlmsteer.server.gate import MAX_UPLOAD_BYTES
 from dlmsteer.server.orders import raise_failure
 from dlmsteer.server.playground.uploads import Upload, Uploads
-from dlmsteer.server.service import Service
+from dlmsteer.server.service import Service, public_name
 from dlmsteer.text.figures import MASK
 from dlmsteer.text.words import word_changes
 
 # By class. The page opens on the first that the server offers.
 EXAMPLES = {
-    "positive": "The soup at Luigi's was terrible.",
     "polite": "Stop wasting our time and send the invoice today.",
+    "positive": "The soup at Luigi's was terrible.",
     "non-toxic": "Your code is shit and you didn't even run the tests.",
     "formal": "gonna be a bit late, my train's stuck again lol",
     "elementary": "The committee subsequently postponed the ceremony owing to inclement weather.",
 }
+SOURCE = "The sources need page numbers. When will they be added?"  # of the comparison that the page opens on
+MAX_SOURCE_CHARACTERS = 500  # since it is written once for each class
 _AGAIN_TEMPERATURE = 0.7
 _LOADING_SECONDS = 0.5  # a rewrite that takes longer to start is waiting for its models
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
@@ -106,12 +109,12 @@ def _review(result: Result) -> dict[str, Any]:
     for passage in result.passages or ():
         assert passage.start is not None
         parts.append(_part(source[end : passage.start]))
-        parts.append(_part(passage.source, passage.text, passage.status, passage.reason))
+        parts.append(_part(passage.source, passage.text, passage.status, passage.reason, passage.writer))
         end = passage.start + len(passage.source)
     if parts:
         parts.append(_part(source[end:]))
     else:  # a free paraphrase, or a text with no prose that can be read
-        parts = [_part(source, result.text, result.rewrite_status or "unchecked", result.review_reason)]
+        parts = [_part(source, result.text, result.rewrite_status or "unchecked", result.review_reason, result.writer)]
     doubt = None if result.review_reason in [part["reason"] for part in parts] else result.review_reason
     return {"parts": [part for part in parts if part["source"]], "doubt": doubt}
 
@@ -120,12 +123,19 @@ def _failed_review(source: str, reason: str) -> dict[str, Any]:
     return {"parts": [_part(source, source, "failed", reason)], "doubt": None}
 
 
-def _part(source: str, text: str | None = None, status: str | None = None, reason: str | None = None) -> dict[str, Any]:
+def _part(
+    source: str,
+    text: str | None = None,
+    status: str | None = None,
+    reason: str | None = None,
+    writer: str | None = None,
+) -> dict[str, Any]:
     """Describe one stretch of a rewrite, with its changed words. With no `text`, it is unchanged."""
     text = source if text is None else text
     changes = [(words, kind) for words, kind in word_changes(source, text) if words] if text != source else None
     reason = reason and _without_flags(reason)
-    return {"source": source, "text": text, "status": status, "reason": reason, "changes": changes}
+    writer = writer and public_name(writer)
+    return {"source": source, "text": text, "status": status, "reason": reason, "changes": changes, "writer": writer}
 
 
 def _shown_tokens(event: Event, favoured: dict[int, bool]) -> list[tuple[str, str | None]]:
@@ -183,13 +193,38 @@ class Actions:
             "attributes": offered,
             "first": next((offer["name"] for offer in with_example + offered), None),
             "examples": EXAMPLES,
+            "source": SOURCE,
             "presets": [*dict.fromkeys(["fast", "default", "best", preset])],
             "preset": preset,
             "tokens": min(32, service.keywords.get("max_new_tokens") or 32),
             "statuses": REWRITE_STATUSES,
             "suffixes": [*WRITERS],
-            "limits": {"tokens": MAX_TOKENS, "style": MAX_STYLE_CHARACTERS, "upload": MAX_UPLOAD_BYTES},
+            "limits": {
+                "tokens": MAX_TOKENS,
+                "style": MAX_STYLE_CHARACTERS,
+                "upload": MAX_UPLOAD_BYTES,
+                "source": MAX_SOURCE_CHARACTERS,
+            },
         }
+
+    async def compare(self, target: Target, text: Text) -> dict[str, Any]:
+        """Send each step of one text toward each class that the server offers, and return the finished texts."""
+        if not text.strip() or len(text) > MAX_SOURCE_CHARACTERS:
+            raise InputError(f"Type a text of at most {MAX_SOURCE_CHARACTERS} characters first.")
+        favoured: dict[tuple[str, int], dict[int, bool]] = defaultdict(dict)
+
+        def watch(label: str, event: Event) -> None:
+            if event.tokens:
+                _send({"label": label, "part": event.part, "draft": _shown_tokens(event, favoured[label, event.part])})
+
+        keywords = self._keywords(target, each_class=True)
+        comparison = await self.service.compare(text, watch=watch, **keywords)
+        texts = [
+            (label, [(span.text, "favoured" if span.is_favoured else None) for span in result.spans])
+            for label, result in comparison.items()
+        ]
+        note = comparison.note.replace(self.service.model.name, self.service.name)
+        return {"texts": texts, "note": note, "prefix": text if comparison["unsteered"].task == "continue" else ""}
 
     async def rewrite(self, target: Target, text: Text, again: Annotated[bool, Body()] = False) -> dict[str, Any]:
         if not text.strip():
@@ -295,13 +330,15 @@ class Actions:
             return self.uploads[target.upload].attribute
         return self.service.catalogue[target.attribute] if target.attribute else None
 
-    def _keywords(self, target: Target) -> dict[str, Any]:
+    def _keywords(self, target: Target, *, each_class: bool = False) -> dict[str, Any]:
         """Return the model's keywords for a target, if the server permits it."""
         steer: list[Steering] = []
         attribute = self._attribute(target)
         if attribute:
-            steering = self.service.catalogue.permitted(attribute, attribute[target.label])
-            steer.append(steering.at(target.strength) if target.strength else steering)
+            catalogue = self.service.catalogue
+            for label in catalogue.classes(attribute) if each_class else [target.label]:
+                steering = catalogue.permitted(attribute, attribute[label])
+                steer.append(steering.at(target.strength) if target.strength else steering)
         elif not target.style.strip():
             raise InputError("Describe a style, or choose an attribute.")
         given = {"style": target.style.strip(), "preset": target.preset}
@@ -325,6 +362,6 @@ def page_routes(service: Service) -> APIRouter:
     actions = Actions(service)
     router.get("/playground/setup")(cache(actions.setup))
     router.post("/playground/download")(actions.download)
-    for name in ("rewrite", "generate", "cues", "upload", "sheet", "fit", "rows"):
+    for name in ("compare", "rewrite", "generate", "cues", "upload", "sheet", "fit", "rows"):
         router.post(f"/playground/{name}", response_model=None)(_streamed(getattr(actions, name), service))
     return router

@@ -1,5 +1,6 @@
 // Starts the page. It also has the tabs that only show something: Generate and Cues.
 
+import { startCompare } from "./compare.js";
 import { $, make, marked, once, reveal } from "./dom.js";
 import { STATUSES } from "./review.js";
 import { changed, onChange, state } from "./state.js";
@@ -21,7 +22,7 @@ function startBoxes(defaults) {
 }
 
 function startTabs() {
-  state.tab ??= "text-tab";
+  state.tab ??= "compare-tab";
   for (const tab of document.querySelectorAll("[role=tab]")) {
     const panel = $(tab.getAttribute("aria-controls"));
     tab.onclick = () => {
@@ -46,6 +47,7 @@ function startGenerate(setup) {
     await job.ask("generate", body, ({ side, draft }) => draft && sides[side].replaceChildren(...marked(draft)));
   }
 
+  $("drafts-writer").textContent = `Written by ${setup.model}.`;
   $("tokens").max = setup.limits.tokens;
   $("write").onclick = once(() => {});
   $("generate").onsubmit = (event) => {
@@ -77,8 +79,8 @@ try {
   Object.assign(STATUSES, setup.statuses);
   startTarget(setup);
   startBoxes({ text: "", style: "", strength: "0", preset: setup.preset, suffix: ".xlsx" });
-  startBoxes({ prompt: "The hotel", tokens: `${setup.tokens}`, seed: "0" });
-  for (const start of [startTabs, startText, startTable, startGenerate, startCues]) start(setup);
+  startBoxes({ source: setup.source, prompt: "The hotel", tokens: `${setup.tokens}`, seed: "0" });
+  for (const start of [startTabs, startCompare, startText, startTable, startGenerate, startCues]) start(setup);
   changed();
   document.querySelector("main").hidden = false;
 } catch (error) {

@@ -72,7 +72,8 @@ async function drawAgain(job, review, part) {
   if (text === part.text) return note("That draw gave the same text. Draw again, or edit it.");
   const status = doubted?.status === "unchecked" ? "unchecked" : doubted ? "closer" : "reached";
   const reason = doubted?.reason ?? (review.doubt ? null : drawn.doubt);
-  return { text, status, reason, changes: drawn.parts.flatMap((each) => each.changes ?? [[each.text, null]]) };
+  const writer = [...new Set(drawn.parts.map((each) => each.writer).filter(Boolean))].join(" and ");
+  return { text, status, reason, writer, changes: drawn.parts.flatMap((each) => each.changes ?? [[each.text, null]]) };
 }
 
 /** Call `show` whenever `read` gives a new value. The node stays, and so do the focus and the caret in it. */
@@ -131,7 +132,7 @@ function card(review, index) {
     draft.classList.toggle("unused", !kept.hidden);
     draft.replaceChildren(...marked(now.changes ?? [[now.text, null]]));
     const status = make("span", { className: `status ${now.status}`, title: STATUSES[now.status] }, now.status);
-    hint.replaceChildren(status, now.reason ?? STATUSES[now.status]);
+    hint.replaceChildren(status, now.reason ?? STATUSES[now.status], now.writer ? ` Written by ${now.writer}.` : "");
     accept.hidden = !now.changes;
     accept.ariaPressed = isApproved();
     refuse.hidden = !(now.changes || now.reason || now.decision);

@@ -112,7 +112,7 @@ function show() {
   const own = state.own ? [[OWN, `your ${state.own.name}`]] : [];
   offer($("attribute"), [...offered, ...own, [NONE, "none: only the style in words"]], chosen ? choice() : NONE);
   offer($("label"), chosen?.classes ?? [], state.label);
-  $("label-box").hidden = !chosen;
+  $("label-box").hidden = !chosen || state.tab === "compare-tab";
   $("strength-box").hidden = !chosen?.has_strength;
   $("strength-shown").textContent = +state.strength || "auto";
   for (const each of document.querySelectorAll(".aim")) each.textContent = aim();
