@@ -1,11 +1,45 @@
-"""Bounds on what native libraries keep, so that a long run's memory levels off. The `soak` benchmark measures it."""
+"""How much memory the host has, and bounds on what native libraries keep, so that a long run's memory levels off."""
 
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 _KEPT_KERNELS = 128  # one pass uses about ten, and one that was dropped is compiled again in under a millisecond
 _MALLOPT_OPTIONS = {"MALLOC_TRIM_THRESHOLD_": -1, "MALLOC_MMAP_THRESHOLD_": -3, "MALLOC_ARENA_MAX": -8}  # from malloc.h
+
+# For cgroups v2 and v1: where their groups lie, the files of a limit and of what is used, and the prefix of statistics.
+_CGROUPS = {
+    "": ("sys/fs/cgroup", "memory.max", "memory.current", ""),
+    "memory": ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def host_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Return the machine's memory and how much of it this process can still take, within any container's limit."""
+    import psutil
+
+    memory = psutil.virtual_memory()
+    return memory.total, min([memory.available, *_left_in_cgroups(root)])
+
+
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    """Yield the bytes left under the limit of this process's control group, and of each above it."""
+    listed = root / "proc/self/cgroup"
+    for line in listed.read_text().splitlines() if listed.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUPS:
+            continue
+        mount, limit_file, usage_file, prefix = _CGROUPS[controller]
+        inner = Path(group.lstrip("/"))
+        for folder in (root / mount / level for level in (inner, *inner.parents)):
+            with suppress(OSError, ValueError, KeyError):  # a group may be out of sight, or have the limit "max"
+                statistics = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                reclaimable = int(statistics[f"{prefix}active_file"]) + int(statistics[f"{prefix}inactive_file"])
+                used = int((folder / usage_file).read_text()) - reclaimable
+                yield max(0, int((folder / limit_file).read_text()) - used)
 
 
 def limit_kernel_caches() -> None:

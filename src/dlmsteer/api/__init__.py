@@ -63,7 +63,7 @@ def load(
         return RemoteModel(name, hardware)
     loaded = Model(name, hardware)
     if not lazy:
-        _ = loaded._backbone.module  # reading this loads the weights
+        _ = loaded._backbone  # reading this loads the weights. The first call converts them, to the form that it needs
     return loaded
 
 
@@ -119,7 +119,8 @@ def fit_activations(
 ) -> Attribute:
     """Fit the activation-steering baseline on up to `max_texts` texts of each class."""
     examples = read_corpus(in_sheet(corpus, sheet), text_column=text_column, label_column=label_column, bins=bins)
-    return Attribute(fit_directions(examples, model._backbone, max_texts=max_texts, seed=seed))
+    backbone = model._backbone.prepared(packed=False)
+    return Attribute(fit_directions(examples, backbone, max_texts=max_texts, seed=seed))
 
 
 def logits_processor(steer: Steering | str, model: Name, *, clip: float = Config.default("clip")) -> LogitsProcessor:

@@ -223,7 +223,7 @@ class Model:
         requests = make_requests([Input(text, {}) for text in texts], options, self._vocabulary, self._guides)
         runner_of = partial(Runner, scheduler=self._scheduler, batch_size=options.batch_size)
         reads_itself = self.can_chat and not (options.drafter or options.reader or isinstance(self._backbone, Rewriter))
-        runner = runner_of(self._backbone.packed) if reads_itself else None
+        runner = runner_of(self._backbone.prepared()) if reads_itself else None
         return Checker(runner, runner_of, self._vocabulary, options, self._helpers).check(requests, sources, threshold)
 
     @takes(InfillOptions)

@@ -84,7 +84,7 @@ KINDS = {  # each is a folder of the cache
     "checks": "The verdicts of `dlmsteer check`.",
     "verdicts": "The replies of LLM judges.",
 }
-_MOST_BYTES = {"weights": 12e9, "derived": 2e9}  # the other kinds have no limit
+_MOST_BYTES = {"weights": 20e9, "derived": 2e9}  # the other kinds have no limit
 _KEPT_ACROSS_VERSIONS = ("weights", "verdicts")  # the other kinds depend on our code, so each version remakes them
 
 
@@ -111,13 +111,8 @@ def cached_arrays(
     """
     name = digest(key) if kind in _KEPT_ACROSS_VERSIONS else digest(key, defaults.VERSION)
     path = cache_folder() / kind / f"{name}.safetensors"
-    # Each library has its own errors for a file that is damaged or has just gone.
-    with suppress(Exception), safe_open(path, library.__name__.removeprefix("safetensors.")) as file:
-        arrays = file.get_tensors()
-        if file.metadata() == _checksums(arrays):
-            with suppress(OSError):
-                os.utime(path)  # eviction goes by this time
-            return arrays
+    if (stored := _read_entry(path, library)) is not None:
+        return stored
     arrays = compute()
     with suppress(OSError, InputError):
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -125,7 +120,20 @@ def cached_arrays(
             library.save_file(arrays, partial, _checksums(arrays))
         if kind in _MOST_BYTES:
             _evict_least_recently_used(kind)
+        if kind == "weights":  # mapped, they are shared between processes, and the system can drop them at need
+            return _read_entry(path, library) or arrays
     return arrays
+
+
+def _read_entry(path: Path, library: ModuleType) -> Mapping[str, Any] | None:
+    # Each library has its own errors for a file that is damaged or has just gone.
+    with suppress(Exception), safe_open(path, library.__name__.removeprefix("safetensors.")) as file:
+        arrays = file.get_tensors()
+        if file.metadata() == _checksums(arrays):
+            with suppress(OSError):
+                os.utime(path)  # eviction goes by this time
+            return arrays
+    return None
 
 
 def cached_json(kind: str, key: object, compute: Callable[[], Any]) -> Any:

@@ -1,5 +1,6 @@
 """`Backbone`, the one interface through which the engine asks a model for predictions."""
 
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, Self
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from dlmsteer.config import Config, FamilyPresets, Values
 from dlmsteer.io.storage import cached_arrays
+from dlmsteer.models.footprint import VERY_LARGE, Plan
 from dlmsteer.models.hardware import cpu_has, free_memory, unplanned_attention
 from dlmsteer.models.kernels import hooks, linear
 from dlmsteer.models.kernels.cache import CachePool, Page, Prefix, PrefixCache, Query, Slot
-from dlmsteer.models.kernels.fused import Packers, packed_copy, shallow_copy
+from dlmsteer.models.kernels.fused import Packers, can_pack, packed_copy, shallow_copy, widened_copy
 from dlmsteer.models.kernels.packing import KEY_STEP, Packing, Pattern
 from dlmsteer.models.kernels.tensors import by_length, padded, upload
 from dlmsteer.models.vocabulary import Vocabulary
@@ -28,7 +30,7 @@ _GPU_MOST_HELD = 2**17  # tokens
 _GPU_PAGES = 4  # that one caller's KV cache fills. Each costs a call in every layer
 _LOGIT_BYTES = 20  # a step holds about five copies of its logits, in float32
 _PREFILLED_PREFIXES = 4
-_PACKED_WEIGHTS = 2e7, 2.5e9  # parameters. A smaller model gains nothing, and a larger one's copy may not fit
+_PACKED_WEIGHTS = 2e7, VERY_LARGE  # parameters. A smaller model gains nothing, and a larger one's copy may not fit
 
 
 class Backbone:
@@ -51,6 +53,7 @@ class Backbone:
     files: object = None  # what its weights were read from
     reload: Callable[[torch.dtype], Any] | None = None  # loads them again, or gives None if the files have changed
     packer: linear.Packer | None = None  # lays weights out for a faster CPU kernel, in `packed`; None: there is none
+    plan: Plan | None = None  # the forms of its weights that suit this machine
     is_packed = False  # whether its weights are so laid out. Sequence packing, by `Packing`, is another thing
     stores_prefixes = False  # prompts' KV caches, on disk. On a CPU, a judge's instructions are most of a short call
 
@@ -60,6 +63,7 @@ class Backbone:
         self.vocabulary = vocabulary
         self.config = module.config.get_text_config()
         self.num_parameters = module.num_parameters()
+        self._converting = threading.Lock()
         self.cache = CachePool()
         self.prefixes = PrefixCache(self.block or 1)
         self.prefix_cache = lru_cache(_PREFILLED_PREFIXES)(self._prefill)
@@ -196,11 +200,33 @@ class Backbone:
 
     # Its weights, in each precision.
 
+    def prepared(self, *, int8: bool | None = None, packed: bool = True, exact: bool = False) -> Self:
+        """Return the form that a task runs, or refuse if it does not fit in memory. Two threads never both convert.
+
+        `int8` is by default as the plan has it. `exact` refuses weights that were quantised only to fit on a GPU.
+        """
+        int8 = self.needs_int8 if int8 is None else int8
+        with self._converting:
+            if int8 and (self.needs_int8 or can_pack(self.stored)):
+                if self.plan:
+                    self.plan.require(self.plan.int8)
+                return self.int8
+            if self.plan and (exact or self.plan.device.type == "cpu"):
+                self.plan.require(self.plan.exact)
+            return self.packed if packed else self
+
+    @property
+    def needs_int8(self) -> bool:
+        """Whether it runs in our int8 by default, since no other form both fits on this CPU and is fast."""
+        return bool(self.plan and self.plan.device.type == "cpu" and self.plan.default != self.plan.exact)
+
     @cached_property
     def module(self) -> Any:
         """The model in its `dtype`. It is converted only when asked for, since a run in int8 never reads it."""
         if self.is_packed or self.dtype == self.stored.dtype:
             return self.stored
+        if self.plan and self.plan.exact.kind == "widened":
+            return self._hooked(widened_copy(self.stored))
         return self._hooked(self._copy_in(self.dtype))
 
     def _hooked(self, module: Any) -> Any:
@@ -238,13 +264,14 @@ class Backbone:
     def packed(self) -> Self:
         """This model with packed weights, where that is faster. Its logits differ only by rounding."""
         packer = self.packer
-        if packer and self._is_large and self.num_parameters <= _PACKED_WEIGHTS[1]:
+        fits_twice = self.plan.exact.kind == "packed" if self.plan else self.num_parameters <= _PACKED_WEIGHTS[1]
+        if packer and self._is_large and fits_twice:
             return self._packed_with(self.module, lambda _: packer)
         return self
 
     @cached_property
     def int8(self) -> Self:
-        """This model in int8, where that is faster: on an x86 CPU. Elsewhere, itself."""
+        """This model in int8, where that is faster, as on an x86 CPU, or is all that fits. Elsewhere, itself."""
         return self._packed_with(self.stored, self.int8_weights())
 
     def int8_weights(self) -> linear.Int8Weights:
@@ -253,11 +280,10 @@ class Backbone:
         return linear.Int8Weights(key if self.files and self._is_large else None)
 
     def _packed_with(self, source: Any, packers: Packers) -> Self:
-        if self.is_packed or self.has_own_loop:
+        if self.is_packed or self.has_own_loop or not (can_pack(source) or self.needs_int8):
             return self
         reopen = partial(self._copy_in, source.dtype) if self._is_large else None
-        module = packed_copy(source, packers, fuse=self.can_cache, reopen=reopen)
-        return self if module is source else self.with_packed(module)
+        return self.with_packed(packed_copy(source, packers, fuse=self.can_cache, reopen=reopen))
 
     def with_packed(self, module: Any) -> Self:
         """Return the backbone of this model's packed `module`."""

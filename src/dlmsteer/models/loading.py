@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families import family_of, require_family
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, CHAT_TEMPLATE, WEIGHTS, Adapter, Rewriter
+from dlmsteer.models.footprint import Plan, count_weights, plan_for
 from dlmsteer.models.hardware import pick_device, pick_dtype
 from dlmsteer.models.kernels import linear
 from dlmsteer.models.kernels.fused import shrink_to_int8
@@ -71,18 +73,47 @@ def load_backbone(
             raise InputError("Give either a device or a device map, not both.")
     target = pick_device(device)
     may_round = fold(str(dtype or "auto")) == "auto" and not compile  # the user left the precision to us
+    plan = None if adapter or device_map is not None else _plan(vocabulary.name, target, dtype, may_round)
+    if plan:
+        plan.require(plan.default)
+        if target.type != "cpu" and not plan.default.is_exact:
+            dtype = plan.default.kind
     converts_later = may_round and target.type == "cpu"  # a run in int8 never needs the model in `dtype`
-    backbone: Backbone
-    if adapter:
-        backbone = _load_rewriter(adapter, vocabulary, target, pick_dtype(dtype, target), converts_later)
-    else:
-        backbone = _load_checkpoint(vocabulary, target, dtype, device_map, converts_later)
-    if target.type == "cpu":
-        reuse_freed_memory()
+    backbone = _load(vocabulary, target, dtype, device_map, converts_later)
+    if converts_later and not (plan or adapter or device_map):  # the Hub gave no headers, but nothing is converted yet
+        plan = _plan(vocabulary.name, target, dtype, may_round)
+    backbone.plan = plan
+    if backbone.needs_int8:
+        backbone.presets = replace(backbone.presets, default={**backbone.presets.default, "int8": True})
     if compile:
         _compile_feed_forward(backbone.layers)
     else:
         backbone.packer = linear.half if may_round else linear.exact
+    return backbone
+
+
+def _plan(name: str, device: torch.device, dtype: str | None, may_round: bool) -> Plan | None:
+    """Choose the forms of a checkpoint's weights. One that is quantised already, or unreadable, loads as it is."""
+    with fetching(name):
+        config = _config(name)
+        may_convert = may_round and not require_family(name, config).has_own_loop
+        if config.get("quantization_config"):
+            return None
+        weights = count_weights(name, checkpoint_folder(name))
+    computed_in = pick_dtype(dtype, device)
+    return weights and plan_for(name, weights, device, computed_in, asked=fold(str(dtype)), may_convert=may_convert)
+
+
+def _load(
+    vocabulary: Vocabulary, device: torch.device, dtype: str | None, device_map: object, converts_later: bool
+) -> Backbone:
+    backbone: Backbone
+    if adapter := Adapter.read(vocabulary.name):
+        backbone = _load_rewriter(adapter, vocabulary, device, pick_dtype(dtype, device), converts_later)
+    else:
+        backbone = _load_checkpoint(vocabulary, device, dtype, device_map, converts_later)
+    if device.type == "cpu":
+        reuse_freed_memory()
     return backbone
 
 
@@ -120,20 +151,35 @@ def _load_checkpoint(
 
 def _reload(family: type[Backbone], name: str, config: Mapping[str, Any], files: object, dtype: torch.dtype) -> Any:
     """Load the weights again, or return None if they are no longer the `files` that were loaded."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError), _without_progress_bars():
         if weight_files(name) == files:
             module = family.load_module(name, config, dtype=dtype, use_safetensors=True, local_files_only=True)
             return module.requires_grad_(False)
     return None
 
 
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Hide transformers' bar, which a conversion would else draw anew for each stage."""
+    set_hook = transformers.utils.logging.set_tqdm_hook
+    previous = set_hook(lambda make, arguments, options: make(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        set_hook(previous)
+
+
 def load_compact(vocabulary: Vocabulary, device: str | None) -> Backbone:
     """Load a helper. On a CPU that can, it is kept only in int8, which takes a quarter of the memory and less time."""
-    if pick_device(device).type != "cpu" or not linear.cpu_can_pack():
-        return load_backbone(vocabulary, device=device)
-    load = partial(load_backbone, vocabulary, device=device, dtype="bfloat16")
+    target = pick_device(device)
+    if target.type != "cpu" or not linear.cpu_can_pack():
+        return load_backbone(vocabulary, device=device).prepared(packed=False)
+    if not Adapter.read(vocabulary.name) and (plan := _plan(vocabulary.name, target, "int8", may_round=False)):
+        plan.require(plan.int8)
+    load = partial(_load, vocabulary, target, "bfloat16", device_map=None, converts_later=False)
     backbone = load()
-    shrink_to_int8(backbone.module, lambda: load().module, backbone.int8_weights(), fuse=backbone.can_cache)
+    with _without_progress_bars():
+        shrink_to_int8(backbone.module, lambda: load().module, backbone.int8_weights(), fuse=backbone.can_cache)
     compact = backbone.with_packed(backbone.module)
     compact.stores_prefixes = compact.block == 1 and compact.can_cache
     return compact

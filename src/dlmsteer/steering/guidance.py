@@ -17,7 +17,7 @@ from dlmsteer.attributes.style import Style
 from dlmsteer.config import VARIED_TEMPERATURE, Config
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.hardware import trainable_attention
-from dlmsteer.models.kernels.fused import packed_copy, shallow_copy
+from dlmsteer.models.kernels.fused import can_pack, packed_copy, shallow_copy
 from dlmsteer.models.kernels.linear import Int8Weights
 from dlmsteer.models.kernels.tensors import true_indexes
 from dlmsteer.models.loading import checkpoint_digest
@@ -77,7 +77,7 @@ class Reader:
     @cached_property
     def _int8(self) -> Classifier:
         packed = copy(self.classifier)
-        packed.model = packed_copy(self._model, Int8Weights())
+        packed.model = packed_copy(self._model, Int8Weights()) if can_pack(self._model) else self._model
         return packed
 
     def token_effects(self, texts: Tensor, objective: Callable[[Tensor], Tensor]) -> Tensor:

@@ -253,10 +253,9 @@ class Task(ABC):
         self.process = "simplex" if self.config.simplex else backbone.process
         if options.int8 and backbone.device.type != "cpu":
             raise InputError("int8 is for a CPU. To store the weights of a GPU in int8, use --dtype int8.")
-        if self.config.int8:
-            backbone = backbone.int8
-        elif not self.preset.published and self._gains_by_packing(backbone):  # `paper` allows no change by rounding
-            backbone = backbone.packed
+        is_exact = self.preset.published  # `paper` allows no change by rounding
+        packs = not is_exact and self._gains_by_packing(backbone)
+        backbone = backbone.prepared(int8=self.config.int8, packed=packs, exact=is_exact)
         self.backbone = backbone
         self.vocabulary = backbone.vocabulary
         self.writer = writer_name(backbone)

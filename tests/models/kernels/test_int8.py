@@ -27,10 +27,11 @@ def test_a_product_of_nothing_is_nothing(either_cpu):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 5, 70])
-@pytest.mark.parametrize("kernel", [linear.in_place, linear.laid_out])
+@pytest.mark.parametrize("kernel", [linear.in_place, linear.laid_out, linear._plain])
 @pytest.mark.parametrize("outputs", [40, 300])
 def test_each_kernel_sums_exactly(monkeypatch, kernel, tokens, outputs):
     monkeypatch.setattr(linear, "_CACHED_BYTES", 128 * 256)  # so that 300 outputs are three parts
+    monkeypatch.setattr(linear, "_LAID_OUT_ROWS", 128)
     weights, inputs = torch.randint(-64, 65, (outputs, 256)), torch.randint(-127, 128, (1, tokens, 256))
     scales = torch.rand(outputs)
     assert torch.equal(kernel(weights.char(), scales)(inputs.float()), (inputs @ weights.T).float() * scales)

@@ -8,22 +8,25 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module
 
+from dlmsteer.memory import release_free_memory
 from dlmsteer.models.kernels import hooks
-from dlmsteer.models.kernels.linear import Int8Weights, PackedLinear, Packer, cpu_can_pack, joined
+from dlmsteer.models.kernels.linear import Int8Weights, PackedLinear, Packer, cpu_can_pack, joined, widened
+from dlmsteer.progress import Progress
 
 Packers = Callable[[str], Packer]  # by the name of the part to pack
 Reopen = Callable[[], Any]  # maps the module's checkpoint anew
 
 _MODERNBERT = "ModernBertEncoderLayer"
 _LLAMAS = [f"{name}DecoderLayer" for name in ("Granite", "SmolLM3", "Llama", "Mistral", "Qwen2")]
-_STAGES = 4
+_STAGE_BYTES = 2**30  # of a checkpoint, in memory at once while it is converted. A layer of a 7B model has half as many
 _MOST_THREADS = 8
 
 
@@ -91,20 +94,52 @@ def _rms_norm(stock: Any) -> Module:
     return norm
 
 
+class WidenedEmbedding(Module):
+    """Takes a stock embedding's place. It makes only the rows that are looked up float32, so the rest stay on disk."""
+
+    def __init__(self, stock: torch.nn.Embedding) -> None:
+        super().__init__()
+        self.table = stock.weight.data
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.table[tokens].float()
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self.table.float()
+
+
+def can_pack(module: Any) -> bool:
+    """Say whether a module lies on an x86 CPU, and is not quantised already."""
+    on_cpu = all(weight.is_cpu for weight in module.parameters())
+    return on_cpu and cpu_can_pack() and not getattr(module, "is_quantized", False)
+
+
 def packed_copy(module: Any, packers: Packers, *, fuse: bool = False, reopen: Reopen | None = None) -> Any:
-    """Return a copy that shares all weights but the packed ones, or `module` itself if it is not on an x86 CPU.
+    """Return a copy that shares all weights but the packed ones.
 
     `fuse` replaces whole layers where it can. Those take their attention from `hooks`.
     """
-    on_cpu = all(weight.is_cpu for weight in module.parameters())
-    if not (on_cpu and cpu_can_pack()) or getattr(module, "is_quantized", False):
-        return module
     packed = shallow_copy(module)
     if isinstance(packers, Int8Weights):
         shrink_to_int8(packed, reopen or (lambda: module), packers, fuse=fuse)
     else:
         _replace(packed, packed, _packable(packed, fuse), packers)
     return packed
+
+
+def widened_copy(module: Any) -> Any:
+    """Return a copy that computes in float32, but shares the module's 16-bit matrices."""
+    return _in_float32(packed_copy(module, lambda _: widened))
+
+
+def _in_float32(module: Any) -> Any:
+    """Convert what has not been packed, but for the embeddings, which would take gigabytes."""
+    embeddings = module.get_input_embeddings()
+    if type(embeddings) is torch.nn.Embedding and embeddings.weight.dtype != torch.float32:
+        name = next(name for name, part in module.named_modules() if part is embeddings)
+        module.set_submodule(name, WidenedEmbedding(embeddings))
+    return module.float()
 
 
 def shallow_copy(module: Any, dtype: torch.dtype | None = None) -> Any:
@@ -121,16 +156,22 @@ def shrink_to_int8(module: Any, reopen: Reopen, weights: Int8Weights, *, fuse: b
     stage that had to read weights, the next takes them from a copy that `reopen` maps anew.
     """
     parts = _packable(module, fuse)
-    first_stage = parts[-1:]  # `module` stays mapped, so it gives only enough to show a cold cache
-    stages = [first_stage, *(parts[:-1][start::_STAGES] for start in range(_STAGES))]
+    total = len(parts)
+    progress = Progress("Preparing the weights in int8", "parts")
     source = module
-    converted = 0
-    for names in stages:
-        if weights.converted > converted:
+    stage = parts[-1:]  # `module` stays mapped, so it gives only enough to show a cold cache
+    while stage:
+        converted = weights.converted
+        _replace(module, source, stage, weights)
+        parts = [name for name in parts if name not in stage]
+        progress.update(total - len(parts), total)
+        stage = parts[:_MOST_THREADS]
+        if parts and weights.converted > converted:
             source = reopen()
-            converted = weights.converted
-        _replace(module, source, names, weights)
-    module.float()
+            release_free_memory()
+            sizes = (sum(weight.nbytes for weight in source.get_submodule(name).parameters()) for name in parts)
+            stage = parts[: max(1, sum(size <= _STAGE_BYTES for size in accumulate(sizes)))]
+    _in_float32(module)
 
 
 def _packable(module: Any, fuse: bool) -> list[str]:

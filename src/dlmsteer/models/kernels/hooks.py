@@ -6,7 +6,7 @@ The hooks are installed once. They read the calling thread's own `Pass`, and wit
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from dlmsteer.models.kernels.packing import Packing
+from dlmsteer.progress import Progress
 
 ATTENTION = "dlmsteer_sdpa"
 LayerVisitor = Callable[[int, Tensor], None]  # takes a layer's number and its output, which it may change in place
@@ -29,6 +30,7 @@ class Pass:
     packing: Packing | None = None
     visit: LayerVisitor | None = None
     selected: bool = False  # whether the hook has cut the states to those wanted. OPT bypasses its trunk, and the hook
+    progress: Progress = field(default_factory=lambda: Progress("A long pass of the model", "layers"))
 
 
 _CURRENT: ContextVar[Pass | None] = ContextVar("dlmsteer pass", default=None)
@@ -46,7 +48,7 @@ def passing(current: Pass) -> Iterator[Pass]:
 
 def install(trunk: Any, layers: torch.nn.ModuleList) -> None:
     """Hook a model's layers and its trunk, which is all but its output head. A copy of a hooked model is skipped."""
-    hooks = [_select_wanted, *(partial(_visit_layer, number) for number in range(len(layers)))]
+    hooks = [_select_wanted, *(partial(_visit_layer, number, len(layers)) for number in range(len(layers)))]
     for module, hook in zip([trunk, *layers], hooks, strict=True):
         if not getattr(module, "_dlmsteer_hook", False):
             module._dlmsteer_hook = True
@@ -62,8 +64,10 @@ def _select_wanted(_module: Any, _arguments: Any, output: Any) -> None:
         current.selected = True
 
 
-def _visit_layer(number: int, _module: Any, _arguments: Any, output: Any) -> None:
+def _visit_layer(number: int, depth: int, _module: Any, _arguments: Any, output: Any) -> None:
     current = _CURRENT.get()
+    if current:
+        current.progress.update(number + 1, depth)
     if current and current.visit:
         current.visit(number, output[0] if isinstance(output, tuple) else output)
 

@@ -27,8 +27,9 @@ _INT8_MAX = torch.tensor(127.0, device="cpu")  # a plain number would be wrapped
 _ROTATION = 64  # features that are rotated together
 _ONE_BY_ONE = range(2, 4)  # for so few tokens, a product for each is faster than one for all
 _CACHED_BYTES = 2**23  # of weights at a time, so that the later tokens find them in the CPU's cache
+_LAID_OUT_ROWS = 1024  # FBGEMM reads a matrix by columns. If that outgrows the CPU's cache, it takes twice as long
 
-# It takes weights [outputs, inputs] that read one input, and keeps no reference to them. The outputs lie side by side.
+# It takes weights [outputs, inputs] that read one input. The outputs lie side by side.
 Packer = Callable[..., Product]
 Quantised = Mapping[str, Tensor]  # whole `numbers` [outputs, inputs], and their `scales` [outputs]
 Store = Callable[[Callable[[], Quantised]], Quantised]  # gives what a function would, perhaps from disk
@@ -87,6 +88,13 @@ def half(*weights: Tensor) -> Product:
     return exact(*weights)
 
 
+def widened(*weights: Tensor) -> Product:
+    """Leave the weights as they are, and make a few rows float32 at a time as they are multiplied. Any CPU can."""
+    rows = _CACHED_BYTES // (4 * weights[0].shape[1])
+    parts = [part for weight in weights for part in weight.split(max(1, rows))]
+    return lambda inputs: torch.cat([torch.nn.functional.linear(inputs, part.float()) for part in parts], dim=-1)
+
+
 def _fits_in_half(weight: Tensor) -> bool:
     return bool((weight - weight.half()).abs_().max() < _HALF_STEP)
 
@@ -108,7 +116,9 @@ def int8(*weights: Tensor, store: Store = operator.call) -> Product:
     """
     rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
     quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
-    if cpu_has("vnni") and works(in_place, torch.int8):
+    if not cpu_can_pack():
+        kernel = _plain
+    elif cpu_has("vnni") and works(in_place, torch.int8):
         kernel = in_place
     else:
         kernel = laid_out if works(laid_out, torch.int8) else _plain
@@ -149,6 +159,9 @@ def in_place(weights: Tensor, scales: Tensor) -> Product:
 
 def laid_out(weights: Tensor, scales: Tensor) -> Product:
     """Copy the weights into the order that FBGEMM reads, which takes seconds for a billion and cannot be stored."""
+    if weights.numel() > _CACHED_BYTES and len(weights) > _LAID_OUT_ROWS:
+        parts = list(map(laid_out, weights.split(_LAID_OUT_ROWS), scales.split(_LAID_OUT_ROWS)))
+        return lambda inputs: torch.cat([part(inputs) for part in parts], dim=-1)
     zeros = torch.zeros(len(weights), dtype=torch.long)
     packed = torch.ops.quantized.linear_prepack(
         torch._make_per_channel_quantized_tensor(weights, scales.double(), zeros, 0)
@@ -158,8 +171,9 @@ def laid_out(weights: Tensor, scales: Tensor) -> Product:
 
 
 def _plain(weights: Tensor, scales: Tensor) -> Product:
-    """Use no private operator. It converts the weights in every call, so it is the last resort."""
-    return lambda inputs: (inputs @ weights.float().T).mul_(scales)
+    """Use no private operator. It converts the weights in every call, so it saves memory but no time."""
+    multiply = widened(weights)
+    return lambda inputs: multiply(inputs).mul_(scales)
 
 
 def _quantised(weights: Sequence[Tensor], rotation: Tensor, *, adds_pairs: bool) -> Quantised:
