@@ -14,6 +14,7 @@ BENCHMARKS = {
     "blind": "Have outputs labelled by a reader who cannot see their system, and score the labels",
     "speed": "Time the sampler against plain loops and transformers",
     "commands": "Measure the time and memory of whole commands, and of a server",
+    "memory": "Measure the memory and start-up of LLaDA and Dream at their real size, on random weights",
     "documents": "Hold the Markdown reader to a specification, and time the readers on long documents",
     "device": "Check a GPU against the CPU, and time a model on it",
 }

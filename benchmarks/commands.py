@@ -51,7 +51,7 @@ def cost_of_python(*arguments: str) -> Cost:
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"This failed: python {' '.join(arguments)}")
-    return Cost(time.perf_counter() - started, usage.ru_maxrss / 1e6)
+    return Cost(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9)
 
 
 cost_of_dlmsteer = partial(cost_of_python, "-m", "dlmsteer")

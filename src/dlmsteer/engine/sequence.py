@@ -129,7 +129,7 @@ class SequenceState(Schedulable):
         return 0.0
 
     def controls_at(self, counter: int) -> Controls:
-        """Return the steering of its next step. Where each step uses one guide at random, `counter` seeds that choice."""
+        """Return the steering of its next step. Where a step uses one guide at random, `counter` seeds the draw."""
         controls = self.job.controls
         if controls.following:
             controls = controls.following(self.progress)

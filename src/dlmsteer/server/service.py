@@ -172,7 +172,7 @@ class Service:
             self.metrics.count("compare", event)
             loop.call_soon_threadsafe(watch, label, event)
 
-        with closing(self._order("compare", len(steer) + 1)) as order:
+        with closing(self._new_order("compare", len(steer) + 1)) as order:
             return await order.call(lambda: self.model.compare(text, steer=steer, watch=post, **keywords))
 
     async def check(self, texts: Sequence[str], **keywords: Any) -> list[Any]:
