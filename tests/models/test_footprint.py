@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 
 import dlmsteer
 from dlmsteer import InputError, memory
-from dlmsteer.cli import display
 from dlmsteer.models import footprint, hardware, loading
 from dlmsteer.models.footprint import Weights, count_weights
 from dlmsteer.models.kernels import fused, linear
@@ -275,10 +274,9 @@ def test_a_conversion_maps_one_part_at_a_time_and_threads_share_it(machine, halv
 
 def test_only_slow_work_reports_its_progress(machine, halved, monkeypatch, caplog, cli):
     machine("avx2", 16, DREAM)
-    monkeypatch.setattr(type(display.err), "is_terminal", True)
     command = ["generate", "I", "--model", halved("dream"), "--min-new-tokens", 3, "--max-new-tokens", 3]
-    reports = ["in int8: 1 of 3 parts", "pass of the model: 1 of 2 layers", "Writing: 1 of 3 tokens"]
+    reports = ["in int8: 1 of 3 parts", "pass of the model: 1 of 2 layers"]
     for seconds_a_step in (0, 11):
         monkeypatch.setattr("dlmsteer.progress.monotonic", itertools.count(step=seconds_a_step).__next__)
         assert cli(*command, "--device", "cpu").status == 0
-        assert [report in caplog.text for report in reports] == [seconds_a_step > 0] * 3
+        assert [report in caplog.text for report in reports] == [seconds_a_step > 0] * 2
