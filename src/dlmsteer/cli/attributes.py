@@ -118,7 +118,9 @@ def _print_report(report: dict[str, Any]) -> None:
 def export(
     steer: Annotated[list[str], Option(metavar="ATTRIBUTE=CLASS[@STRENGTH]", help="Repeatable. As in generate.")],
     model: Annotated[str, Option(help="The Hub name or folder of the tokenizer that the client's model uses.")],
-    limit: Annotated[int, Option(help="The most tokens that the client takes.")] = defaults.BIAS_TOKENS,
+    limit: Annotated[
+        int, Option(help="How many tokens to bias. It keeps those that best tell the classes apart.")
+    ] = defaults.BIAS_TOKENS,
     clip: Annotated[float, Option(help="τ, the largest token score that counts.")] = Config.default("clip"),
     format: Annotated[str, Option(help=f"{', '.join(_FORMATS)}. openai suits vLLM and SGLang too.")] = "openai",
 ) -> None:

@@ -66,6 +66,7 @@ class Scheduler:
         """Yield a sequence's number and its update for each of its steps.
 
         Sequences start in order, as there is room for them. One that ends is dropped, which frees its KV cache.
+        The caller sets each `number`. `until` ends one sequence early, and `batch_size` limits those that are running.
         """
         waiting = iter(sequences)
         with self._changed:

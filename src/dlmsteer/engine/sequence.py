@@ -173,7 +173,7 @@ S = TypeVar("S", bound=Schedulable)
 
 
 def grouped(sequences: Sequence[S], key: Callable[[S], Hashable]) -> list[list[S]]:
-    """Sort sequences into lists that have the same key."""
+    """Split sequences into lists that have the same key."""
     groups = defaultdict(list)
     for sequence in sequences:
         groups[key(sequence)].append(sequence)

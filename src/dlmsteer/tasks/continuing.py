@@ -176,7 +176,7 @@ class Generation(Task):
             cursor=cursor,
         )
         if self.config.sentences and self.backbone.stop_ids and self.backbone.block:
-            job = replace(job, allows=decoder.allows_stop)
+            job = replace(job, allows=decoder.allows_token)
         return _Output(request, job, decoder)
 
     def _prompt_tokens(self, request: Request) -> list[int]:
@@ -264,12 +264,13 @@ class _Decoder:
             return text[: ends[0]]
         return _POSSIBLE_END.sub("", text) if self.config.sentences or self.finishes_sentence else text
 
-    def allows_stop(self, token: int, context: TokenContext) -> bool:
-        """Say whether a token may be written. Any may, but for a stop token before the last sentence asked for."""
+    def allows_token(self, token: int, context: TokenContext) -> bool:
+        """Refuse a stop token until the last sentence that was asked for has begun."""
         if token not in self.backbone.stop_ids:
             return True
         written = context.before[len(context.before) - context.written :]
-        return len(self._sentence_ends(self._text_of(until_mask(written)))) + 1 >= self.config.sentences
+        finished = self._sentence_ends(self._text_of(until_mask(written)))  # never lists the last sentence's end
+        return len(finished) + 1 >= self.config.sentences
 
     def _text_of(self, tokens: Sequence[int]) -> str:
         if self.cursor:

@@ -27,7 +27,7 @@ def test_a_product_of_nothing_is_nothing(either_cpu):
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 5, 70])
-@pytest.mark.parametrize("kernel", [linear.in_place, linear.laid_out, linear._plain])
+@pytest.mark.parametrize("kernel", [linear.unpacked, linear.laid_out, linear._plain])
 @pytest.mark.parametrize("outputs", [40, 300])
 def test_each_kernel_sums_exactly(monkeypatch, kernel, tokens, outputs):
     monkeypatch.setattr(linear, "_CACHED_BYTES", 128 * 256)  # so that 300 outputs are three parts

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capabili
 
 FUSED = ["modernbert", "llada", "dream", "chat", "mistral"]
 KERNELS = [(linear._onednn_float, torch.float32), (linear._fbgemm_half, torch.float32)]
-KERNELS += [(linear.in_place, torch.int8), (linear.laid_out, torch.int8)]
+KERNELS += [(linear.unpacked, torch.int8), (linear.laid_out, torch.int8)]
 QUERIES = [Query(range(10, 30), [3, 19], range(20)), Query(range(40, 47), [5], range(7))]
 
 
@@ -171,7 +171,7 @@ def untested():
         (torch.ops.quantized, "linear_prepack_fp16", gone, "_fbgemm_half"),
         (torch.ops.quantized, "linear_dynamic_fp16", lambda inputs, _: inputs.new_zeros(1, 9, 48), "_fbgemm_half"),
         (torch, "_make_per_channel_quantized_tensor", gone, "laid_out"),
-        (torch, "_int_mm", gone, "in_place"),
+        (torch, "_int_mm", gone, "unpacked"),
     ],
 )
 def test_an_operator_that_is_gone_or_wrong_costs_only_its_kernel(

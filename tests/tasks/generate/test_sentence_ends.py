@@ -25,7 +25,6 @@ def tell(model, predict):
         ({"sentences": 1}, " love it."),
         ({"sentences": 2}, " love it. Lovely day."),
         ({"sentences": 3}, " love it. Lovely day. Rude staff!"),
-        ({"sentences": 1}, " love it."),
         ({"sentences": 1, "min_new_tokens": 5}, " love it. Lovely day."),
     ],
 )

@@ -118,7 +118,7 @@ class Adapter:
 
     @classmethod
     def read(cls, folder: str | Path) -> Self | None:
-        """Read a rewriter's folder, or return None if this is not one."""
+        """Return the adapter in a local folder, or None for any other folder or a name on the Hub."""
         folder = Path(folder)
         if not (folder / CARD).is_file():
             return None

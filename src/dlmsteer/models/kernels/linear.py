@@ -118,8 +118,8 @@ def int8(*weights: Tensor, store: Store = operator.call) -> Product:
     quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
     if not cpu_can_pack():
         kernel = _plain
-    elif cpu_has("vnni") and works(in_place, torch.int8):
-        kernel = in_place
+    elif cpu_has("vnni") and works(unpacked, torch.int8):
+        kernel = unpacked
     else:
         kernel = laid_out if works(laid_out, torch.int8) else _plain
     multiply = kernel(quantised["numbers"], quantised["scales"])
@@ -135,8 +135,11 @@ def int8(*weights: Tensor, store: Store = operator.call) -> Product:
 # The kernels take whole numbers in float32. Their sums are exact, so all give the same result to the last bit.
 
 
-def in_place(weights: Tensor, scales: Tensor) -> Product:
-    """Return `inputs @ weights.T * scales`, reading the weights where they lie, as in a mapped file. It needs VNNI."""
+def unpacked(weights: Tensor, scales: Tensor) -> Product:
+    """Return a function for `inputs @ weights.T * scales` that does not repack the weights, so mapped ones stay shared.
+
+    It needs VNNI, which is x86's instruction for int8 dot products.
+    """
     outputs, width = weights.shape
     transposed = weights.T
     parts = transposed.split(_CACHED_BYTES // width, dim=1)

@@ -100,6 +100,7 @@ class _Parser(HTMLParser):
         self.CDATA_CONTENT_ELEMENTS = _RAW if closes else ()  # type: ignore[misc]
 
     def handle_endtag(self, tag: str) -> None:
+        """Mark the closing tag. If it closes code or quoted mail, note that the whole element is not prose."""
         start, end = self._span_of_tag()
         self.reading.mark(start, end, self._role_of_tag(tag))
         if self._open[tag]:
