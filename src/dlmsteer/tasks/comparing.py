@@ -11,8 +11,9 @@ from dlmsteer.errors import InputError
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.options import LIKE, CompareOptions, Spec, parse_strength
 from dlmsteer.steering.attribute import Attribute, find_fitted, resolve_steering
-from dlmsteer.steering.base import Steering
+from dlmsteer.steering.base import Scheduled, Steering
 from dlmsteer.steering.baselines import described
+from dlmsteer.steering.function import LogitsFunction
 from dlmsteer.steering.guidance import Guidance, Guides
 from dlmsteer.tasks.base import Result
 from dlmsteer.text.figures import Figure, Span
@@ -61,10 +62,18 @@ def targets_of(options: CompareOptions, vocabulary: Vocabulary, guides: Guides) 
     targets: dict[str, list[Steering]] = {UNSTEERED: []}
     for group in groups:
         for name, steering in group:
-            label = steering.target if steering.strength is None else f"{steering.target}@{steering.strength:g}"
-            label = f"{name}={label}" if name and len(groups) > 1 else label
+            label = f"{name}={_label(steering)}" if name and len(groups) > 1 else _label(steering)
             targets[next(free for free in _numbered(label) if free not in targets)] = [steering]
     return targets
+
+
+def _label(steering: Steering) -> str:
+    """Return the class and its strength, and the names of the user's function and schedule, if there are any."""
+    method = steering.steering if isinstance(steering, Scheduled) else steering
+    names = [steering.target, method.name if isinstance(method, LogitsFunction) else ""]
+    if isinstance(steering, Scheduled):
+        return ", ".join(filter(None, [*names, getattr(steering.schedule, "__name__", "scheduled")]))
+    return ", ".join(filter(None, names)) + ("" if steering.strength is None else f"@{steering.strength:g}")
 
 
 def _attribute_targets(item: Any, options: CompareOptions, vocabulary: Vocabulary) -> Iterable[tuple[str, Steering]]:

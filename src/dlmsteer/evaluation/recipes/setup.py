@@ -22,11 +22,12 @@ import torch
 
 import dlmsteer
 from dlmsteer import Attribute, Model, Steering, defaults
-from dlmsteer.attributes.style import builtin_styles
+from dlmsteer.api.remote import RemoteModel
+from dlmsteer.attributes.style import builtin_styles, style_named
 from dlmsteer.config import build
 from dlmsteer.defaults import BUILTINS
 from dlmsteer.digests import digest, path_digest
-from dlmsteer.errors import InputError, first_line, listing
+from dlmsteer.errors import InputError, first_line, listing, warn
 from dlmsteer.evaluation.judges import JudgeSpec
 from dlmsteer.evaluation.judging import Judge, judge_samples
 from dlmsteer.evaluation.quality import drug_likeness
@@ -37,6 +38,7 @@ from dlmsteer.io.corpus import Example, read_corpus, read_texts, split
 from dlmsteer.io.disk import replacing, to_line
 from dlmsteer.io.rows import Row
 from dlmsteer.io.tables import read_table
+from dlmsteer.models.families.rewriter import Adapter
 from dlmsteer.names import choose, fold
 from dlmsteer.training.classifier import load_tokenizer, train_classifier
 from dlmsteer.training.denoiser import train_denoiser
@@ -195,7 +197,7 @@ class TaskSetup:
     def steering(self, method: Method, target: str, model: Model) -> Steering:
         """Return what a method steers with toward a target, besides its guide and its `also`."""
         if method.steer == "prompt":
-            steering = model.steering(f"prompt:{self._wordings(method, target)}={target}")
+            steering = model.steering(f"prompt:{self._wordings(method, target, model)}={target}")
         elif method.steer in ("none", "like"):
             steering = Steering(target)
         elif is_users(method.steer):
@@ -215,12 +217,13 @@ class TaskSetup:
         steering = model.steering(f"like:{path}")
         return steering if method.strength is None else steering.at(_imported(method.strength))
 
-    def _wordings(self, method: Method, target: str) -> str:
+    def _wordings(self, method: Method, target: str, model: Model) -> str:
         """Return the name of the built-in wordings that know the target, or of a file with the method's own."""
-        if not method.wording:
+        wording = method.wording or _rewriter_wording(target, model)
+        if not wording:
             return next((name for name in BUILTINS if target in builtin_styles(name)), "")
-        path = self.workspace.folder / "wordings" / f"{digest(method.wording)}.json"
-        return str(write_file(path, json.dumps(method.wording).encode()))
+        path = self.workspace.folder / "wordings" / f"{digest(wording)}.json"
+        return str(write_file(path, json.dumps(wording).encode()))
 
     def _table(self, method: Method, model: Model) -> Attribute:
         if self.task.attribute and not (self.task.corpus and method.rows):
@@ -277,6 +280,18 @@ class TaskSetup:
     def judge_name(self) -> str:
         base = self.task.judge.get("base", ClassifierPlan.base)
         return self.task.judge.get("name") or f"{base}, fine-tuned on {len(self._judge_texts):,} texts"
+
+
+def _rewriter_wording(target: str, model: Model) -> dict[str, str]:
+    """Ask a rewriter for a class by a style's name, since it follows no instruction. Other models get no wording."""
+    adapter = None if isinstance(model, RemoteModel) else Adapter.read(model._vocabulary.name)
+    if not adapter:
+        return {}
+    name = fold(target) if fold(target) in adapter.styles else style_named(target).taught_as or fold(target)
+    if name not in adapter.styles:
+        known = listing(adapter.styles, 20)
+        warn(f"The rewriter was not taught the style {target!r}, so a prompt is a weak baseline. It knows {known}.")
+    return {target: name}
 
 
 def _imported(value: Any) -> Any:
