@@ -38,13 +38,17 @@ class Candidate:
         self.assessment = Assessment(wording=Verdict(0, reason))
 
     @property
+    def log_prob(self) -> float:
+        """The log-probability that the model gave to its own text."""
+        return sum(math.log(max(commit.probability, 1e-6)) for commit in self.trace)
+
+    @property
     def verdict(self) -> Verdict:
         """The checks' verdict, adjusted by a draft's own log-probability: a model that hesitated errs more often."""
         verdict = self.assessment.overall if self.assessment else Verdict(0)
         if self.origin != "draft" or not self.trace or verdict.probability == 0:
             return verdict
-        log_prob = sum(math.log(max(commit.probability, 1e-6)) for commit in self.trace)
-        scores = {"checks": checks.log_odds(verdict.probability), "log_prob": log_prob}
+        scores = {"checks": checks.log_odds(verdict.probability), "log_prob": self.log_prob}
         return checks.calibrated("draft", scores, verdict.reason)
 
 
