@@ -67,6 +67,21 @@ def with_preface(prompt: Prompt, steering: Steering, style: Style) -> Prompt:
     return prompt.worded(wording._replace(prefix=wording.preface or wording.prefix))
 
 
+# Without a preface, a masked LM takes a text for part of a web page, and drifts into headings and dates.
+PLAIN_PREFACE = """Everyday notes:
+
+1. The market was busy today, so we came home early. The walk back took an hour.
+
+2. Good to hear from you! I have moved our meeting to Tuesday. Let me know if that suits you.
+
+3."""
+
+
+def with_plain_preface(prompt: Prompt) -> Prompt:
+    """Show the model texts in no particular style, for a prompt that no steering has given a preface."""
+    return prompt._replace(text=f"{PLAIN_PREFACE} {prompt.text}")
+
+
 def tuning_for(steering: Steering, style: Style, config: Config) -> Tuning:
     """Choose the default settings. The more that the prompt says of the class, the weaker the bias can be."""
     if not config.instruct or steering.strength is not None or steering.away:

@@ -16,6 +16,7 @@ from dlmsteer.errors import InputError
 from dlmsteer.io.rows import check_text
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.options import GenerateOptions, choose_temperature
+from dlmsteer.steering import paced
 from dlmsteer.steering.base import Prompt, TokenContext, until_mask
 from dlmsteer.steering.combined import Controls
 from dlmsteer.steering.grammar_cursor import Cursor
@@ -74,6 +75,7 @@ class Generation(Task):
         if self._finishes_sentence or (is_tuned and self.config.sentences):
             after = self.config.min_new_tokens if self.config.sentences else self.config.max_new_tokens
             self._endings.append(SentenceEnds("", after=after))
+        self._writes_prose = bool(self._endings) and self.config.instruct and self.config.pace is None
 
     def _defaults(self, backbone: Backbone) -> Values:
         return {**backbone.presets.generating, **backbone.rounding}
@@ -161,9 +163,11 @@ class Generation(Task):
         if self.options.samples > 1:
             controls = controls.varied  # so that one prompt's samples differ from each other
         config = self.config
-        if controls.suited_temperature:
-            temperature = choose_temperature(self.options, config.temperature, controls.suited_temperature)
-            config = config.replace(temperature=temperature)
+        limit = controls.suited_temperature
+        if self._writes_prose and not limit:
+            limit = paced.CONSTANTS.cues_alone.temperature
+        if limit:
+            config = config.replace(temperature=choose_temperature(self.options, config.temperature, limit))
         variant = float(uniform(derive_keys(sequence_key(request.noise), -3)))  # from 0 to 1. No other draw uses -3
         job = Job(
             canvas,
@@ -190,8 +194,11 @@ class Generation(Task):
         count = self.config.sentences
         if self.chat and count:
             prompt = prompt.instructed(f"Answer in {count} {'sentence' if count == 1 else 'sentences'}.")
+        unworded = prompt
         for steering in request.steering:
             prompt = steering.reword(prompt)
+        if self._writes_prose and prompt == unworded:
+            prompt = paced.with_plain_preface(prompt)
         if prompt.chat:
             return self.vocabulary.encode_chat(prompt.text, prompt.system, turns)
         return self.vocabulary.encode(prompt.text.rstrip(" "))  # the next word's token carries the space

@@ -1,6 +1,6 @@
 """The two ways in which a rewriter's answers are masked for training.
 
-`scattered` is the mean_length forward process of masked diffusion. It teaches the model to unmask in any order.
+`scattered` is the usual forward process of masked diffusion. It teaches the model to unmask in any order.
 `left_to_right` puts every noise level of one order into a single pass, as block diffusion's training does (Arriola et
 al. 2025). Each token of the answer is then predicted from all that precedes it, so a pair teaches far more.
 """

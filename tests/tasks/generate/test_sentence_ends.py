@@ -1,6 +1,7 @@
 import pytest
 
 from dlmsteer import InputError
+from dlmsteer.steering.paced import PLAIN_PREFACE
 from dlmsteer.text.sentences import sentences
 from tests.tasks.generate.test_generation import script
 
@@ -13,7 +14,7 @@ def tell(model, predict):
 
     def tell(**settings):
         script(predict, model, STORY, 2)
-        [result] = model.generate("I", **settings)
+        [result] = model.generate("I", instruct=False, **settings)
         return result.text, result.finish_reason
 
     return tell
@@ -44,14 +45,14 @@ def test_with_no_length_a_model_that_cannot_stop_writes_two_sentences(tell):
 @pytest.mark.parametrize("marks", [" 7,8.8,9,9", " ^. ^. ^.", " B-7.", " Take x: 5,y: 6."])
 def test_with_no_length_a_run_of_marks_after_a_sentence_is_never_shown(model, predict, marks):
     script(predict, model, " love food." + marks * 40, 2)
-    texts = [event.text for event in model.stream("I")]
+    texts = [event.text for event in model.stream("I", instruct=False)]
     assert texts[-1].startswith(" love food.") and marks not in texts[-1]
     assert all(texts[-1].startswith(text) for text in texts)
 
 
 def test_with_no_length_a_sentence_that_runs_out_of_room_is_left_out(model, predict):
     script(predict, model, " love it. Lovely" + " great" * 150, 2)
-    *earlier, last = model.stream("I")
+    *earlier, last = model.stream("I", instruct=False)
     assert (last.text, last.result.finish_reason) == (" love it.", "stop")
     assert all(last.text.startswith(event.text) for event in earlier)
 
@@ -68,15 +69,26 @@ def test_with_no_length_a_continuation_runs_on_to_the_end_of_a_sentence(load_tin
 
 def test_a_stream_never_shows_text_past_the_last_sentence(model, predict):
     script(predict, model, STORY, 2)
-    texts = [event.text for event in model.stream("I", sentences=2)]
+    texts = [event.text for event in model.stream("I", sentences=2, instruct=False)]
     assert all(texts[-1].startswith(text) for text in texts) and len(set(texts)) > 3
 
 
 @pytest.mark.parametrize("sequel", [" great", "What"])
 def test_no_word_is_glued_to_a_full_stop_or_follows_it_in_lower_case(model, predict, sequel):
     script(predict, model, f" love food.{sequel}" + " day" * 150, 2)
-    [result] = model.generate("I", sentences=1)
+    [result] = model.generate("I", sentences=1, instruct=False)
     assert result.text.startswith(" love food.") and not result.text.startswith(f" love food.{sequel}")
+
+
+def test_unsteered_prose_follows_a_plain_preface_and_a_bare_length_has_none(model):
+    def prompt_tokens(**settings):
+        *_, last = model.stream("I", **settings)
+        return last.prompt_tokens
+
+    bare = prompt_tokens(max_new_tokens=4)
+    assert prompt_tokens(sentences=1, instruct=False) == bare
+    assert prompt_tokens(sentences=1) >= bare + len(PLAIN_PREFACE.split())
+    assert prompt_tokens(sentences=1, steer="sentiment=positive@0") == prompt_tokens(sentences=1)
 
 
 def test_infill_takes_no_number_of_sentences(model):
