@@ -1,7 +1,7 @@
 """Watch a guided edit fade, and then hold: python scripts/fading.py
 
-A classifier guides the first draft of each text toward a negative sentiment, and is then switched off. The model revises
-the draft, by masking tokens and writing them again. Constant allocation masks every token alike, so the guide's words
+A classifier guides the first draft of each text toward a negative sentiment, and is then switched off. The model
+revises the draft: it masks tokens and writes them again. Constant allocation masks all alike, so the guide's words
 are lost. TTA-Diffusion's adaptive allocation masks less often the tokens that matter to the classifier. The last run
 is the control: it deals those same timesteps to the tokens at random.
 """
