@@ -13,9 +13,9 @@ import typer
 import dlmsteer
 from benchmarks.common import TEXTS, Corpora, Folder, Row, Tune, new_app, read_jsonl, read_lines
 from benchmarks.rewriting import OPPOSITE, Source, Workbench, sources, texts_file, write_outputs
+from dlmsteer import defaults
 from dlmsteer.evaluation.recipes.recipe import SPLIT, SPLIT_SEED
 from dlmsteer.io.corpus import Example, read_corpus, split
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
 from dlmsteer.steering.attribute import resolve_steering
 from dlmsteer.tasks.rewrite.passages import pieces_of, shown
 
@@ -51,7 +51,7 @@ def main(
     ] = None,
     rows: int = 60,
     tune: Tune = False,
-    model: str = str(BUILTIN_FOLDER),
+    model: str = str(defaults.REWRITER_FOLDER),
     settings: Annotated[str, typer.Option("--set", help='Keywords of rewrite, as in {"preset": "paper"}.')] = "{}",
     table: Annotated[
         str | None, typer.Option(metavar="STRENGTH", help="Paraphrase toward each class of the job's attribute.")

@@ -12,6 +12,7 @@ PERPLEXITY_MODEL = "openai-community/gpt2"
 BUILTINS = tuple(sorted(path.stem for path in Path(__file__).parent.glob("attributes/builtin/*.toml")))
 DRAFTER = "ibm-granite/granite-3.3-2b-instruct"
 DIFFUSION = "diffusion"  # as a model or a drafter: the default model, with the adapter that ships in the package
+REWRITER_FOLDER = Path(__file__).parent / "models" / "rewriter"  # that adapter
 CRITIC = "HuggingFaceTB/SmolLM2-360M-Instruct"
 VERIFIER = "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli"
 

@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file
 
 import dlmsteer
-from dlmsteer import InputError
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, WEIGHTS, Adapter
+from dlmsteer import InputError, defaults
+from dlmsteer.models.families.rewriter import WEIGHTS, Adapter
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.training.loop import CHECKPOINT, Observer
@@ -56,7 +56,7 @@ def test_a_style_that_it_does_not_know_is_refused(rewriter):
 
 
 def test_one_taught_style_needs_no_steering_and_starts_from_the_built_in_adapter(taught, write, cli, monkeypatch):
-    monkeypatch.setattr("dlmsteer.training.rewriter.BUILTIN_FOLDER", taught)
+    monkeypatch.setattr("dlmsteer.training.rewriter.defaults.REWRITER_FOLDER", taught)
     write("pairs.csv", "Before;After\n" + "".join(f"{pair.before};great\n\n" for pair in PAIRS))
     ran = cli("train", "rewriter", "pairs.csv", "-o", "house", "--epochs", 12, "--learning-rate", 0.01)
     assert (ran.status, "Validation loss" in ran.err, "→ great" in ran.err) == (0, True, True)
@@ -68,7 +68,7 @@ def test_one_taught_style_needs_no_steering_and_starts_from_the_built_in_adapter
 def as_default(model, taught, monkeypatch):
     """The tiny base as the default model, and its adapter as the one that ships."""
     monkeypatch.setattr("dlmsteer.defaults.MODEL", model.name)
-    monkeypatch.setattr("dlmsteer.tasks.helpers.BUILTIN_FOLDER", taught)
+    monkeypatch.setattr("dlmsteer.tasks.helpers.defaults.REWRITER_FOLDER", taught)
     return dlmsteer.load(model.name, device="cpu", dtype="float32")
 
 
@@ -221,5 +221,5 @@ def test_the_adapter_that_ships_rewrites_with_the_default_model(real_model):
     [result] = real_model.rewrite(source, mode="paraphrase", style="polite")
     assert "please" in result.text.lower()
     assert "the contract to Ana by 5 May" in result.text
-    assert (BUILTIN_FOLDER / WEIGHTS).stat().st_size < 20e6
-    assert len(Adapter.read(BUILTIN_FOLDER).revision) == 40
+    assert (defaults.REWRITER_FOLDER / WEIGHTS).stat().st_size < 20e6
+    assert len(Adapter.read(defaults.REWRITER_FOLDER).revision) == 40

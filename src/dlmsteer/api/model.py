@@ -24,7 +24,7 @@ from dlmsteer.integrations.own_loop import AnyLoopRunner, check_own_loop
 from dlmsteer.io.rows import cell_text
 from dlmsteer.io.tables import in_sheet
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.families.rewriter import Rewriter
+from dlmsteer.models.families.rewriter import Adapter, Rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
@@ -125,6 +125,12 @@ class Model:
     def can_chat(self) -> bool:
         """Whether it has a chat template."""
         return self._vocabulary.has_chat_template
+
+    @property
+    def styles(self) -> Sequence[str]:
+        """The names of the styles that a rewriter was taught. Any other model has none."""
+        adapter = Adapter.read(self._name)
+        return tuple(adapter.styles) if adapter else ()
 
     @property
     def digest(self) -> str:

@@ -19,7 +19,7 @@ from dlmsteer.memory import reuse_freed_memory
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families import family_of, require_family
 from dlmsteer.models.families.masked_lm import MaskedLM
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, CHAT_TEMPLATE, WEIGHTS, Adapter, Rewriter
+from dlmsteer.models.families.rewriter import CHAT_TEMPLATE, WEIGHTS, Adapter, Rewriter
 from dlmsteer.models.footprint import Plan, count_weights, plan_for
 from dlmsteer.models.hardware import pick_device, pick_dtype
 from dlmsteer.models.kernels import linear
@@ -39,7 +39,7 @@ _SAMPLED = 64  # values of each tensor
 def load_vocabulary(name: str, *, to_write: bool = False) -> Vocabulary:
     """Load any model's tokenizer, which is enough to count a corpus. `to_write` refuses a model that we cannot run."""
     if name == defaults.DIFFUSION and not Path(name).is_dir():
-        name = str(BUILTIN_FOLDER)
+        name = str(defaults.REWRITER_FOLDER)
     if adapter := Adapter.read(name):
         return _rewriter_vocabulary(adapter, name)
     with fetching(name):

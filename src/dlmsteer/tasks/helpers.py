@@ -16,7 +16,7 @@ from dlmsteer.digests import object_digest
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.memory import release_free_memory
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Rewriter
+from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.loading import load_backbone, load_compact, load_vocabulary
 from dlmsteer.models.scorers import Critic, Entailment, Scorer, variety
 from dlmsteer.names import fold, parse_endpoint
@@ -51,11 +51,13 @@ class Helpers:
 
     def rewriter(self) -> Rewriter:
         """Return the default model with the adapter that ships in the package."""
-        with self._locks.setdefault(BUILTIN_FOLDER, threading.Lock()):
-            if BUILTIN_FOLDER not in self._loaded:
-                vocabulary = load_vocabulary(str(BUILTIN_FOLDER))
-                self._loaded[BUILTIN_FOLDER] = load_backbone(vocabulary, device=self._device, dtype=self._dtype)
-            return self._loaded[BUILTIN_FOLDER]
+        with self._locks.setdefault(defaults.REWRITER_FOLDER, threading.Lock()):
+            if defaults.REWRITER_FOLDER not in self._loaded:
+                vocabulary = load_vocabulary(str(defaults.REWRITER_FOLDER))
+                self._loaded[defaults.REWRITER_FOLDER] = load_backbone(
+                    vocabulary, device=self._device, dtype=self._dtype
+                )
+            return self._loaded[defaults.REWRITER_FOLDER]
 
     def critic(self, name: str) -> Backbone | None:
         """Return the causal model whose likelihood ranks the candidates of best-of-N."""
@@ -92,7 +94,7 @@ class Helpers:
 def writer_name(backbone: Backbone) -> str:
     """Return what a result calls the model that wrote it."""
     name = backbone.vocabulary.name
-    return f"{defaults.MODEL} with the diffusion rewriter's adapter" if name == str(BUILTIN_FOLDER) else name
+    return f"{defaults.MODEL} with the diffusion rewriter's adapter" if name == str(defaults.REWRITER_FOLDER) else name
 
 
 def _is_on_disk(name: str) -> bool:

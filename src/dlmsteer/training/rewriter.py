@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, linear
 
+from dlmsteer import defaults
 from dlmsteer.digests import path_digest
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER, Adapter, LowRank, Rewriter
+from dlmsteer.models.families.rewriter import Adapter, LowRank, Rewriter
 from dlmsteer.models.kernels.linear import Product, cpu_can_pack, int8
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.options import GenerateOptions
@@ -36,7 +37,7 @@ def train_rewriter(
 ) -> None:
     """Train an adapter, or resume training it, and save it in `folder`."""
     train, held_out = hold_out(pairs, plan.held_out, plan.seed)
-    base = plan.base or str(BUILTIN_FOLDER)
+    base = plan.base or str(defaults.REWRITER_FOLDER)
     loop = Loop(plan, folder, device, path_digest(base), train)
     observer = observer if loop.is_main else Observer()
 

@@ -10,7 +10,6 @@ from dlmsteer import Model, defaults
 from dlmsteer.config import Name
 from dlmsteer.errors import InputError, require_extra
 from dlmsteer.evaluation.recipes.recipe import Keys, ModelSpec, Recipe, TaskSpec, partition
-from dlmsteer.models.families.rewriter import BUILTIN_FOLDER
 
 if TYPE_CHECKING:
     from dlmsteer.evaluation.recipes.report import Report
@@ -44,7 +43,7 @@ def experiment(
     by_name = {name: method if isinstance(method, Mapping) else {"steer": method} for name, method in methods.items()}
     loaded = model if isinstance(model, Model) else None
     model_name = model.name if isinstance(model, Model) else os.fspath(model or defaults.MODEL)
-    if model_name == str(BUILTIN_FOLDER):  # which would stand in the table's caption
+    if model_name == str(defaults.REWRITER_FOLDER):  # which would stand in the table's caption
         model_name = defaults.DIFFUSION
     top_level["tasks"] = {path.stem: TaskSpec(corpus=str(path), **task)}
     top_level["methods"] = {name: {**shared, **method} for name, method in by_name.items()}

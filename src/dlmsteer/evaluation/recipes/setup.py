@@ -22,7 +22,6 @@ import torch
 
 import dlmsteer
 from dlmsteer import Attribute, Model, Steering, defaults
-from dlmsteer.api.remote import RemoteModel
 from dlmsteer.attributes.style import builtin_styles, style_named
 from dlmsteer.config import build
 from dlmsteer.defaults import BUILTINS
@@ -38,7 +37,6 @@ from dlmsteer.io.corpus import Example, read_corpus, read_texts, split
 from dlmsteer.io.disk import replacing, to_line
 from dlmsteer.io.rows import Row
 from dlmsteer.io.tables import read_table
-from dlmsteer.models.families.rewriter import Adapter
 from dlmsteer.names import choose, fold
 from dlmsteer.training.classifier import load_tokenizer, train_classifier
 from dlmsteer.training.denoiser import train_denoiser
@@ -284,12 +282,12 @@ class TaskSetup:
 
 def _rewriter_wording(target: str, model: Model) -> dict[str, str]:
     """Ask a rewriter for a class by a style's name, since it follows no instruction. Other models get no wording."""
-    adapter = None if isinstance(model, RemoteModel) else Adapter.read(model._vocabulary.name)
-    if not adapter:
+    styles = model.styles
+    if not styles:
         return {}
-    name = fold(target) if fold(target) in adapter.styles else style_named(target).taught_as or fold(target)
-    if name not in adapter.styles:
-        known = listing(adapter.styles, 20)
+    name = fold(target) if fold(target) in styles else style_named(target).taught_as or fold(target)
+    if name not in styles:
+        known = listing(styles, 20)
         warn(f"The rewriter was not taught the style {target!r}, so a prompt is a weak baseline. It knows {known}.")
     return {target: name}
 

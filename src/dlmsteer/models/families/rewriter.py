@@ -29,7 +29,6 @@ CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 VERSION = 1
 _PREFIX = "base_model.model."  # peft's name for the model that it wraps
-BUILTIN_FOLDER = Path(__file__).parents[1] / "rewriter"  # the adapter that ships in the package
 PARAPHRASE = "paraphrase"  # the style that asks only for other words
 END = "\n"  # the base has never predicted its special tokens, so one of those would be slow to learn as the end
 
