@@ -83,7 +83,7 @@ def examples(write, checkpoint, monkeypatch, reader):
     adapter = write("adapter/rewriter.json", "").parent
     unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
     Adapter(str(checkpoint()), None, ["paraphrase", "polite"], {"head.dense": unchanged}).save_pretrained(adapter)
-    monkeypatch.setattr("dlmsteer.tasks.helpers.BUILTIN_FOLDER", adapter)
+    monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", adapter)
     monkeypatch.setattr("dlmsteer.defaults.MODEL", str(checkpoint()))
     write("words.json", '{"formal": "Dear sir,"}')
     dlmsteer.fit("tickets.csv", checkpoint()).save("tone.safetensors")

@@ -29,8 +29,7 @@ def run(write, checkpoint, tmp_path, monkeypatch):
     unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
     styles = ["paraphrase", "polite", "impolite"]
     Adapter(str(checkpoint()), None, styles, {"head.dense": unchanged}).save_pretrained(adapter)
-    for module in ("models.loading", "tasks.helpers", "evaluation.recipes.experiment"):
-        monkeypatch.setattr(f"dlmsteer.{module}.BUILTIN_FOLDER", adapter)
+    monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", adapter)
     entailment = shutil.copytree(checkpoint("classifier"), tmp_path / "entailment")
     config = entailment / "config.json"
     config.write_text(config.read_text().replace('"positive"', '"entailment"'))

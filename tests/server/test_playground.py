@@ -71,10 +71,11 @@ def test_it_opens_on_a_comparison_whose_steps_replay(open_page, service_for):
         assert [masks[0] - count for count in masks] == [0, 3, 6]
 
         box(page, "Attribute").select_option("toxicity")
-        page.get_by_label("One text").fill(MARKUP)
+        markup = "<img src=x onerror=alert(1)><b>bold</b>"  # short, since the tiny model's window holds a preface too
+        page.get_by_label("One text").fill(markup)
         page.get_by_role("button", name="Compare the classes").click()
         expect(page.locator("#compared dt")).to_have_text(["unsteered", "non-toxic"])
-        expect(page.locator("#compared dd").first).to_contain_text(MARKUP)
+        expect(page.locator("#compared dd").first).to_contain_text(markup)
         assert page.locator("#compare-tab img, #compare-tab b").count() == 0
 
 

@@ -26,7 +26,7 @@ def as_default(model, tmp_path, monkeypatch):
     unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
     Adapter(model.name, None, ["paraphrase"], {"head.dense": unchanged}).save_pretrained(tmp_path)
     monkeypatch.setattr("dlmsteer.defaults.MODEL", model.name)
-    monkeypatch.setattr("dlmsteer.tasks.helpers.BUILTIN_FOLDER", tmp_path)
+    monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", tmp_path)
     return dlmsteer.load(model.name, device="cpu", dtype="float32", lazy=True)
 
 

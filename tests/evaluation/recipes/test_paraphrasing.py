@@ -62,7 +62,7 @@ def test_an_output_is_measured_once_for_each_source(monkeypatch):
 def test_every_kind_of_method_runs_on_the_built_in_rewriter(checkpoint, write, tmp_path, monkeypatch):
     pairs = [(f"{bad} {number}", good) for good, bad in zip(GOOD, BAD, strict=True) for number in range(6)]
     dlmsteer.train_rewriter(pairs, tmp_path / "tiny", model=checkpoint(), epochs=1, device="cpu")
-    monkeypatch.setattr("dlmsteer.models.loading.BUILTIN_FOLDER", tmp_path / "tiny")
+    monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", tmp_path / "tiny")
     rows = [
         {"text": f"{texts[0]} {number}" + " and so on" * 9 * (number % 2), "label": label}
         for number in range(60)
