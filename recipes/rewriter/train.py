@@ -34,6 +34,7 @@ ROUNDS = {
     3: Round(examples=1500, learning_rate=4e-4, preference=40),
     4: Round(examples=720, learning_rate=2e-4, preference=80),
     5: Round(examples=5400, learning_rate=5e-4, preference=1000, paraphrases=32),
+    6: Round(examples=9600, learning_rate=4e-4, preference=1, paraphrases=24),
 }
 # Each style's share of a round's examples.
 SHARES = {
