@@ -15,6 +15,7 @@ from dlmsteer import InputError, defaults
 from dlmsteer.models.families.rewriter import WEIGHTS, Adapter
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.loading import load_rewriter_base
+from dlmsteer.options import RewriteOptions
 from dlmsteer.training.loop import CHECKPOINT, Observer
 from dlmsteer.training.pairs import Pair, hold_out, read_training_pairs
 from dlmsteer.training.plans import RewriterPlan
@@ -68,7 +69,7 @@ def test_one_taught_style_needs_no_steering_and_starts_from_the_built_in_adapter
 def as_default(model, taught, monkeypatch):
     """The tiny base as the default model, and its adapter as the one that ships."""
     monkeypatch.setattr("dlmsteer.defaults.MODEL", model.name)
-    monkeypatch.setattr("dlmsteer.tasks.helpers.defaults.REWRITER_FOLDER", taught)
+    monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", taught)
     return dlmsteer.load(model.name, device="cpu", dtype="float32")
 
 
@@ -84,6 +85,12 @@ def test_the_default_model_rewrites_with_its_adapter_under_bans_tables_and_guide
     assert "great" not in (result.attempts[0].text if result.attempts else result.text)
     guided = [draft(guide=f"{checkpoint('classifier')}={label}@100000") for label in ("positive", "negative")]
     assert guided != ["great", "great"]
+
+
+@pytest.mark.parametrize(("settings", "block_size"), [({}, 1), ({"cache": False}, None)])
+def test_checked_drafts_go_from_left_to_right_unless_the_user_sets_the_sampler(rewriter, settings, block_size):
+    options = RewriteOptions(reader="none", verifier="none", **settings)
+    assert rewriter._task(options)._chat.options.block_size == block_size
 
 
 def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(taught, rewriter, checkpoint):

@@ -12,7 +12,7 @@ from dlmsteer.engine.jobs import Commit
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.families.rewriter import Rewriter
+from dlmsteer.models.families.rewriter import LEFT_TO_RIGHT, Rewriter
 from dlmsteer.names import fold
 from dlmsteer.options import GenerateOptions, RewriteOptions
 from dlmsteer.steering.baselines import PromptSteering
@@ -32,6 +32,7 @@ PARAPHRASE = (
 # A passage takes sentences until it has so many words and marks, so that its paraphrase fits an output.
 _CHAT_PIECES = 60
 _REWRITER_PIECES = 30
+_SAMPLER_SETTINGS = {"block_size", "steps", "order", "threshold", "cache", "refresh"}  # with any, the user chooses
 
 
 def rewriting(runner: Runner, options: RewriteOptions, helpers: Helpers) -> Task:
@@ -86,7 +87,9 @@ class Rewriting(Task):
         if by_rewriter and not edits_only:
             options.refuse(("examples",), "The diffusion rewriter learns from pairs only by training")
             self._rewriter = runner.backbone if isinstance(runner.backbone, Rewriter) else helpers.rewriter()
-            settings = GenerateOptions(preset="fast" if self.preset.approximate else "default", **options.given)
+            preset = "fast" if self.preset.approximate else "default"
+            sampler = {} if options.given.keys() & _SAMPLER_SETTINGS else LEFT_TO_RIGHT
+            settings = GenerateOptions(preset=preset, **{**sampler, **options.given})
             self._chat = LocalChat(replace(runner, backbone=self._rewriter), settings)
         elif not edits_only:
             self._chat = self.checker.chat("drafter", options.drafter)
