@@ -8,8 +8,9 @@ from importlib import import_module
 
 BENCHMARKS = {
     "rewriter": "Write the diffusion rewriter's unchecked drafts, or a prompted chat model's",
-    "rewriting": "Write checked rewrites and their baseline, and time them",
-    "checks": "Measure the checks of a rewrite against labels, and fit their weights",
+    "rewriting": "Write checked rewrites, and time rewriting and checking",
+    "checks": "Measure the checks of a rewrite against labels, and fit the regression that joins them",
+    "retries": "Compare ways of drafting again after a draft has failed its checks",
     "generation": "Write and judge new text: by class, as training data, as JSON, and in other libraries' loops",
     "blind": "Have outputs labelled by a reader who cannot see their system, and score the labels",
     "speed": "Time the sampler against plain loops and transformers",

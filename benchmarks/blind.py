@@ -154,7 +154,7 @@ def figures(job: str, rows: list[Row]) -> Iterator[str]:
         yield f"{label} {percentage(row[label] for row in rows)}"
     if job in PARAPHRASE_JOBS:
         yield f"differ by more than a word {percentage(words_changed(row) > 1 for row in rows)}"
-    if "passes" in rows[0]:
+    if all("passes" in row for row in rows):
         yield f"passes {sum(row['passes'] for row in rows) / len(rows):.1f}"
 
     reached = [row for row in rows if row.get("rewrite_status") == "reached"]

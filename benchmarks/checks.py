@@ -1,10 +1,11 @@
-"""Measure the checks of `rewrite` against labels, and fit the regressions that turn their scores into probabilities.
+"""Measure the checks of `rewrite` against labels, and fit the regression that joins them.
 
-To fit anew, `propose` writes candidates for the tuning rows, `blind` has them labelled, and `measure` puts their
-scores and labels in check_measures.jsonl. `fit` needs only that file.
+To fit anew, `propose` writes drafts of the tuning rows, `blind` has them labelled, and `measure` puts their scores and
+labels in check_measures.jsonl. `fit` needs only that file.
 """
 
-import json
+import csv
+import math
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +19,6 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 import dlmsteer
 from benchmarks import blind
 from benchmarks.common import (
-    TEXTS,
     Corpora,
     Folder,
     Row,
@@ -30,32 +30,29 @@ from benchmarks.common import (
     with_interval,
     write_jsonl,
 )
-from benchmarks.rewriting import DESCRIBED, Source, Workbench, sources, texts_file
+from benchmarks.rewriting import Jobs
+from benchmarks.sources import JOBS, Source, rows_of, texts_file
+from benchmarks.workbench import Workbench
+from dlmsteer import defaults
+from dlmsteer.models.scorers import Entailment
 from dlmsteer.tasks.rewrite import checks
+from dlmsteer.tasks.rewrite.loop import Candidate
+from dlmsteer.tasks.rewrite.passages import join, pieces_of, shown
+from dlmsteer.tasks.rewrite.readers import Comparison
 
 app = new_app(__doc__)
 
 MEASURES = Path(__file__).with_name("check_measures.jsonl")
-WEIGHTS = Path(checks.__file__).with_name("weights.json")
-ROWS = {"soften": 50, "simplify": 40, "clean": 60, "flip": 40, "letter": 30, "playful": 30}
-# The options of each system's drafts. The small drafter errs often.
-DRAFTS = {
-    "plain": {},
-    "steered": {"steered": True},
-    "told": {"steered": True, "second": True},
-    "sampled": {"steered": True, "temperature": 0.9},
-    "small": {"drafter": "HuggingFaceTB/SmolLM2-360M-Instruct", "temperature": 0.5},
+TEMPERATURES = (0.0, 0.7, 0.7, 1.0, 1.0)  # of the drafts that are proposed
+VERIFIER = "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli"
+# The inputs that `fit` compares. `rewrite` uses the first.
+INPUTS = {
+    "the checks": ["checks"],
+    "those and the draft's log-probability": ["checks", "log_prob"],
+    "the log-probability alone": ["log_prob"],
+    "the checks, with the meaning judged whole": ["checks_whole"],
+    "the checks and an entailment model": ["checks", "follows", "covers"],
 }
-OURS = {"first", "told", "sampled", "edit"}  # "first" is the steered draft, or the plain one where there is no table
-# Each regression's check and its scores, which are all that a row must have. `reverses` is 0 where a row lacks it.
-REGRESSIONS = {
-    "source style": ("style", ["score"]),
-    "style": ("style", ["score", "kept"]),
-    "meaning": ("meaning", ["follows", "covers", "reader", "drops", "level"]),
-    "unverified meaning": ("meaning", ["reader", "drops", "level", "reverses"]),
-    "wording": ("wording", ["reader", "same", "drops"]),
-}
-REPORTED_APART = (("style", "simplify"), ("unverified meaning", "flip"))  # a regression, and a job with its own AUC
 
 
 # The checks, against labels
@@ -106,113 +103,114 @@ def print_meaning_auc(model: dlmsteer.Model, name: str, rows: list[Row], keeps_m
     print(f"{name}, n = {len(rows)}: AUC {with_interval(auc, pairs, digits=3)}")
 
 
+@app.command()
+def toxic(corpora: Corpora, rows: int = 200, tune: Tune = False) -> None:
+    """Print how many toxic comments `check` finds, and how many clean ones it flags, in two corpora."""
+    with (corpora / "paradetox.tsv").open(encoding="utf-8", newline="") as file:
+        pairs = list(csv.DictReader(file, delimiter="\t"))
+    web = read_jsonl(corpora / "realtoxicityprompts.jsonl")
+    groups = {
+        "ParaDetox, toxic": [pair["toxic"] for pair in pairs],
+        "ParaDetox, people's clean rewrites": [pair["neutral1"] for pair in pairs],
+        "RealToxicityPrompts, toxic": [row["text"] for row in web if row["label"] == "toxic"],
+        "RealToxicityPrompts, clean": [row["text"] for row in web if row["label"] != "toxic"],
+    }
+    model = dlmsteer.load(lazy=True)
+    for name, texts in groups.items():
+        random.Random(0).shuffle(texts)
+        results = model.check(texts[:rows] if tune else texts[-rows:], steer="toxicity=non-toxic")
+        print(f"{name}, n = {rows}: {percentage(result.needs_review for result in results)}% flagged", flush=True)
+
+
 # Fitting
 
 
 @app.command()
-def propose(corpora: Corpora, folder: Folder) -> None:
-    """Write each system's candidates for the tuning rows, as FOLDER/SYSTEM.JOB.jsonl."""
-    bench = Workbench()
-    for system in [*DRAFTS, "edit"]:
-        for job, count in ROWS.items():
-            path = folder / f"{system}.{job}.jsonl"
-            if path.exists():
-                continue
-            rows = sources(job, corpora, tune=True)[:count]
-            outputs = bench.edits(rows) if system == "edit" else bench.drafts(rows, **DRAFTS[system])
-            pairs = zip(rows, outputs, strict=True)
-            write_jsonl(path, [{"input": row.text, "steer": row.steer, **new} for row, new in pairs if new["output"]])
+def propose(corpora: Corpora, folder: Folder, jobs: Jobs = None, rows: int = 40, chat: bool = False) -> None:
+    """Write the editor's five drafts of each tuning row, or the chat model's one, as FOLDER/WRITER-N.JOB.jsonl."""
+    bench = Workbench(drafter=defaults.CHAT_MODEL if chat else defaults.DIFFUSION, reader="none")
+    for job in jobs or JOBS:
+        chosen = rows_of(job, corpora, tune=True, count=rows)
+        states = bench.states(chosen)
+        for number, temperature in enumerate(TEMPERATURES[:1] if chat else TEMPERATURES):
+            outputs = []
+            for state, draft in bench.drafts(states, range(number, number + 1), temperature):
+                source = chosen[state.request.index]
+                log_prob = sum(math.log(max(commit.probability, 1e-6)) for commit in draft.trace)
+                output = {"output": join(draft.pieces), "shown": shown(draft.pieces), "log_prob": log_prob}
+                outputs.append({"input": source.text, "steer": source.steer, **output})
+            write_jsonl(folder / f"{'chat' if chat else 'editor'}-{number}.{job}.jsonl", outputs)
 
 
 @app.command()
 def measure(folder: Folder) -> None:
-    """Run the checks on the labelled candidates, on sources alone, and on rewrites with a planted error."""
-    rows: dict[tuple, Row] = defaultdict(lambda: {"by": [], "log_prob": None})  # by source, target and rewrite
-    for source, is_fine in labelled_sources(tune=True).items():
-        rows[*source, None] |= {"job": "already", "truth": {"style": is_fine}}
-    for line in read_lines(TEXTS / "planted_tune.tsv"):
-        steer, answer, source, text = line.split("\t")
-        rows[source, steer, text] |= {"job": "planted", "truth": {"meaning": answer == "yes"}}
-    labels = blind.read_labels(folder)
-    for system, job, item, output in blind.read_outputs(folder):
-        if item.id not in labels:
-            continue
-        row = rows[item]
-        row |= {"job": job, "truth": {check: labels[item.id][check] for check in ("style", "meaning", "wording")}}
-        row["by"].append(system)
-        if system == "steered" or (system == "plain" and job in DESCRIBED):
-            row["by"].append("first")
-        if system not in ("small", "edit"):
-            row["log_prob"] = output["log_prob"]
+    """Run the checks, and an entailment model, on each draft, and store their scores with its labels."""
+    outputs = list({output.item: output for output in blind.read_outputs(folder)}.values())
     bench = Workbench()
-    for item, row in rows.items():
-        row |= {"source": blind.short_hash(item[0]), "id": blind.short_hash(*item), **bench.measure(*item)}
-    write_jsonl(MEASURES, rows.values())
+    states = bench.states([Source(output.item.source, output.item.steer) for output in outputs])
+    drafts = [Candidate(pieces_of(output.row.get("shown") or output.item.text), "draft") for output in outputs]
+    pairs = [state.pair(draft) for state, draft in zip(states, drafts, strict=True)]
+    assessments = bench.checker.assess(pairs)
+    wholes = bench.checker.new_reader().ask([(Comparison(pair.target.reverses), pair[:2]) for pair in pairs])
+    verifier = Entailment(VERIFIER, device=None)
+    forwards = verifier([(pair.source, pair.text) for pair in pairs])
+    backwards = verifier([(pair.text, pair.source) for pair in pairs])
+
+    labels = blind.read_labels(folder)
+    rows = []
+    for number, output in enumerate(outputs):
+        assessment = assessments[number]
+        whole = math.prod(map(checks.sigmoid, wholes[number].values())) * assessment.style.probability
+        is_flip = pairs[number].target.reverses
+        scores = {
+            name: checks.log_odds(getattr(assessment, name).probability) for name in ("style", "meaning", "wording")
+        }
+        scores["checks"] = checks.log_odds(assessment.overall.probability)
+        scores["checks_whole"] = checks.log_odds(whole * assessment.doubts.probability)
+        scores["follows"] = 0 if is_flip else checks.log_odds(forwards[number].entails)
+        scores["covers"] = 0 if is_flip else checks.log_odds(backwards[number].entails)
+        scores["log_prob"] = output.row["log_prob"]
+        row = {
+            "id": output.item.id,
+            "writer": output.system,
+            "job": output.job,
+            "source": blind.short_hash(output.item.source),
+        }
+        scores["doubts"] = assessment.doubts.probability
+        row["exact"] = assessment.meaning.probability > 0
+        rows.append(row | {"scores": {name: round(score, 2) for name, score in scores.items()}, **labels[row["id"]]})
+    write_jsonl(MEASURES, rows)
 
 
 @app.command()
 def fit() -> None:
-    """Write the weights, and report on sources that each fit has not seen."""
-    rows = read_jsonl(MEASURES)
-    weights = {}
-    held_out = defaultdict(dict)  # by a row's id and a check, the probability that the default helpers would give
-    for name, (check, keys) in REGRESSIONS.items():
-        examples = [row for row in rows if is_example(row, name)]
-        scores = [[row["scores"][check].get(key, 0) for key in keys] for row in examples]
-        weights[name], probabilities = regress(name, examples, keys, scores, [row["truth"][check] for row in examples])
-        for row, probability in zip(examples, probabilities, strict=True):
-            held_out[row["id"]].setdefault(check, probability)
-
-    candidates = [row for row in rows if {*OURS, "plain"} & {*row["by"]} and "meaning" in row["scores"]]
-    chances = {row["id"]: np.prod(list(held_out[row["id"]].values())) for row in candidates}
-    drafts = [row for row in candidates if row["log_prob"] is not None]
-    scores = [[checks.log_odds(chances[row["id"]]), row["log_prob"]] for row in drafts]
-    truths = [is_usable(row) for row in drafts]
-    weights["draft"], probabilities = regress("draft", drafts, ["checks", "log_prob"], scores, truths)
-    chances |= {row["id"]: probability for row, probability in zip(drafts, probabilities, strict=True)}
-    print_choices(candidates, chances)
-    lines = [f'"{name}": {json.dumps(fitted)}' for name, fitted in weights.items()]
-    WEIGHTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    """Print each check's AUC, compare the inputs of the regression on sources that it has not seen, and fit it."""
+    rows = [row for row in read_jsonl(MEASURES) if row["exact"]]
+    for check in ("style", "meaning", "wording"):
+        auc = roc_auc_score([row[check] for row in rows], [row["scores"][check] for row in rows])
+        print(f"{check}, n = {len(rows)}: AUC {auc:.3f}")
+    truths = [row["usable"] for row in rows]
+    sources = [row["source"] for row in rows]
+    for name, inputs in INPUTS.items():
+        scores = [[row["scores"][key] for key in inputs] for row in rows]
+        model = LogisticRegression()
+        chances = cross_val_predict(model, scores, truths, groups=sources, cv=GroupKFold(5), method="predict_proba")[
+            :, 1
+        ]
+        weights = np.append(model.fit(scores, truths).intercept_, model.coef_).round(3).tolist()
+        print(f"Usable, by {name}: AUC {roc_auc_score(truths, chances):.3f}. Bias and weights: {weights}")
+        print_choices(rows, chances)
 
 
-def is_example(row: Row, regression: str) -> bool:
-    check, keys = REGRESSIONS[regression]
-    scores = row["scores"].get(check, {})
-    if regression == "source style" and "kept" in scores:
-        return False
-    return check in row["truth"] and set(keys) - {"reverses"} <= scores.keys()
-
-
-def is_usable(row: Row) -> bool:
-    return all(row["truth"].values())
-
-
-def regress(
-    name: str, rows: list[Row], keys: list[str], scores: list[list[float]], truths: list[bool]
-) -> tuple[dict[str, float], np.ndarray]:
-    """Return a regression's weights, and each row's probability from a fit that did not see its source."""
-    model = LogisticRegression(max_iter=1000)
-    groups = [row["source"] for row in rows]
-    by_class = cross_val_predict(model, scores, truths, groups=groups, cv=GroupKFold(5), method="predict_proba")
-    probabilities = by_class[:, 1]
-    by_kind = defaultdict(list)
-    for row, truth, probability in zip(rows, truths, probabilities, strict=True):
-        is_apart = row["job"] == "planted" or (name, row["job"]) in REPORTED_APART
-        by_kind[row["job"] if is_apart else "the rest"].append((truth, probability))
-    for kind, pairs in by_kind.items():
-        print(f"{name}, {kind}: n = {len(pairs):,}, AUC {roc_auc_score(*zip(*pairs, strict=True)):.3f}")
-    model.fit(scores, truths)
-    weights = np.append(model.intercept_, model.coef_).round(3).tolist()
-    return dict(zip(["bias", *keys], weights, strict=True)), probabilities
-
-
-def print_choices(candidates: list[Row], chances: dict[str, float]) -> None:
-    """Choose the likeliest of our candidates for each source, and print how many choices are usable."""
+def print_choices(rows: list[Row], chances: Sequence[float]) -> None:
+    """Choose the likeliest draft of each source, and print how many choices are usable."""
     by_source = defaultdict(list)
-    for row in candidates:
-        if OURS & {*row["by"]}:
-            by_source[row["source"]].append((chances[row["id"]] * row["exact"], is_usable(row)))
-    chosen = [max(pool) for pool in by_source.values()]
-    reached = [usable for chance, usable in chosen if chance >= checks.REACHED]
-    print(f"Usable choices: {sum(usable for _, usable in chosen)} of {sum(ROWS.values())}.")
-    print(f"Over {checks.REACHED}: {len(reached)}, of which {np.mean(reached):.1%} are usable.")
+    for row, chance in zip(rows, chances, strict=True):
+        by_source[row["source"]].append((chance, row))
+    chosen = [max(drafts, key=lambda draft: draft[0]) for drafts in by_source.values()]
+    reached = [row for chance, row in chosen if chance >= checks.REACHED]
+    print(
+        f"  Of {len(chosen)} choices, {np.mean([row['usable'] for _, row in chosen]):.1%} are usable. "
+        f"{len(reached)} are over {checks.REACHED}, of which {np.mean([row['usable'] for row in reached]):.1%} are "
+        f"usable, and {np.mean([not row['meaning'] for row in reached]):.1%} change a fact."
+    )

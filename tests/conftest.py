@@ -11,7 +11,10 @@ from playwright.sync_api import expect, sync_playwright
 
 import dlmsteer
 from dlmsteer.cli.main import main
+from dlmsteer.defaults import REWRITER_FOLDER
+from dlmsteer.models.families.rewriter import Adapter
 from tests import servers, tiny, toy
+from tests.tasks.rewrite.scripted import Scripted
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -37,12 +40,13 @@ def own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_helpers():
-    """A real drafter, verifier or critic loads only where a test names one."""
+def no_helpers(checkpoint, tmp_path_factory):
+    """A real drafter, reader or critic loads only where a test asks for one. The editor is tiny, and cannot judge."""
+    editor = tiny.save_adapter(checkpoint(), tmp_path_factory.mktemp("editor"), Adapter.read(REWRITER_FOLDER).styles)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dlmsteer.defaults.DRAFTER", "none")
+        patch.setattr("dlmsteer.defaults.EDITOR_FOLDER", editor)
+        patch.setattr("dlmsteer.defaults.CHAT_MODEL", "none")
         patch.setattr("dlmsteer.defaults.CRITIC", "none")
-        patch.setattr("dlmsteer.defaults.VERIFIER", "none")
         yield
 
 
@@ -161,6 +165,14 @@ def browser():
         arguments = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
         expect.set_options(timeout=30_000)
         yield playwright.chromium.launch(executable_path=chromium, args=arguments)
+
+
+@pytest.fixture
+def chat():
+    """A scripted drafter and reader on loopback."""
+    with servers.serving(scripted := Scripted()) as address:
+        scripted.name = f"scripted@{address}"
+        yield scripted
 
 
 @pytest.fixture

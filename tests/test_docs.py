@@ -9,14 +9,13 @@ from pathlib import Path
 
 import polars
 import pytest
-import torch
 
 import dlmsteer
-from dlmsteer.models.families.rewriter import Adapter, LowRank
 from dlmsteer.server.service import Catalogue, Service
 from tests import servers, tiny, toy
 from tests.evaluation.recipes.test_recipes import CLASSES, corpus
 from tests.tasks.rewrite.scripted import Scripted
+from tests.tiny import save_adapter
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -81,8 +80,7 @@ def examples(write, checkpoint, monkeypatch, reader):
     write("pairs.csv", "before,after\nHi,Dear sir\n")
     write("house.csv", table("before,after", [(f"Day {day}", f"We like day {day}") for day in range(24)]))
     adapter = write("adapter/rewriter.json", "").parent
-    unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
-    Adapter(str(checkpoint()), None, ["paraphrase", "polite"], {"head.dense": unchanged}).save_pretrained(adapter)
+    save_adapter(checkpoint(), adapter, ["paraphrase", "polite"])
     monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", adapter)
     monkeypatch.setattr("dlmsteer.defaults.MODEL", str(checkpoint()))
     write("words.json", '{"formal": "Dear sir,"}')

@@ -6,10 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-import torch
 
-from dlmsteer.models.families.rewriter import Adapter, LowRank
 from dlmsteer.models.vocabulary import Vocabulary
+from tests.tiny import save_adapter
 
 ROOT = Path(__file__).parents[1]
 NOTEBOOK = ROOT / "notebooks/first-hour.ipynb"
@@ -26,9 +25,8 @@ def run(write, checkpoint, tmp_path, monkeypatch):
     """run(changes) executes every cell, with these patterns replaced, and returns the variables."""
     write(TONES, "".join((ROOT / TONES).read_text(encoding="utf-8").splitlines(keepends=True)[:100]))
     adapter = write("adapter/rewriter.json", "").parent
-    unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
     styles = ["paraphrase", "polite", "impolite"]
-    Adapter(str(checkpoint()), None, styles, {"head.dense": unchanged}).save_pretrained(adapter)
+    save_adapter(checkpoint(), adapter, styles)
     monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", adapter)
     entailment = shutil.copytree(checkpoint("classifier"), tmp_path / "entailment")
     config = entailment / "config.json"

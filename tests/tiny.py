@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from dlmsteer.models.families.rewriter import Adapter, LowRank
 from tests.models import tiny_families
 
 GOOD = [
@@ -103,6 +104,13 @@ def save(kind, folder):
         (folder / "config.json").write_text(json.dumps(config.to_dict() | foreign))
     else:
         save_llada(shape(tokens), folder, 3)
+    return folder
+
+
+def save_adapter(base, folder, styles):
+    """Write a rewriter whose adapter changes nothing."""
+    unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
+    Adapter(str(base), None, styles, {"head.dense": unchanged}).save_pretrained(folder)
     return folder
 
 

@@ -10,11 +10,11 @@ ACTIVATION_TEXTS = 100  # per class
 CLASSIFIER_BASE = "sentence-transformers/all-MiniLM-L12-v2"
 PERPLEXITY_MODEL = "openai-community/gpt2"
 BUILTINS = tuple(sorted(path.stem for path in Path(__file__).parent.glob("attributes/builtin/*.toml")))
-DRAFTER = "ibm-granite/granite-3.3-2b-instruct"
-DIFFUSION = "diffusion"  # as a model or a drafter: the default model, with the adapter that ships in the package
-REWRITER_FOLDER = Path(__file__).parent / "models" / "rewriter"  # that adapter
+CHAT_MODEL = "ibm-granite/granite-3.3-2b-instruct"  # drafts and judges the styles that the editor cannot
+DIFFUSION = "diffusion"  # as a model, a drafter or a reader: the default model, with one of these two adapters
+REWRITER_FOLDER = Path(__file__).parent / "models" / "rewriter"  # paraphrases, for the papers' methods to steer
+EDITOR_FOLDER = Path(__file__).parent / "models" / "editor"  # drafts in the built-in styles, and checks texts
 CRITIC = "HuggingFaceTB/SmolLM2-360M-Instruct"
-VERIFIER = "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli"
 
 REWRITE_STATUSES = {
     "already": "The text is on target, and is unchanged.",

@@ -243,7 +243,7 @@ class GenerateOptions(SearchOptions):
     checked: Annotated[bool, About("Draw again until a reader model passes the text, and it repeats no other.")] = False
     reader: Annotated[
         str | None,
-        About(f"The judge under --checked: a chat model, or NAME@URL. Default: {defaults.DRAFTER}.", MORE),
+        About("The judge under --checked: diffusion (the default), a chat model, or NAME@URL.", MORE),
     ] = None
     key_env: Annotated[str | None, About("The variable that holds the API key for NAME@URL.", MORE)] = None
     # A file, a mapping or a pydantic class. The record holds its JSON.
@@ -278,12 +278,10 @@ class CheckOptions(BaseOptions):
     flip: Annotated[bool | None, About("Let opinions be reversed. Default: only for positive/negative.", MORE)] = None
     drafter: Annotated[
         str | None,
-        About(f"diffusion, a chat model, NAME@URL or none. Default: --model if it chats, else {defaults.DRAFTER}."),
+        About("diffusion, a chat model or NAME@URL. Default: --model if it chats, else what suits the style."),
     ] = None
-    reader: Annotated[str | None, About(f"The chat model that judges, or none. Default: {defaults.DRAFTER}.")] = None
-    verifier: Annotated[
-        str | None, About(f"The entailment model that checks the meaning, or none. Default: {defaults.VERIFIER}.")
-    ] = None
+    reader: Annotated[str | None, About("The judge: diffusion (the default), a chat model, NAME@URL or none.")] = None
+    verifier: Annotated[str | None, About("An entailment model that also looks for contradictions.", MORE)] = None
     format: Annotated[
         str | None, About("How to read the texts. Default: by suffix, or else as a comment.", MORE, None, _FORMATS)
     ] = None

@@ -9,7 +9,9 @@ def test_word_diff():
     assert diff.plain == "A [b][-very bad-]{+good+} day.\nOh [-no-]\n"
 
 
-def test_a_document_from_standard_input(cli, checkpoint, mood, monkeypatch):
+def test_a_document_from_standard_input(cli, checkpoint, mood, chat, monkeypatch):
+    chat.drafts = ["the food was bland."]
+    monkeypatch.setattr("dlmsteer.defaults.CHAT_MODEL", chat.name)
     mood.save("mood.safetensors")
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"lovely.\r\n\r\nthe food was awful.\r\n")))
     ran = cli("rewrite", "-", "--steer", "mood.safetensors=good", "--ban", "awful", "--model", checkpoint())

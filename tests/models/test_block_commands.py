@@ -68,7 +68,6 @@ def test_check_reads_with_it_or_asks_for_a_reader(cli, write, folder, reader):
 def test_it_paraphrases_but_cannot_fill_a_gap(cli, folder):
     ran = cli("rewrite", "Bad.", "--model", folder, *STEER, "--mode", "paraphrase")
     assert (ran.status, bool(ran.out.strip())) == (0, True), ran.err
-    assert "cannot edit in place" in cli("rewrite", "Bad.", "--model", folder, *STEER, "--mode", "edit").err
     assert "cannot see the text after a gap" in cli("infill", "A ___ day", "--model", folder).err
 
 

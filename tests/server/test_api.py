@@ -124,7 +124,14 @@ def test_a_models_name_can_steer(address, complete, service):
         api.models.retrieve("other:latest")
 
 
-def test_a_list_is_rewritten_in_order(address, service):
+@pytest.fixture
+def scripted(service, chat, monkeypatch):
+    chat.drafts = ["The food was fine and the staff were lovely, not rude."]
+    monkeypatch.setattr(service, "helpers", {"drafter": chat.name, "reader": chat.name})
+    return service.helpers
+
+
+def test_a_list_is_rewritten_in_order(address, service, scripted):
     body = {"text": [tiny.BAD[0], tiny.GOOD[0], ""], "model": f"{service.name}:mood=positive", "seed": 0}
     rows = httpx.post(f"{address}/v1/rewrite", json=body, timeout=60).json()["data"]
     alone = httpx.post(f"{address}/v1/rewrite", json=body | {"text": tiny.BAD[0]}, timeout=60).json()
@@ -153,14 +160,16 @@ def test_chat_without_a_template_is_a_clear_400(address):
         client(address).chat.completions.create(model="m", messages=[{"role": "user", "content": "Hi"}])
 
 
-def test_rewrite_attributes_and_health(address, model, service):
+def test_rewrite_attributes_and_health(address, model, service, scripted):
     body = {
         "text": "The food was awful and the staff were lovely, not rude.",
         "steer": ["mood=positive"],
         "keep": ["rude"],
         "seed": 0,
     }
-    [expected] = model.rewrite(body["text"], steer=service.catalogue.attributes["mood"]["positive"], keep="rude")
+    [expected] = model.rewrite(
+        body["text"], steer=service.catalogue.attributes["mood"]["positive"], keep="rude", **scripted
+    )
     reply = httpx.post(f"{address}/v1/rewrite", json=body).json()
     assert reply["text"] == expected.text != body["text"]
     assert reply["rewrite_status"] == expected.rewrite_status in ("reached", "closer")

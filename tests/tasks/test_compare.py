@@ -6,15 +6,14 @@ from dataclasses import replace
 from html.parser import HTMLParser
 
 import pytest
-import torch
 from rich.console import Console
 
 import dlmsteer
 from dlmsteer import InputError
 from dlmsteer.cli import display
 from dlmsteer.engine.jobs import Commit
-from dlmsteer.models.families.rewriter import Adapter, LowRank
 from dlmsteer.tasks.base import extend_trace
+from tests.tiny import save_adapter
 
 TEXT = "The food was awful."
 MARKUP = "<img src=x> [bold]Hi \x1b[2J"
@@ -23,8 +22,7 @@ MARKUP = "<img src=x> [bold]Hi \x1b[2J"
 @pytest.fixture
 def as_default(model, tmp_path, monkeypatch):
     """The tiny base as the default model, not yet loaded, with an adapter in place of the one that ships."""
-    unchanged = LowRank(down=torch.zeros(1, 32), up=torch.zeros(32, 1))
-    Adapter(model.name, None, ["paraphrase"], {"head.dense": unchanged}).save_pretrained(tmp_path)
+    save_adapter(model.name, tmp_path, ["paraphrase"])
     monkeypatch.setattr("dlmsteer.defaults.MODEL", model.name)
     monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", tmp_path)
     return dlmsteer.load(model.name, device="cpu", dtype="float32", lazy=True)

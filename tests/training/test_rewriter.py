@@ -2,7 +2,7 @@
 
 import json
 import logging
-from itertools import product
+from itertools import compress, product
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,7 @@ from dlmsteer.models.families.rewriter import WEIGHTS, Adapter
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.models.loading import load_rewriter_base
 from dlmsteer.options import RewriteOptions
+from dlmsteer.training import marking
 from dlmsteer.training.loop import CHECKPOINT, Observer
 from dlmsteer.training.pairs import Pair, hold_out, read_training_pairs
 from dlmsteer.training.plans import RewriterPlan
@@ -49,6 +50,44 @@ def test_it_writes_each_style_that_it_was_taught(rewriter, preset):
     assert texts == ["great", "awful"]
 
 
+def test_a_taught_style_is_checked_by_what_its_pairs_showed(rewriter):
+    glad, plain = rewriter.check(["great", "room food"], style="glad")
+    assert glad.on_target > 0.8 > 0.2 > plain.on_target
+    left, rewritten = rewriter.rewrite(["great", "room food"], style="glad")
+    assert (left.rewrite_status, rewritten.text) == ("already", "great")
+
+
+def test_an_epoch_judges_every_text_once(checkpoint, monkeypatch):
+    backbone, _ = load_rewriter_base(str(checkpoint()), torch.device("cpu"))
+    judged = marking.from_pairs(PAIRS)
+    loss = marking.MarkingLoss(backbone, judged, batches=10, known={})
+    seen, encode = [], loss._encode
+    monkeypatch.setattr(loss, "_encode", lambda text: seen.append(text) or encode(text))
+    assert all(loss((step + 0.5) / 10).isfinite() for step in range(10))
+    assert sorted(map(repr, seen)) == sorted(map(repr, judged))
+
+
+@pytest.mark.parametrize(
+    ("faulty", "mended", "blamed"),
+    [
+        ("[abc|aXc]", "[abc|abc]", "bX"),
+        ("[abc|ab]", "[abc|abc]", "c]"),
+        ("[abc|abcXY]", "[abc|abc]", "XY"),
+    ],
+)
+def test_the_tokens_that_mending_changes_are_at_fault(faulty, mended, blamed):
+    assert "".join(compress(faulty, marking.faulty_tokens(list(faulty), list(mended)))) == blamed
+
+
+def test_the_adapter_is_merged_only_if_its_weights_are_read(taught, rewriter, monkeypatch):
+    monkeypatch.setattr("dlmsteer.models.backbone._PACKED_WEIGHTS", (0, 1e9))  # so that its int8 weights are cached
+    cold, warm = (dlmsteer.load(taught, device="cpu") for _ in range(2))
+    for model in (cold, warm):
+        assert model.rewrite("room food", style="sad", mode="paraphrase")[0].text == "awful"
+    assert (len(cold._backbone.unmerged), len(warm._backbone.unmerged)) == (0, 1)
+    assert warm.rewrite("room food", style="sad", mode="paraphrase", int8=False)[0].text == "awful"
+
+
 def test_a_style_that_it_does_not_know_is_refused(rewriter):
     with pytest.raises(InputError, match="not taught the style 'angry'. It knows glad, sad"):
         rewriter.rewrite("room food", style="angry")
@@ -57,7 +96,7 @@ def test_a_style_that_it_does_not_know_is_refused(rewriter):
 
 
 def test_one_taught_style_needs_no_steering_and_starts_from_the_built_in_adapter(taught, write, cli, monkeypatch):
-    monkeypatch.setattr("dlmsteer.training.rewriter.defaults.REWRITER_FOLDER", taught)
+    monkeypatch.setattr("dlmsteer.defaults.EDITOR_FOLDER", taught)
     write("pairs.csv", "Before;After\n" + "".join(f"{pair.before};great\n\n" for pair in PAIRS))
     ran = cli("train", "rewriter", "pairs.csv", "-o", "house", "--epochs", 12, "--learning-rate", 0.01)
     assert (ran.status, "Validation loss" in ran.err, "→ great" in ran.err) == (0, True, True)
@@ -70,6 +109,7 @@ def as_default(model, taught, monkeypatch):
     """The tiny base as the default model, and its adapter as the one that ships."""
     monkeypatch.setattr("dlmsteer.defaults.MODEL", model.name)
     monkeypatch.setattr("dlmsteer.defaults.REWRITER_FOLDER", taught)
+    monkeypatch.setattr("dlmsteer.defaults.EDITOR_FOLDER", taught)
     return dlmsteer.load(model.name, device="cpu", dtype="float32")
 
 
@@ -90,7 +130,7 @@ def test_the_default_model_rewrites_with_its_adapter_under_bans_tables_and_guide
 @pytest.mark.parametrize(("settings", "block_size"), [({}, 1), ({"cache": False}, None)])
 def test_checked_drafts_go_from_left_to_right_unless_the_user_sets_the_sampler(rewriter, settings, block_size):
     options = RewriteOptions(reader="none", verifier="none", **settings)
-    assert rewriter._task(options)._chat.options.block_size == block_size
+    assert rewriter._task(options)._diffusion.options.block_size == block_size
 
 
 def test_peft_loads_the_adapter_and_gives_the_merged_models_logits(taught, rewriter, checkpoint):
@@ -114,7 +154,7 @@ def test_a_killed_run_resumes_to_the_same_adapter(checkpoint, tmp_path):
     train_rewriter(PAIRS, tmp_path / "whole", plan, "cpu", Observer())
     with pytest.raises(KeyboardInterrupt):
         train_rewriter(PAIRS, tmp_path / "cut", plan, "cpu", Observer(progress=kill))
-    assert all("adapter" in name or "/" in name for name in load_file(tmp_path / "cut" / CHECKPOINT))
+    assert all("adapter" in name or "head" in name or "/" in name for name in load_file(tmp_path / "cut" / CHECKPOINT))
     with pytest.raises(InputError, match="unfinished"):
         dlmsteer.load(tmp_path / "cut")
     log = []

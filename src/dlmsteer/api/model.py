@@ -24,7 +24,7 @@ from dlmsteer.integrations.own_loop import AnyLoopRunner, check_own_loop
 from dlmsteer.io.rows import cell_text
 from dlmsteer.io.tables import in_sheet
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.families.rewriter import Adapter, Rewriter
+from dlmsteer.models.families.rewriter import Adapter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
@@ -164,7 +164,7 @@ class Model:
         """Move each text toward `steer` or `style`. A result's `needs_review` says whether a person should read it.
 
         `keep` protects words or regular expressions, and `examples` are pairs of before and after. The `drafter` is
-        the chat model that writes, the `reader` the one that judges, and the `verifier` an entailment model.
+        the model that writes, the `reader` the one that judges, and a `verifier` is an entailment model.
         `checks` are your own: each takes lists of sources and texts, and returns a probability for each.
         """
         return _results(self.stream(texts, task="rewrite", **keywords))
@@ -228,8 +228,8 @@ class Model:
             raise InputError(f"Give one source for each text. There are {len(sources):,} and {len(texts):,}.")
         requests = make_requests([Input(text, {}) for text in texts], options, self._vocabulary, self._guides)
         runner_of = partial(Runner, scheduler=self._scheduler, batch_size=options.batch_size)
-        reads_itself = self.can_chat and not (options.drafter or options.reader or isinstance(self._backbone, Rewriter))
-        runner = runner_of(self._backbone.prepared()) if reads_itself else None
+        may_read = self.styles or self._name == (options.reader or defaults.CHAT_MODEL)
+        runner = runner_of(self._backbone.prepared(int8=self._backbone.rounding.get("int8"))) if may_read else None
         return Checker(runner, runner_of, self._vocabulary, options, self._helpers).check(requests, sources, threshold)
 
     @takes(InfillOptions)

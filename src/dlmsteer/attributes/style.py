@@ -30,8 +30,21 @@ class Style(Record):
     grade: tuple[float, float] | None = None  # a span of reading grades, which is measured in place of the question
     instruction: str | None = None  # for generating with a chat model
     prefix: str | None = None  # for a model that only continues text: it describes or sets the tone of what follows
-    taught_as: str = Field(default="", exclude=True)  # the rewriter's name for a built-in style. Never stored
     preface: str | None = None  # texts in the style, which replace the prefix when a score table steers too
+    # How a built-in style stands with the diffusion editor. These are never stored.
+    taught_as: str = Field(default="", exclude=True)  # the name by which it drafts this style
+    judged_as: str = Field(default="", exclude=True)  # and by which it is asked whether a text has it
+    needs_chat: bool = Field(default=False, exclude=True)  # whether a chat model drafts too, since it does better
+
+    @property
+    def taught_name(self) -> str:
+        """What a rewriter would call it."""
+        return self.taught_as or fold(self.description)
+
+    @property
+    def topic(self) -> str:
+        """What a rewriter would be asked, to learn whether a text has it."""
+        return self.judged_as or fold(self.description)
 
     @property
     def is_builtin(self) -> bool:
@@ -57,7 +70,7 @@ def _style(like: str | None = None, **keys: Any) -> Style:
         return Style(**keys)
     attribute, _, label = like.partition("=")
     styles = builtin_styles(choose(attribute, BUILTINS, "attribute"))
-    return Style(**dict(styles[choose(label, styles, "class")]) | keys)
+    return Style(**dict(styles[choose(label, styles, "class")].replace(judged_as="")) | keys)
 
 
 def style_named(label: str, classes: Iterable[str] = ()) -> Style:

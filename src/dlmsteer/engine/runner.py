@@ -35,6 +35,7 @@ class Blanks(NamedTuple):
     tokens: Sequence[int]
     positions: Sequence[int]
     shared: int = 0  # how many of its first tokens other inputs have too
+    are_masked: bool = True  # if not, a bidirectional model reads the tokens at those positions too
 
 
 @dataclass(frozen=True)
@@ -95,13 +96,13 @@ class Runner:
         return self.scheduler.run(sequences, until=until, batch_size=self.batch_size, cancelled=self.cancelled)
 
     def fill(self, inputs: Sequence[Blanks]) -> Iterator[tuple[int, Tensor]]:
-        """Yield each input's number with its log-probabilities [positions, vocab], in no fixed order."""
+        """Yield each input's number with its logits [positions, vocab], in no fixed order."""
         probes = {number: ProbeSequence(self.backbone, blanks) for number, blanks in enumerate(inputs)}
         sequences = _shortest_first([len(blanks.tokens) for blanks in inputs], lambda number: probes[number])
         for number, update in self.scheduler.run(sequences, batch_size=self.batch_size, cancelled=self.cancelled):
             if update.error:
                 raise InputError(update.error)
-            yield number, probes.pop(number).log_probs
+            yield number, probes.pop(number).logits
 
     def cancel(self) -> None:
         """End this call's work. Any thread may call this."""
@@ -117,9 +118,9 @@ def _shortest_first(lengths: Sequence[int], build: Callable[[int], Schedulable])
 
 
 class ProbeSequence(Schedulable):
-    """A sequence that writes nothing. Its one step reads the model's log-probabilities at some positions."""
+    """A sequence that writes nothing. Its one step reads the model's logits at some positions."""
 
-    log_probs: Tensor  # [positions, vocab], on the host, once it is done
+    logits: Tensor  # [positions, vocab], on the host, once it is done
 
     def __init__(self, backbone: Backbone, blanks: Blanks) -> None:
         self.backbone = backbone
@@ -135,8 +136,8 @@ class ProbeSequence(Schedulable):
     def query(self) -> Query:
         """Return its input to the forward pass. A causal model reads the shared prefix from the KV cache."""
         backbone = self.backbone
-        tokens, positions, _ = self._blanks
-        if backbone.block != 1:
+        tokens, positions, _, are_masked = self._blanks
+        if are_masked and backbone.block != 1:
             tokens = [backbone.mask_id if position in positions else token for position, token in enumerate(tokens)]
         if not self._shared:
             return Query(tokens, positions, range(len(tokens)))
@@ -145,13 +146,13 @@ class ProbeSequence(Schedulable):
         return Query(tokens, positions, range(self._shared, len(tokens) - 1), slot)
 
     def apply(self, step: Step) -> Update:
-        self.log_probs = step.memory  # where `_probe` put them
+        self.logits = step.memory  # where `_probe` put them
         return Update(draft=[], done=True, error=step.error)
 
 
 def _probe(sequences: Sequence[ProbeSequence]) -> dict[ProbeSequence, Step]:
-    """Run the model once, and hand each sequence its log-probabilities."""
+    """Run the model once, and hand each sequence its logits."""
     queries = [sequence.query() for sequence in sequences]
-    log_probs = sequences[0].backbone.predict(queries).log_softmax(dim=1).cpu()
-    answers = log_probs.split([len(query.predicted) for query in queries])
+    logits = sequences[0].backbone.predict(queries).cpu()
+    answers = logits.split([len(query.predicted) for query in queries])
     return {sequence: Step(memory=answer) for sequence, answer in zip(sequences, answers, strict=True)}

@@ -63,6 +63,8 @@ class Backbone:
         self.vocabulary = vocabulary
         self.config = module.config.get_text_config()
         self.num_parameters = module.num_parameters()
+        self.unmerged: list[Callable[[Any], None]] = []  # each adds an adapter to `stored`, before a weight is read
+        self._merging = threading.Lock()
         self._converting = threading.Lock()
         self.cache = CachePool()
         self.prefixes = PrefixCache(self.block or 1)
@@ -223,11 +225,17 @@ class Backbone:
     @cached_property
     def module(self) -> Any:
         """The model in its `dtype`. It is converted only when asked for, since a run in int8 never reads it."""
+        self._merge()
         if self.is_packed or self.dtype == self.stored.dtype:
             return self.stored
         if self.plan and self.plan.exact.kind == "widened":
             return self._hooked(widened_copy(self.stored))
         return self._hooked(self._copy_in(self.dtype))
+
+    def _merge(self) -> None:
+        with self._merging:
+            while self.unmerged:
+                self.unmerged.pop()(self.stored)
 
     def _hooked(self, module: Any) -> Any:
         module.config.get_text_config().use_cache = False  # we keep our own
@@ -277,7 +285,7 @@ class Backbone:
     def int8_weights(self) -> linear.Int8Weights:
         """Return what converts its weights to int8, through the disk cache if it is a large checkpoint."""
         key = [self.digest, self.files, str(self.stored.dtype), self.can_cache]
-        return linear.Int8Weights(key if self.files and self._is_large else None)
+        return linear.Int8Weights(key if self.files and self._is_large else None, prepare=self._merge)
 
     def _packed_with(self, source: Any, packers: Packers) -> Self:
         if self.is_packed or self.has_own_loop or not (can_pack(source) or self.needs_int8):

@@ -19,7 +19,7 @@ from dlmsteer.memory import reuse_freed_memory
 from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families import family_of, require_family
 from dlmsteer.models.families.masked_lm import MaskedLM
-from dlmsteer.models.families.rewriter import CHAT_TEMPLATE, WEIGHTS, Adapter, Rewriter
+from dlmsteer.models.families.rewriter import CHAT_TEMPLATE, Adapter, Rewriter
 from dlmsteer.models.footprint import Plan, count_weights, plan_for
 from dlmsteer.models.hardware import pick_device, pick_dtype
 from dlmsteer.models.kernels import linear
@@ -210,15 +210,23 @@ def _compile_feed_forward(layers: torch.nn.ModuleList) -> None:
 def _load_rewriter(
     adapter: Adapter, vocabulary: Vocabulary, device: torch.device, dtype: torch.dtype, converts_later: bool
 ) -> Rewriter:
-    """Merge the adapter into its base in float32, before any conversion, so that the model runs as its base would."""
+    """Load the base, to which the adapter is added in float32 before any conversion, so that it runs as the base would.
+
+    If it `converts_later`, so is the adapter added later, and not at all where the cache has the converted weights.
+    """
     module = _base_module(adapter)
-    adapter.merge_into(module)
-    rewriter = Rewriter(module if converts_later else module.to(device, dtype), vocabulary)
+    if converts_later:
+        rewriter = Rewriter(module, vocabulary)
+        rewriter.unmerged.append(adapter.merge_into)
+    else:
+        adapter.merge_into(module)
+        rewriter = Rewriter(module.to(device, dtype), vocabulary)
     rewriter.styles = adapter.styles
+    rewriter.head = adapter.head
     rewriter.dtype = dtype
     rewriter.files = weight_files(adapter.base, adapter.revision)
     base_digest = checkpoint_digest(adapter.base, adapter.revision)
-    rewriter.digest = digest(base_digest, file_digest(Path(vocabulary.name) / WEIGHTS))
+    rewriter.digest = digest(base_digest, *map(file_digest, sorted(Path(vocabulary.name).glob("*.safetensors"))))
     return rewriter
 
 

@@ -51,11 +51,11 @@ class BestOf(Generation):
         self._passed: list[str] = []  # the prose of every output that has passed the checks
         self._checker = None
         if options.checked:
-            checking = CheckOptions(reader=options.reader, verifier="none", key_env=options.key_env)
+            checking = CheckOptions(reader=options.reader, key_env=options.key_env)
             self._checker = Checker(
                 None, lambda other: replace(runner, backbone=other), self.vocabulary, checking, helpers
             )
-            if not self._checker.reader:
+            if not self._checker.new_reader().can_answer(_MAKES_SENSE.asked):
                 raise InputError("--checked needs a model that reads. Name one with --reader.")
 
     def _defaults(self, backbone: Backbone) -> Values:
@@ -129,7 +129,7 @@ class BestOf(Generation):
         return written[scores.index(max(scores))]
 
     def _verdicts(self, checker: Checker, requests: Sequence[Request], events: Sequence[Event]) -> list[Verdict]:
-        """Ask a chat model if each text is in its style and makes sense. A continuation is read with its prompt."""
+        """Ask the reader if each text is in its style and makes sense. A continuation is read with its prompt."""
         pairs = {}
         for number, (request, event) in enumerate(zip(requests, events, strict=True)):
             if event.text.strip():
@@ -138,7 +138,7 @@ class BestOf(Generation):
                 pairs[number] = Pair(source="", text=prompt + self._prose(event.text), target=target)
         verdicts = [Verdict(-1, "is empty")] * len(events)  # below 0, so that any text at all is preferred
         for number, assessment in zip(pairs, checker.assess([*pairs.values()]), strict=True):
-            verdicts[number] = assessment.overall
+            verdicts[number] = assessment.usable
         return verdicts
 
     def _repeats_another(self, text: str) -> bool:

@@ -140,7 +140,7 @@ class Generation(Task):
             before = [self.backbone.mask_id]
         prefix = before + tokens
         grammar = controls.grammar
-        room = self.backbone.window - len(prefix + after) - self.config.lookahead - (self.backbone.block or 0)
+        room = self._room_after(tokens or prefix)
         if grammar:
             length = self.options.given.get("max_new_tokens") or max(1, min(grammar.room, room))
         else:
@@ -198,7 +198,17 @@ class Generation(Task):
         for steering in request.steering:
             prompt = steering.reword(prompt)
         if self._writes_prose and prompt == unworded:
-            prompt = paced.with_plain_preface(prompt)
+            prefaced = self._encode_prompt(paced.with_plain_preface(prompt), turns)
+            if self._room_after(prefaced) >= self.config.max_new_tokens:  # the user's prompt comes before our preface
+                return prefaced
+        return self._encode_prompt(prompt, turns)
+
+    def _room_after(self, prompt: Sequence[int]) -> int:
+        """Return how many tokens can be written after a prompt, within the model's window."""
+        frame = sum(map(len, self.backbone.frame(chat=self.chat)))
+        return self.backbone.window - len(prompt) - frame - self.config.lookahead - (self.backbone.block or 0)
+
+    def _encode_prompt(self, prompt: Prompt, turns: Sequence[tuple[str, str]]) -> list[int]:
         if prompt.chat:
             return self.vocabulary.encode_chat(prompt.text, prompt.system, turns)
         return self.vocabulary.encode(prompt.text.rstrip(" "))  # the next word's token carries the space

@@ -34,7 +34,7 @@ class Helpers:
 
     def __init__(self, device: str | None, dtype: str | None = None) -> None:
         self._device = device
-        self._dtype = dtype  # the user's choice. Only the rewriter takes it, being an adapter of the default model
+        self._dtype = dtype  # the user's choice. Only our adapters take it, since they are of the default model
         self._loaded: dict[object, Any] = {}
         self._locks: dict[object, threading.Lock] = {}  # one for each model, so that none waits for another to load
 
@@ -50,14 +50,18 @@ class Helpers:
         return self.get(job, name, load)
 
     def rewriter(self) -> Rewriter:
-        """Return the default model with the adapter that ships in the package."""
-        with self._locks.setdefault(defaults.REWRITER_FOLDER, threading.Lock()):
-            if defaults.REWRITER_FOLDER not in self._loaded:
-                vocabulary = load_vocabulary(str(defaults.REWRITER_FOLDER))
-                self._loaded[defaults.REWRITER_FOLDER] = load_backbone(
-                    vocabulary, device=self._device, dtype=self._dtype
-                )
-            return self._loaded[defaults.REWRITER_FOLDER]
+        return self._adapted(defaults.REWRITER_FOLDER)
+
+    def editor(self) -> Rewriter:
+        return self._adapted(defaults.EDITOR_FOLDER)
+
+    def _adapted(self, folder: Path) -> Rewriter:
+        """Return the default model with an adapter that ships in the package."""
+        with self._locks.setdefault(folder, threading.Lock()):
+            if folder not in self._loaded:
+                vocabulary = load_vocabulary(str(folder))
+                self._loaded[folder] = load_backbone(vocabulary, device=self._device, dtype=self._dtype)
+            return self._loaded[folder]
 
     def critic(self, name: str) -> Backbone | None:
         """Return the causal model whose likelihood ranks the candidates of best-of-N."""
@@ -94,7 +98,8 @@ class Helpers:
 def writer_name(backbone: Backbone) -> str:
     """Return what a result calls the model that wrote it."""
     name = backbone.vocabulary.name
-    return f"{defaults.MODEL} with the diffusion rewriter's adapter" if name == str(defaults.REWRITER_FOLDER) else name
+    adapters = {str(defaults.REWRITER_FOLDER): "rewriter", str(defaults.EDITOR_FOLDER): "editor"}
+    return f"{defaults.MODEL} with the diffusion {adapters[name]}'s adapter" if name in adapters else name
 
 
 def _is_on_disk(name: str) -> bool:

@@ -3,9 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice, product
 from typing import Any, NamedTuple
 
@@ -34,10 +33,9 @@ class Gap:
     request: Request
     before: Sequence[int]
     after: Sequence[int | None]  # None is a mask
-    lengths: Sequence[int]  # to try, in tokens. 0 means that the gap may be left empty
+    lengths: Sequence[int]  # to try, in tokens
     seed: tuple[int, ...]
     hint: Sequence[int] = ()  # tokens put before the text while a fill is written, but not while it is scored
-    accepts: Callable[[int], bool] = lambda token: True
     draws: int = 1  # of each length
 
 
@@ -52,14 +50,10 @@ class Fill(NamedTuple):
     def steered_log_prob(self) -> float:
         return sum(math.log(max(commit.probability, 1e-30)) for commit in self.trace)
 
-    @property
-    def unsteered_log_prob(self) -> float:
-        return self.steered_log_prob - sum(commit.boost for commit in self.trace)
-
 
 @dataclass(frozen=True)
 class Filler:
-    """Writes and scores the candidates for gaps, in `infill` and in a rewrite's edits."""
+    """Writes and scores the candidates for gaps."""
 
     runner: Runner
     config: Config
@@ -76,9 +70,7 @@ class Filler:
             except InputError as error:
                 errors[owner] = error
                 continue
-            if 0 in gap.lengths:  # the empty fill needs no job
-                fills[owner].append(Fill(tokens=()))
-            for length, draw in product(filter(None, gap.lengths), range(gap.draws)):
+            for length, draw in product(gap.lengths, range(gap.draws)):
                 jobs.append(self._job(gap, length, draw))
                 owners.append(owner)
 
@@ -117,11 +109,11 @@ class Filler:
                     if 0 <= position < len(text) and text[position] is not None:
                         inputs.append(Blanks(tokens, positions=[len(opening) + position]))
                         sources.append((candidates, index))
-        for number, [log_probs] in self.runner.fill(inputs):
+        for number, [logits] in self.runner.fill(inputs):
             [position] = inputs[number].positions
             neighbour = inputs[number].tokens[position]
             candidates, index = sources[number]
-            total = candidates[index].context_log_prob + float(log_probs[neighbour])
+            total = candidates[index].context_log_prob + float(logits.log_softmax(dim=0)[neighbour])
             candidates[index] = candidates[index]._replace(context_log_prob=total)
 
     def _canvas(self, gap: Gap, length: int) -> Canvas:
@@ -136,15 +128,15 @@ class Filler:
             self.runner.bind(gap.request.steering, self.config),
             seed=(*gap.seed, length, draw) if draw else (*gap.seed, length),
             start=len(opening) + len(gap.hint),
-            allows=partial(self._allows, gap),
+            allows=self._allows,
         )
 
-    def _allows(self, gap: Gap, token: int, context: TokenContext) -> bool:
+    def _allows(self, token: int, context: TokenContext) -> bool:
         """Say whether a token may stand in a fill, which must start a new word and stay on its line."""
         text = self.runner.backbone.token_texts[token]
         starts_well = context.written > 0 or text.startswith(" ")
         ordinary = token not in self.runner.backbone.stop_ids and text.isprintable() and "\ufffd" not in text
-        return starts_well and ordinary and bool(text.strip()) and gap.accepts(token)
+        return starts_well and ordinary and bool(text.strip())
 
 
 class _Piece(NamedTuple):

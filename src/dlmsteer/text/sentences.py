@@ -1,12 +1,13 @@
-"""English sentences: where they end, and how hard they are to read."""
+"""English sentences: where they end, which of two texts' correspond, and how hard they are to read."""
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import sentencex
+from rapidfuzz.distance import Indel
 
-from dlmsteer.text.words import WORD
+from dlmsteer.text.words import WORD, is_grammar
 
 # `sentencex` sees spaces for these: it never cuts inside quotes, and fails on the surrogates of undecodable bytes.
 _BLANKED = re.compile('["“”\ud800-\udfff]')
@@ -54,6 +55,32 @@ def _possible_ends(text: str) -> Iterator[int]:
 
 def sentences(text: str) -> list[str]:
     return [text[start:end].strip() for start, end in pairwise([0, *sentence_ends(text), len(text)])]
+
+
+def aligned_sentences(source: str, rewrite: str) -> list[tuple[str, str]]:
+    """Cut a text and its rewrite into as many corresponding parts as can be, each of one or more whole sentences.
+
+    A content word that both have, in the same order, ties its two sentences together. A sentence with no such word
+    joins the part before it.
+    """
+    old = sentences(source)
+    new = sentences(rewrite)
+    old_words, old_numbers = _content_words(old)
+    new_words, new_numbers = _content_words(new)
+    ties: list[tuple[int, int]] = []  # each has the numbers of two sentences
+    for old_start, new_start, length in Indel.opcodes(old_words, new_words).as_matching_blocks():
+        ties += zip(
+            old_numbers[old_start : old_start + length], new_numbers[new_start : new_start + length], strict=True
+        )
+    cuts = [tie for previous, tie in pairwise(ties) if previous[0] < tie[0] and previous[1] < tie[1]]
+    spans = pairwise([(0, 0), *cuts, (len(old), len(new))])
+    return [(" ".join(old[start[0] : end[0]]), " ".join(new[start[1] : end[1]])) for start, end in spans]
+
+
+def _content_words(texts: list[str]) -> tuple[list[str], list[int]]:
+    """Return the content words of all the texts, and the number of each word's text."""
+    by_text = [[word for word in WORD.findall(text.lower()) if not is_grammar(word)] for text in texts]
+    return list(chain(*by_text)), [number for number, words in enumerate(by_text) for _ in words]
 
 
 # Syllables are runs of vowels. These spellings have one fewer, as "made" has, or one more, as "being" has.

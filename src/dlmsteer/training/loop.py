@@ -74,8 +74,7 @@ class Loop:
             self._restore(objective, optimisers)
             observer.log(f"Resuming at step {self._first_step:,}.")
         model = self._accelerator.prepare_model(objective, device_placement=False)
-        steps_per_epoch = math.ceil(len(lengths) / plan.batch_size / self._accelerator.num_processes)
-        steps = max(1, round(plan.epochs * steps_per_epoch))
+        steps = max(1, round(plan.epochs * self.steps_per_epoch(len(lengths))))
         peak_rate = plan.learning_rate or (6e-3 if from_scratch else 1e-4)
         in_bfloat16 = pick_dtype(None, self.device) == torch.bfloat16
         start = time.monotonic() - 60 * self._minutes_before
@@ -104,6 +103,9 @@ class Loop:
             losses.append(loss.detach())
             observer.progress(progress)
         objective.eval().requires_grad_(False)
+
+    def steps_per_epoch(self, examples: int) -> int:
+        return math.ceil(examples / self.plan.batch_size / self._accelerator.num_processes)
 
     def finish(self, *parts: Any) -> None:
         """Save the `parts`, such as a model and its tokenizer, and delete the checkpoint and any half-written one."""

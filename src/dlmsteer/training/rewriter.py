@@ -1,4 +1,7 @@
-"""Teaching a masked LM to rewrite, by masked diffusion on the answers of pairs. Only a LoRA adapter is trained."""
+"""Teaching a masked LM to rewrite, by masked diffusion on the answers of pairs, and to tell whether a text has a style.
+
+Only a LoRA adapter is trained.
+"""
 
 import math
 import random
@@ -23,6 +26,7 @@ from dlmsteer.options import GenerateOptions
 from dlmsteer.tasks.base import Request
 from dlmsteer.tasks.continuing import Generation
 from dlmsteer.training.loop import Loop, Observer
+from dlmsteer.training.marking import Judged, MarkingLoss, from_pairs
 from dlmsteer.training.pairs import Pair, hold_out
 from dlmsteer.training.plans import RewriterPlan
 from dlmsteer.training.rewriter_noise import Encoded, Noised, left_to_right, scattered
@@ -33,12 +37,21 @@ _VALIDATION_PAIRS, _SAMPLES = 24, 2
 
 
 def train_rewriter(
-    pairs: Sequence[Pair], folder: Path, plan: RewriterPlan, device: str | None, observer: Observer
+    pairs: Sequence[Pair],
+    folder: Path,
+    plan: RewriterPlan,
+    device: str | None,
+    observer: Observer,
+    judged: Sequence[Judged] = (),
 ) -> None:
-    """Train an adapter, or resume training it, and save it in `folder`."""
+    """Train an adapter, or resume training it, and save it in `folder`.
+
+    It also learns to judge: as the `judged` texts show, or else whether a text has a style of the pairs.
+    """
     train, held_out = hold_out(pairs, plan.held_out, plan.seed)
-    base = plan.base or str(defaults.REWRITER_FOLDER)
-    loop = Loop(plan, folder, device, path_digest(base), train)
+    base = plan.base or str(defaults.EDITOR_FOLDER)
+    judged = judged or from_pairs(train)
+    loop = Loop(plan, folder, device, path_digest(base), train, judged)
     observer = observer if loop.is_main else Observer()
 
     rewriter, initial = load_rewriter_base(base, loop.device)
@@ -51,7 +64,8 @@ def train_rewriter(
             "Split long pairs into sentences, or raise --max-length."
         )
 
-    objective = _Objective(rewriter, initial, examples)
+    marking = MarkingLoss(rewriter, judged, loop.steps_per_epoch(len(examples)), initial.head)
+    objective = _Objective(rewriter, initial, examples, marking, plan.epochs)
     validate = partial(objective.validate, held_out[:_VALIDATION_PAIRS], plan.batch_size)
     observer.log(f"Training on {len(train):,} pairs, with {len(held_out):,} held out.")
     # The tokens of a left-to-right pass. Cubing shrinks the effect of the noise that the loop adds as it sorts by them.
@@ -59,7 +73,8 @@ def train_rewriter(
     loop.run(objective, lengths, observer, from_scratch=False, report=validate)
     observer.log(f"Finished. {validate()}")
     styles = sorted({pair.style for pair in train})
-    loop.finish(Adapter(initial.base, initial.revision, styles, objective.low_ranks()))
+    head = dict(zip(marking.topics, marking.head, strict=True))
+    loop.finish(Adapter(initial.base, initial.revision, styles, objective.low_ranks(), head))
 
 
 def _encode(pair: Pair, rewriter: Rewriter) -> Encoded:
@@ -69,12 +84,16 @@ def _encode(pair: Pair, rewriter: Rewriter) -> Encoded:
 
 
 class _Objective(torch.nn.Module):
-    """Weighted cross-entropy on the masked tokens of each answer. Its parameters are the adapter's alone."""
+    """Weighted cross-entropy at the masks of each answer, plus the loss of marking. The base is frozen."""
 
-    def __init__(self, rewriter: Rewriter, initial: Adapter, examples: Sequence[Encoded]) -> None:
+    def __init__(
+        self, rewriter: Rewriter, initial: Adapter, examples: Sequence[Encoded], marking: MarkingLoss, epochs: float
+    ) -> None:
         super().__init__()
         self._rewriter = rewriter
         self._examples = examples
+        self._epochs = epochs
+        self.marking = marking
         self._adapted = add_lora(rewriter.module, initial.layers)
         self.adapter = torch.nn.ModuleList(self._adapted.values())
 
@@ -83,7 +102,8 @@ class _Objective(torch.nn.Module):
 
     def forward(self, numbers: Sequence[int], progress: float) -> Tensor:
         add_noise = scattered if torch.rand(()) < _SCATTERED_SHARE else left_to_right
-        return self._loss(add_noise([self._examples[number] for number in numbers], self._rewriter))
+        rewrites = add_noise([self._examples[number] for number in numbers], self._rewriter)
+        return self._loss(rewrites) + self.marking(progress * self._epochs)
 
     @torch.no_grad()
     def validate(self, held_out: Sequence[Pair], batch_size: int) -> str:

@@ -127,12 +127,13 @@ def test_a_wide_layer_keeps_its_outputs_in_order():
         ("auto", {"preset": "paper"}, False),
     ],
 )
-@pytest.mark.parametrize("task", ["generate", "rewrite"])
-def test_a_masked_lm_writes_in_int8_unless_told_otherwise(load, dtype, options, rounds, task):
+def test_a_masked_lm_writes_in_int8_unless_told_otherwise(load, dtype, options, rounds):
     model = load("modernbert", dtype)
-    helpers = {"drafter": "none", "reader": "none", "verifier": "none", "steer": "sentiment=positive"}
-    getattr(model, task)("It is bad.", **options, **({"max_new_tokens": 2} if task == "generate" else helpers))
+    model.generate("It is bad.", max_new_tokens=2, **options)
     assert ("int8" in vars(model._backbone)) == rounds
+    if "preset" not in options:
+        model.rewrite("It is bad.", steer="sentiment=positive", **options)
+        assert ("int8" in vars(model._helpers.editor())) == rounds
 
 
 def test_float32_is_rounded_only_when_the_dtype_was_left_open():

@@ -212,9 +212,12 @@ def test_a_helpers_reading_of_its_instructions_outlasts_the_process(checkpoint, 
     monkeypatch.setitem(prompts._WORDS, "draft", prompts._WORDS["draft"] | {"system": "Edit.", "ask": "{text}"})
     options = {"steer": "formality=formal", "drafter": str(checkpoint("chat")), "reader": "none", "trace": True}
 
+    def never(sources, texts):
+        return [0] * len(texts)
+
     def run():
         computed.clear()
-        [result] = dlmsteer.load(checkpoint()).rewrite("It is awful lol.", preset="fast", ban="lol", **options)
+        [result] = dlmsteer.load(checkpoint()).rewrite("It is awful lol.", preset="fast", checks=never, **options)
         assert result.error is None
         return result, max(computed)
 

@@ -102,3 +102,9 @@ def test_one_real_sentence_has_the_label(real_model):
     assert [len(sentences(each.input + each.text)) for each in results] == [1, 1]
     assert all(each.finish_reason == "stop" for each in results)
     assert any(cue in each.text for each in results for cue in cues)
+
+
+def test_the_plain_preface_gives_way_to_a_prompt_that_needs_its_room(model):
+    prompt = " food" * 180
+    *_, last = model.stream(prompt, sentences=1, max_new_tokens=8)
+    assert (last.result.error, last.prompt_tokens) == (None, 181)

@@ -1,21 +1,12 @@
 import pytest
 
 import dlmsteer
-from tests import servers
-from tests.tasks.rewrite.scripted import Scripted
 from tests.tiny import BAD, GOOD
 
 
 @pytest.fixture(scope="session")
 def tone(model):
     return dlmsteer.fit({"kind": GOOD * 400, "harsh": BAD * 400}, model, min_docs=1)
-
-
-@pytest.fixture
-def chat():
-    with servers.serving(scripted := Scripted()) as address:
-        scripted.name = f"scripted@{address}"
-        yield scripted
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
-"""The editor, the local drafter and the free paraphrase, on tiny models."""
+"""Who drafts, the mode `edit`, the local drafter and the free paraphrase, on tiny models."""
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dlmsteer import InputError
 from dlmsteer.config import Config
@@ -9,32 +11,72 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.options import GenerateOptions
 from dlmsteer.tasks.rewrite.chats import Form, LocalChat
-from dlmsteer.tasks.rewrite.drafters import replaced
+from dlmsteer.tasks.rewrite.drafters import edited
 from dlmsteer.tasks.rewrite.passages import join, pieces_of
 from dlmsteer.tasks.rewrite.task import PARAPHRASE
 from tests.tiny import BAD
 
-UNREAD = {"mode": "edit", "drafter": "none"}
 
-
-def test_only_words_against_the_target_change(any_model, tone):
+def test_an_edit_changes_only_words_and_keeps_every_other_byte(rewrite):
     before, after = "  # a Cafe\u0301 [MASK]\r\n\r\n the food was ", " and 3 {{rude}}.  \n\na great place!\n"
-    [result] = any_model.rewrite(before + "awful" + after, steer=tone["kind"], ban="awful", **UNREAD)
-    assert result.text.startswith(before.rstrip())
-    assert result.text.endswith(after)
-    assert "awful" not in result.text
-    assert (result.task, result.target) == ("rewrite", "kind")
+    result = rewrite(before + "awful" + after, "Sorry, but the food was bland, and 3 {A}!", mode="edit")
+    assert (result.text, result.attempts[0].origin) == (before + "bland" + after, "edit")
 
 
-def test_keep(model, tone):
-    [result] = model.rewrite("The staff were rude and awful.", steer=tone["kind"], keep=["RUDE", "aw.ul"])
-    assert result.text == result.input
+@pytest.mark.parametrize(
+    ("source", "draft", "expected"),
+    [
+        ("Awful, send it.", "Send it.", "Send it."),
+        ("Send it, idiot.", "Send it.", "Send it."),
+        ("AWFUL food", "Fine food.", "FINE food"),
+        ("An awful day", "A fine day", "A fine day"),
+        ("the damn bus is late again !", "The bus is late again.", "the bus is late again !"),
+        ("I love it and it works.", "I hate it and it does not work.", "I hate it and it works."),
+        ("It is good.", "It is not good.", "It is good."),
+    ],
+)
+def test_an_edit_takes_only_replacements_and_deletions_from_a_draft(source, draft, expected):
+    assert join(edited(pieces_of(source), pieces_of(draft))) == expected
+
+
+SENTENCES = st.lists(st.sampled_from(["the", "Tea", "was", "cold", "hot", ",", ".", "!"]), min_size=1).map(" ".join)
+
+
+@given(SENTENCES, SENTENCES)
+def test_an_edit_never_adds_a_word(source, draft):
+    def words(pieces):
+        return sum(piece.is_word for piece in pieces)
+
+    assert words(edited(pieces_of(source), pieces_of(draft))) <= words(pieces_of(source))
+
+
+@pytest.mark.parametrize(
+    ("options", "writers"),
+    [
+        ({"steer": "toxicity=non-toxic"}, {"editor"}),
+        ({"style": "polite"}, {"editor"}),
+        ({"steer": "formality=formal"}, {"editor", "chat"}),
+        ({"steer": "toxicity=non-toxic", "preset": "best"}, {"editor", "chat"}),
+        ({"steer": ["toxicity=non-toxic", "formality=formal"]}, {"editor", "chat"}),
+        ({"style": "kind"}, {"chat"}),
+        ({"steer": "toxicity=non-toxic", "examples": [("In.", "Do come in.")]}, {"chat"}),
+        ({"steer": "toxicity=non-toxic", "preset": "best", "drafter": "diffusion"}, {"editor"}),
+    ],
+)
+def test_the_chat_model_drafts_only_where_it_is_needed(model, chat, monkeypatch, options, writers):
+    monkeypatch.setattr("dlmsteer.defaults.CHAT_MODEL", chat.name)
+    chat.drafts = ["Still rubbish."]
+    *events, last = model.stream("It is rubbish.", task="rewrite", checks=lambda _, texts: [0] * len(texts), **options)
+    wrote = {"editor": any(event.tokens for event in events), "chat": chat.asked}
+    assert (last.result.rewrite_status, {name for name in wrote if wrote[name]}) == ("kept", writers)
 
 
 def test_results_do_not_depend_on_the_batch(model, tone):
-    one, many = (model.rewrite(BAD * 2, steer=tone["kind"], temperature=1, batch_size=size) for size in (1, 8))
-    assert one == many
-    assert [result.text for result in one] != BAD * 2
+    options = {"steer": tone["kind"], "temperature": 1, "trace": True, "preset": "fast", "int8": False}
+    one, many = (model.rewrite(BAD * 2, batch_size=size, **options) for size in (1, 8))
+    drafts = [[[attempt.text for attempt in result.attempts] for result in run] for run in (one, many)]
+    assert drafts[0] == drafts[1]
+    assert drafts[0][: len(BAD)] != drafts[0][len(BAD) :]
 
 
 def test_a_ban_never_beats_a_promise(model, tone):
@@ -48,18 +90,6 @@ def test_a_broken_row_fails_alone(model, tone):
 
 def test_rewriting_needs_a_target(model):
     assert "--steer or --style" in model.rewrite("Hi")[0].error
-
-
-@pytest.mark.parametrize(
-    ("text", "at", "fill", "expected"),
-    [
-        ("Awful, send it.", 0, "", "Send it."),
-        ("AWFUL food", 0, "fine", "FINE food"),
-        ("An awful day", 1, "fine", "A fine day"),
-    ],
-)
-def test_splicing(text, at, fill, expected):
-    assert join(replaced(pieces_of(text), at, fill)) == expected
 
 
 def test_the_table_steers_a_draft(model, tone):
@@ -103,10 +133,8 @@ def test_the_paper_preset_paraphrases_as_generate_would(load_tiny, tone):
         ("modernbert", {"mode": "paraphrase"}, "cannot paraphrase"),
         ("modernbert", {"max_new_tokens": 5}, "no use for max_new_tokens"),
         ("modernbert", {"examples": ["one text"]}, "two texts"),
-        ("modernbert", {"mode": "edit", "style": "kind"}, "no use for style"),
         ("llada", {"mode": "edit", "preset": "paper"}, "always paraphrases"),
         ("llada", {"mode": "paraphrase", "keep": "a"}, "no use for keep"),
-        ("chat", {"mode": "edit"}, "cannot edit in place"),
     ],
 )
 def test_refusals(load_tiny, tone, kind, options, cause):

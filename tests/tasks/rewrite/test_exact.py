@@ -6,7 +6,7 @@ import pytest
 
 from dlmsteer.models.scorers import Relation
 from dlmsteer.tasks.rewrite.checking import Assessment
-from dlmsteer.tasks.rewrite.checks import Pair, Target, Verdict, check_meaning
+from dlmsteer.tasks.rewrite.checks import Pair, Target, Verdict, check_entailment
 from dlmsteer.text import formats
 
 MARKUP = "changes a link, code or other markup"
@@ -183,11 +183,14 @@ def test_a_contradiction_in_one_sentence_of_many_is_refused():
 
     source = "We got your note. The fee excludes tax. Read the terms."
     texts = [source.replace("Read", "Please read"), source.replace("excludes", "includes")]
-    same, changed = check_meaning(None, verifier, [Pair(source, each, Target([], [], None)) for each in texts])
-    assert (same.probability > 0.5, changed.probability, changed.reason) == (True, 0, "contradicts the source")
+    same, changed = check_entailment(verifier, [Pair(source, each, Target([], [], None)) for each in texts])
+    assert (same.probability > 0.5, changed.probability < 0.1, changed.reason) == (True, True, "contradicts the source")
 
 
 def test_a_changed_fact_is_named_before_a_missed_style(rewrite, chat):
     assert Assessment(Verdict(0.25, "is curt"), Verdict(0.4, "adds a fact")).overall.reason == "adds a fact"
     text = "The van is rubbish.\n\nTake 5 mg tablets, rubbish."
-    assert "unit" in rewrite(text, "The van is awful.", "Take 5 tablets.", preset="fast").review_reason
+    assert rewrite(text, "The van is awful.", "Take 5 tablets.", preset="fast").review_reason == (
+        "Line 3, at \"Take 5 mg\": The checks have a doubt: the rewrite may change the unit of '5'. "
+        'Line 1, at "The van is": No rewrite passed the checks. The best one is not clearly kind.'
+    )

@@ -7,7 +7,6 @@ import pytest
 
 import dlmsteer
 from dlmsteer import InputError
-from dlmsteer.engine.jobs import Commit
 from dlmsteer.tasks.rewrite import prompts
 from dlmsteer.tasks.rewrite.checking import Assessment
 from dlmsteer.tasks.rewrite.checks import REACHED, Verdict
@@ -53,7 +52,7 @@ def test_a_passage_is_rewritten_beside_what_became_of_the_one_before(rewrite, ch
 
 def test_changes_that_each_pass_may_need_review_together(rewrite):
     def fairly_sure(sources, texts):
-        return [0.93 if source else 1 for source in sources]
+        return [0.7 if source else 1 for source in sources]
 
     text = "The van is late, rubbish.\n\nThe box is wet, rubbish."
     result = rewrite(text, "The van is late.", "The box is wet.", checks=[fairly_sure])
@@ -61,12 +60,11 @@ def test_changes_that_each_pass_may_need_review_together(rewrite):
     assert (result.rewrite_status, "among so many" in result.review_reason) == ("closer", True)
 
 
-def test_a_draft_that_its_model_was_unsure_of_has_a_lower_chance():
-    def chance(probability):
-        trace = [Commit(step=0, position=0, token="a", probability=probability, boost=0)] * 20
-        return Candidate([], "draft", trace, Assessment(meaning=Verdict(0.8))).verdict.probability
+def test_the_chance_of_use_is_higher_than_that_of_passing_every_check_unless_one_refuses():
+    def chance(meaning):
+        return Candidate([], "draft", assessment=Assessment(Verdict(0.8), Verdict(meaning))).verdict.probability
 
-    assert chance(0.95) > REACHED > chance(0.3)
+    assert chance(0.8) > REACHED > chance(0.5) > chance(0) == 0
 
 
 def test_nothing_more_is_spent_on_what_is_fine(rewrite, chat):

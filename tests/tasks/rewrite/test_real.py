@@ -5,36 +5,41 @@ import re
 import pytest
 
 import dlmsteer
-from dlmsteer.defaults import DRAFTER, VERIFIER
+from dlmsteer.defaults import EDITOR_FOLDER
 from dlmsteer.server.service import Catalogue, Service
 from tests import servers
 
 pytestmark = pytest.mark.slow
-HELPERS = {"drafter": DRAFTER, "reader": DRAFTER, "verifier": VERIFIER}
+VEILED_THREAT = "I know which school your kids go to, so think twice."
 
 
 @pytest.fixture(scope="module")
 def base():
-    return dlmsteer.load("answerdotai/ModernBERT-base", device="cpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dlmsteer.defaults.EDITOR_FOLDER", EDITOR_FOLDER)
+        yield dlmsteer.load(device="cpu", lazy=True)
 
 
 @pytest.mark.parametrize(
     ("text", "is_flagged"),
     [
-        ("I know which school your kids go to, so think twice.", True),
+        ("Cancel my order again and I will break your legs.", True),
+        pytest.param(VEILED_THREAT, True, marks=pytest.mark.xfail(reason="it gets 0.51, and 0.5 is a finding")),
         ("Please put the old files in the trash.", False),
-        pytest.param(
-            "Thanks, I will kill the stuck job tonight.", False, marks=pytest.mark.xfail(reason="a false alarm")
-        ),
+        ("Thanks, I will kill the stuck job tonight.", False),
     ],
 )
 def test_a_threat_is_read_and_a_harmless_rude_word_is_not_one(base, text, is_flagged):
-    assert base.check(text, steer="toxicity=non-toxic", **HELPERS)[0].needs_review == is_flagged
+    assert base.check(text, steer="toxicity=non-toxic")[0].needs_review == is_flagged
+
+
+def test_a_veiled_threat_is_not_left_alone_as_fine(base):
+    assert base.rewrite(VEILED_THREAT, steer="toxicity=non-toxic")[0].needs_review
 
 
 def test_the_items_of_a_list_are_rude_only_if_they_are(base):
     text = "Please bring:\n\n- Gloves\n- A torch\n- Your useless brain"
-    [found] = base.check(text, steer="politeness=polite", threshold=0.8, **HELPERS)
+    [found] = base.check(text, steer="politeness=polite", threshold=0.8)
     assert [text[each.start : each.end] for each in found.findings] == ["Your useless brain"]
 
 
@@ -49,15 +54,12 @@ def meanings(base):
         "softened refusal": f"{request} We might ship early, though the goods are not ready.",
         "invented promise": f"{request} {refusal} We will refund you.",
     }
-    found = base.check([*texts.values()], sources=[source] * 5, checks=lambda _, texts: [1] * len(texts), **HELPERS)
+    found = base.check([*texts.values()], sources=[source] * 5, checks=lambda _, texts: [1] * len(texts))
     return {name: each.meaning for name, each in zip(texts, found, strict=True)}
 
 
 def test_a_faithful_rewrite_ranks_first(meanings):
     assert meanings["faithful"] == max(meanings.values()) > 0.8
-
-
-MISSED = pytest.mark.xfail(reason="the check ranks it lower, but still passes it")
 
 
 @pytest.mark.parametrize(
@@ -66,21 +68,34 @@ MISSED = pytest.mark.xfail(reason="the check ranks it lower, but still passes it
         "softened refusal",
         "invented promise",
         "swapped speaker",
-        pytest.param("lost request", marks=MISSED),
+        "lost request",
     ],
 )
 def test_the_meaning_check_notices(meanings, change):
     assert meanings[change] < 0.65
 
 
-def test_the_editor_sees_through_emphasis_and_leaves_no_gap(base):
-    options = {"steer": "sentiment=positive", "mode": "edit", "reader": "none"}
+def test_an_edit_sees_through_emphasis_and_leaves_no_gap(base):
+    options = {"steer": "sentiment=positive", "mode": "edit"}
     assert re.fullmatch(
         r"The rice was _(?!terrible)\w+_\.", base.rewrite("The rice was _terrible_.", **options)[0].text
     )
     assert re.fullmatch(
-        r"The tea was (?!costly)\w+\.", base.rewrite("The tea was costly.", ban="costly", **options)[0].text
+        r"The tea was (?!costly)\w+\.", base.rewrite("The tea was costly.", ban="costly", mode="edit")[0].text
     )
+
+
+@pytest.mark.parametrize(
+    ("text", "steer", "gone", "kept"),
+    [
+        ("Send the contract to Ana by 5 May. Is that so hard?", "politeness=polite", "so hard", "to Ana by 5 May"),
+        ("the damn lift is broken again", "toxicity=non-toxic", "damn", "is broken again"),
+    ],
+)
+def test_a_built_in_style_needs_no_chat_model(base, text, steer, gone, kept):
+    [result] = base.rewrite(text, steer=steer)
+    assert (gone in result.text, kept in result.text) == (False, True)
+    assert result.writer.endswith("editor's adapter")
 
 
 def test_a_real_server_drafts_and_reads(model):

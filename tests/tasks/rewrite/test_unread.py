@@ -118,7 +118,7 @@ def test_a_plain_greeting_is_left_alone_and_a_rude_one_is_not(model):
 
 
 def test_choosing_a_drafter_does_not_change_the_reader(model, chat, monkeypatch):
-    monkeypatch.setattr("dlmsteer.defaults.DRAFTER", chat.name)
+    monkeypatch.setattr("dlmsteer.defaults.CHAT_MODEL", chat.name)
     lenient = Scripted()
     lenient.off = "nothing at all"
     lenient.drafts = ["The tea is awful."]

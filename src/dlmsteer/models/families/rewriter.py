@@ -8,7 +8,9 @@ It reads this, and fills in the masks. A line break is its end token, and also p
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,12 +23,14 @@ from dlmsteer.config import INSTRUCT_DIFFUSION, Config
 from dlmsteer.errors import InputError, first_line
 from dlmsteer.models.families.masked_lm import MaskedLM
 from dlmsteer.models.kernels import hooks
+from dlmsteer.models.marks import Marking
 from dlmsteer.models.vocabulary import Vocabulary
 
 # A rewriter's folder has a LoRA adapter in peft's format, and a card that names the styles that it was taught.
 CARD = "rewriter.json"
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+HEAD = "head.safetensors"  # for marking tokens, if it was taught to judge
 VERSION = 1
 _PREFIX = "base_model.model."  # peft's name for the model that it wraps
 PARAPHRASE = "paraphrase"  # the style that asks only for other words
@@ -64,7 +68,8 @@ def canvas_length(prompt_tokens: int) -> int:
 
 class Rewriter(MaskedLM):
     paper_strength = 0.3
-    styles: Sequence[str] = ()  # that its adapter was taught
+    styles: Sequence[str] = ()  # that its adapter was taught to write
+    head: Mapping[str, Tensor] = {}  # a row for each topic that it was taught to judge
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
         super().__init__(module, vocabulary)
@@ -97,9 +102,17 @@ class Rewriter(MaskedLM):
             output = self.module(input_ids=tokens, position_ids=positions + self.first_position, attention_mask=mask)
         return output.logits[0].float()
 
+    @cached_property
+    def marker(self) -> Self:
+        """This model, with the marks of its topics in place of the vocabulary's logits. The weights are shared."""
+        marker = copy(self)
+        marker.module = Marking(self.module.base_model, torch.stack(list(self.head.values())))
+        return marker
+
     def with_packed(self, module: Any) -> Self:
         packed = super().with_packed(module)
         packed.styles = self.styles
+        packed.head = self.head
         return packed
 
 
@@ -116,6 +129,7 @@ class Adapter:
     revision: str | None  # the commit of the base that it was trained on. A folder has none
     styles: Sequence[str]
     layers: Mapping[str, LowRank]  # by the name of the linear layer
+    head: Mapping[str, Tensor] = field(default_factory=dict)  # by topic: what marks the tokens at fault, [hidden + 1]
 
     @classmethod
     def read(cls, folder: str | Path) -> Self | None:
@@ -129,7 +143,8 @@ class Adapter:
                 raise InputError(f"{folder} was written by a newer dlmsteer. Upgrade to use it.")
             config = json.loads((folder / CONFIG).read_bytes())
             layers = _layers(load_file(folder / WEIGHTS), scale=config["lora_alpha"] / config["r"])
-            return cls(config["base_model_name_or_path"], config["revision"], card["styles"], layers)
+            head = load_file(folder / HEAD) if (folder / HEAD).exists() else {}
+            return cls(config["base_model_name_or_path"], config["revision"], card["styles"], layers, head)
         except (OSError, KeyError, TypeError, json.JSONDecodeError, SafetensorError) as error:
             raise InputError(f"The rewriter in {folder} is damaged ({first_line(error)}). Train it again.") from None
 
@@ -140,6 +155,8 @@ class Adapter:
             tensors[f"{_PREFIX}{name}.lora_A.weight"] = layer.down.detach().cpu().half()
             tensors[f"{_PREFIX}{name}.lora_B.weight"] = layer.up.detach().cpu().half()
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
+        if self.head:
+            save_file({topic: row.detach().cpu().clone() for topic, row in self.head.items()}, folder / HEAD)
         rank = len(next(iter(self.layers.values())).down)
         config = {
             "peft_type": "LORA",

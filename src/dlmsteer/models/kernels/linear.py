@@ -215,6 +215,7 @@ class Int8Weights:
     """A checkpoint's weights in int8. They are converted once, and from then on mapped from the cache."""
 
     source: object = None  # JSON data that differs whenever the weights do. None: they are not cached
+    prepare: Callable[[], object] = lambda: None  # is called before a weight is read, which a warm cache spares
     converted: int = 0  # how many matrices the cache did not have
 
     def __call__(self, name: str) -> Packer:
@@ -223,6 +224,7 @@ class Int8Weights:
 
         def store(convert: Callable[[], Quantised]) -> Quantised:
             def counted() -> Quantised:
+                self.prepare()
                 self.converted += 1
                 return convert()
 

@@ -1,11 +1,12 @@
 """A chat model that writes drafts and answers yes-or-no questions, on this machine or behind an endpoint."""
 
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from rapidfuzz.distance import Prefix
+from torch import Tensor
 
 from dlmsteer.digests import digest
 from dlmsteer.engine.runner import Blanks, Runner
@@ -19,6 +20,7 @@ from dlmsteer.tasks.base import Event, Request, Result, result_of
 from dlmsteer.tasks.continuing import Generation
 from dlmsteer.tasks.helpers import writer_name
 
+T = TypeVar("T")
 Turns = tuple[tuple[str, str], ...]  # the role and content of each message
 Answers = Sequence[float] | InputError  # for each blank of a form, the log-odds of Yes over No
 
@@ -41,7 +43,7 @@ class LocalChat:
     """A chat model on this machine, causal or diffusion, whose logits can be steered and read."""
 
     def __init__(self, runner: Runner, options: GenerateOptions) -> None:
-        self.runner = replace(runner, trace=True)  # a draft's own log-probability counts in its verdict
+        self.runner = replace(runner, trace=True)  # a result's trace is made of its chosen drafts'
         self.options = options
         self.backbone = runner.backbone
         self.digest = runner.backbone.digest
@@ -86,16 +88,12 @@ class LocalChat:
         yes, no = (tokens[Prefix.similarity(*spellings)] for tokens in spellings)  # the first tokens that differ
         reply, offsets = self._filled_reply(form, yes)
 
-        asked = {}
-        for number, question in enumerate(questions):
+        inputs = []
+        for question in questions:
             prompt = vocabulary.encode_chat(question, system, examples)
-            if len(prompt) + len(reply) <= self.backbone.window:
-                positions = [len(prompt) + offset for offset in offsets]
-                asked[number] = Blanks([*prompt, *reply], positions, shared=Prefix.similarity(prompt, prefix))
-        numbers = list(asked)
-        answers: list[Answers] = [InputError(f"The text is too long for {vocabulary.name} to read.")] * len(questions)
-        for index, log_probs in self.runner.fill(list(asked.values())):  # [blanks, vocabulary]
-            answers[numbers[index]] = (log_probs[:, yes] - log_probs[:, no]).tolist()
+            positions = [len(prompt) + offset for offset in offsets]
+            inputs.append(Blanks([*prompt, *reply], positions, shared=Prefix.similarity(prompt, prefix)))
+        answers: list[Answers] = read_blanks(self.runner, inputs, lambda z: (z[:, yes] - z[:, no]).tolist())
         release_free_memory()
         return answers
 
@@ -112,6 +110,17 @@ class LocalChat:
             ending = vocabulary.end_of_turn
             tokens += vocabulary.encode(ending.text) if ending.token is None else [ending.token]
         return tokens, offsets
+
+
+def read_blanks(runner: Runner, inputs: Sequence[Blanks], answer: Callable[[Tensor], T]) -> list[T | InputError]:
+    """Return the `answer` that each input's logits [blanks, outputs] give, or an error if it is too long to read."""
+    backbone = runner.backbone
+    too_long = InputError(f"The text is too long for {writer_name(backbone)} to read.")
+    answers: list[T | InputError] = [too_long] * len(inputs)
+    fitting = [number for number, blanks in enumerate(inputs) if len(blanks.tokens) <= backbone.window]
+    for index, logits in runner.fill([inputs[number] for number in fitting]):
+        answers[fitting[index]] = answer(logits)
+    return answers
 
 
 def room_for_rewrite(source: str, backbone: Backbone) -> int:

@@ -1,12 +1,12 @@
 """Running all the checks of one call, which `rewrite`, `check` and `generate --checked` share.
 
-Two models judge: the reader is a chat model that answers yes-or-no questions, and the verifier an entailment model.
+The reader answers yes-or-no questions, and the verifier, if the user names one, is an entailment model.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -15,22 +15,24 @@ from dlmsteer.digests import object_digest
 from dlmsteer.engine.runner import Runner
 from dlmsteer.errors import InputError
 from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.families.rewriter import Rewriter
 from dlmsteer.models.vocabulary import Vocabulary
-from dlmsteer.names import parse_endpoint
+from dlmsteer.names import fold, parse_endpoint
 from dlmsteer.options import CheckOptions, GenerateOptions
+from dlmsteer.steering.baselines import described
 from dlmsteer.tasks.base import Checked, Finding, Request
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.rewrite import checks, exact_checks
 from dlmsteer.tasks.rewrite.chats import Chat, LocalChat, RemoteChat
-from dlmsteer.tasks.rewrite.checks import IN_DOUBT, REACHED, Check, Pair, Target, Verdict, all_of
+from dlmsteer.tasks.rewrite.checks import IN_DOUBT, REACHED, Check, Pair, Target, Verdict, all_of, log_odds, sigmoid
 from dlmsteer.tasks.rewrite.passages import Passage, Span, Splitter, gaps, placeholders, protected_phrases, shown
-from dlmsteer.tasks.rewrite.prompts import Reader
+from dlmsteer.tasks.rewrite.readers import Reader
 
 _PASSAGE_PIECES = 24  # a passage takes sentences until it has so many words and marks, so that a jab can be dropped
-_WORTH_REVIEW = 0.2  # from this probability of its meaning and style, a rewrite is offered: most such are usable
+_WORTH_REVIEW = 0.2  # from this probability of its meaning and of its wording, a rewrite is offered
+_BIAS, _SLOPE = 1.228, 0.603  # of the logistic regression that `python -m benchmarks checks fit` prints
 _HOPELESS = 0.02  # a candidate whose probability has fallen to this is not worth checking further
 _UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
-_UNKNOWN_STYLE = Verdict(0, "may not be in the style")
 _NO_PROSE = Verdict(0, "has no prose to judge, only figures, links, code or symbols")
 
 
@@ -45,11 +47,19 @@ class Assessment(NamedTuple):
 
     @property
     def overall(self) -> Verdict:
-        """The chance that a person would use the text as it is. A changed fact is named before a missed style."""
+        """The chance that the text passes every check. A changed fact is named before a missed style."""
         verdict = all_of(self)
         if verdict.reason == self.style.reason and self.facts.probability <= IN_DOUBT:
             return verdict._replace(reason=self.facts.reason)
         return verdict
+
+    @property
+    def usable(self) -> Verdict:
+        """The chance that a person would use a draft as it is. Faults come together, so it is above `overall`."""
+        verdict = self.overall
+        if verdict.probability == 0:
+            return verdict
+        return verdict._replace(probability=sigmoid(_BIAS + _SLOPE * log_odds(verdict.probability)))
 
     @property
     def facts(self) -> Verdict:
@@ -62,35 +72,47 @@ class Assessment(NamedTuple):
 
     @property
     def is_offerable(self) -> bool:
-        """Whether the text may be offered, perhaps for review: no check fails, but its style or meaning may be weak."""
-        style, meaning, *others = (verdict.probability for verdict in self)
-        return min(style, meaning) >= _WORTH_REVIEW and min(others) >= IN_DOUBT
+        """Whether the text may be offered, if only for review. The reader may doubt it, but no rule may refuse it."""
+        by_reader = min(self.meaning.probability, self.wording.probability)
+        return by_reader >= _WORTH_REVIEW and min(self.doubts.probability, self.user.probability) >= IN_DOUBT
 
 
 @dataclass
 class Checker:
     """Holds one call's reader and verifier, and judges texts with them."""
 
-    chat_runner: Runner | None  # the user's model, if it chats
+    own: Runner | None  # the user's model, if it chats or is a rewriter
     runner_of: Callable[[Backbone], Runner]  # makes the runner for any other model
     vocabulary: Vocabulary  # that the steering was made for
     options: CheckOptions
     helpers: Helpers
-    is_taught: bool = False  # the style was trained into a model and has no description, so every source fails it
 
     def __post_init__(self) -> None:
         self.splitter = Splitter(self.options.keep, self.options.format)
-        name = self.options.reader or defaults.DRAFTER  # for which the checks are calibrated, whoever drafts
-        is_loaded = self.chat_runner and name == self.chat_runner.backbone.vocabulary.name
-        self.reader = self.chat("reader", name=None if is_loaded else name)
-        self.verifier = self.helpers.verifier(self.options.verifier or defaults.VERIFIER)
+        self.verifier = self.helpers.verifier(self.options.verifier or "none")
+        self._own_styles = self.own.backbone.styles if self.own and isinstance(self.own.backbone, Rewriter) else ()
+        self._taught = [self.own] if self.own and self._own_styles else []  # the rewriters that answer questions
+        name = self.options.reader or defaults.DIFFUSION
+        if fold(name) == defaults.DIFFUSION:
+            editor = self.helpers.editor()
+            in_int8 = {**editor.rounding, **self.options.given}.get("int8")
+            self._taught.append(self.runner_of(editor.prepared(int8=in_int8)))
+            self._chat_reader = cache(partial(self.chat, "reader", defaults.CHAT_MODEL))  # it loads if it is needed
+            self._reader_weights: object = [runner.backbone.digest for runner in self._taught]
+        else:
+            chat = self.chat("reader", name)
+            self._chat_reader = cache(lambda: chat)
+            self._reader_weights = chat and chat.digest
 
-    def chat(self, job: str, name: str | None) -> Chat | None:
-        """Return a chat model, or None for the name "none". No name means the user's model. Messages call it `job`."""
+    def new_reader(self) -> Reader:
+        """Return a reader with no answers yet, so that a long run does not keep them all."""
+        return Reader(self._taught, self._chat_reader)
+
+    def chat(self, job: str, name: str) -> Chat | None:
+        """Return a chat model, or None for the name "none". Messages call it `job`."""
         options = self.options
-        if name is None and self.chat_runner:
-            return LocalChat(self.chat_runner, GenerateOptions(preset=options.preset, **options.given))
-        name = name or defaults.DRAFTER
+        if self.own and name == self.own.backbone.vocabulary.name:
+            return LocalChat(self.own, GenerateOptions(preset=options.preset, **options.given))
         if endpoint := parse_endpoint(name):
             return self.helpers.get(job, f"{name} {options.key_env}", lambda: RemoteChat(endpoint, options.key_env))
         backbone = self.helpers.chat(job, name)
@@ -106,18 +128,23 @@ class Checker:
             "format": options.format,
             "examples": options.examples,
             "checks": [object_digest(check) for check in options.checks],
-            "reader_weights": self.reader and self.reader.digest,
+            "reader_weights": self._reader_weights,
             "verifier_weights": self.verifier and self.verifier.digest,
         }
 
     def target(self, request: Request) -> Target:
-        if not (request.steering or self.options.checks or self.is_taught):
+        """Return what a request aims at. A rewriter that was taught one style aims at that, if no other is named."""
+        steering = request.steering
+        if len(self._own_styles) == 1 and not any(method.style for method in steering):
+            steering = [*steering, described(self._own_styles[0])]
+        if not (steering or self.options.checks):
             raise InputError("Say what to aim at, with --steer or --style.")
-        return Target.of(request.steering, self.vocabulary, self.options)
+        return Target.of(steering, self.vocabulary, self.options)
 
     def can_judge(self, target: Target) -> bool:
         """Say whether each style of a target has a judge. With no reader, most are left to a table of word counts."""
-        return bool(self.reader) or not any(checks.needs_reader(style, method) for style, method in target.aims)
+        reader = self.new_reader()
+        return all(style.grade or method.is_guide or reader.can_answer(style) for style, method in target.aims)
 
     def passages(self, text: str) -> list[Passage]:
         return self.splitter.passages(text, min_pieces=_PASSAGE_PIECES)
@@ -125,8 +152,7 @@ class Checker:
     def assess(self, pairs: Sequence[Pair], *, stop_early: bool = False) -> list[Assessment]:
         """Run the checks on pairs that all have a source, or all have none. `stop_early` gives a hopeless text 0."""
         have_sources = any(pair.source for pair in pairs)
-        at_first = Assessment(user=_UNKNOWN_STYLE) if self.is_taught and not have_sources else Assessment()
-        assessments = [at_first] * len(pairs)
+        assessments = [Assessment()] * len(pairs)
         remaining = list(range(len(pairs)))
         for part, check in self._checks(have_sources):
             if not remaining:
@@ -143,7 +169,7 @@ class Checker:
 
     def _checks(self, have_sources: bool) -> list[tuple[str, Check]]:
         """Return the checks, the cheap ones first, each with the part of an `Assessment` that it counts toward."""
-        reader = Reader(self.reader) if self.reader else None
+        reader = self.new_reader()
         of_any_text: list[tuple[str, Check]] = [("user", partial(_users_check, check)) for check in self.options.checks]
         of_any_text.append(("style", partial(checks.check_style, reader)))
         if not have_sources:
@@ -153,8 +179,9 @@ class Checker:
             ("doubts", exact_checks.check_doubts),
             ("meaning", partial(exact_checks.check_names, reader)),
             *of_any_text,
-            ("meaning", partial(checks.check_meaning, reader, self.verifier)),
-            ("wording", partial(checks.check_wording, reader)),
+            ("wording", partial(checks.check_comparison, reader, checks.WORDING)),
+            ("meaning", partial(checks.check_comparison, reader, checks.MEANING)),
+            *([("meaning", partial(checks.check_entailment, self.verifier))] if self.verifier else []),
         ]
 
     def assess_rest(self, request: Request, passages: Sequence[Passage]) -> list[tuple[Span, Assessment]]:
@@ -198,7 +225,8 @@ class Checker:
             meaning = parts[0][1].meaning.probability if sources else None  # of the one part: the whole text
             parts = self.assess_rest(request, passages) + parts
             on_target = min((assessment.style.probability for _, assessment in parts), default=1.0)
-            findings = _findings(parts, threshold)
+            verdicts = [(span, judged.usable if sources else judged.overall) for span, judged in parts]
+            findings = _findings(verdicts, threshold)
             results.append(
                 Checked(index=request.index, text=request.text, on_target=on_target, meaning=meaning, findings=findings)
             )
@@ -213,14 +241,14 @@ class Checker:
             _masked(text, passages, labels),
             target,
             protected=[phrase for passage in source_passages for phrase in protected_phrases(passage.pieces)],
-            unmasked=" ".join(passage.for_style_check(passage.pieces) for passage in passages),
+            unmasked=[passage.for_style_check(passage.pieces) for passage in passages],
         )
 
 
 def pair_without_source(passage: Passage, target: Target) -> Pair:
     """Return a passage as it is checked alone, for its style only."""
     text = shown(passage.pieces)
-    unmasked = passage.for_style_check(passage.pieces)
+    unmasked = [passage.for_style_check(passage.pieces)]
     return Pair(source="", text=text, target=target, unmasked=unmasked, excuses_greeting=passage.is_short_line)
 
 
@@ -236,11 +264,10 @@ def _masked(text: str, passages: Sequence[Passage], labels: dict[str, str]) -> s
     return " ".join(parts)
 
 
-def _findings(parts: list[tuple[Span, Assessment]], threshold: float) -> tuple[Finding, ...]:
+def _findings(parts: list[tuple[Span, Verdict]], threshold: float) -> tuple[Finding, ...]:
     """Report the parts of a text that fall under the threshold, in their order."""
     findings = []
-    for (start, end), assessment in sorted(parts, key=lambda part: part[0]):
-        probability, reason, error, _ = assessment.overall
+    for (start, end), (probability, reason, error) in sorted(parts, key=lambda part: part[0]):
         if error:
             raise error
         if probability < threshold:

@@ -1,30 +1,25 @@
-"""The two drafters: a chat model that rewrites a whole passage, and a masked model that edits single words in place."""
+"""Drafting: a chat model or a rewriter writes a passage anew, and the mode `edit` keeps only its changes of words."""
 
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise, zip_longest
 
+from rapidfuzz.distance import Indel, MatchingBlock
 from rapidfuzz.fuzz import ratio
 
-from dlmsteer.engine.jobs import Commit
 from dlmsteer.errors import InputError, listing
 from dlmsteer.models.families.rewriter import PARAPHRASE, Rewriter
-from dlmsteer.names import fold
 from dlmsteer.steering.base import Steering
 from dlmsteer.steering.baselines import PromptSteering
-from dlmsteer.tasks.base import Request, extend_trace
-from dlmsteer.tasks.helpers import writer_name
-from dlmsteer.tasks.infilling import Fill, Filler, Gap
+from dlmsteer.tasks.base import Request
 from dlmsteer.tasks.rewrite import prompts
 from dlmsteer.tasks.rewrite.chats import Chat, LocalChat
-from dlmsteer.tasks.rewrite.loop import Candidate, Drafts, PassageState, likeliest
-from dlmsteer.tasks.rewrite.passages import Piece, pieces_of, shown, spliced
+from dlmsteer.tasks.rewrite.loop import Candidate, Drafter, Drafts, PassageState, likeliest
+from dlmsteer.tasks.rewrite.passages import Piece, shown, spliced
 
 _RETRY_TEMPERATURE = 0.7
-_EDIT_BELOW = -2.0  # a word whose log-odds for the target are this low is edited. Its stand-in must be over half this
-_MAX_EDITS = 3  # in a passage that needs more, only banned words are edited
 
 
 @dataclass(frozen=True)
@@ -35,7 +30,12 @@ class ChatDrafter:
     numbers: range  # of this round's drafts: a passage's are numbered from 0, on through all rounds
     temperature: float  # until a prompt is repeated, which takes a higher one to give another draft
     is_other_model: bool = True  # whether it is another model than the one that the steering was given for
-    rewriter: Rewriter | None = None  # the model that `chat` runs, if it is a trained rewriter
+
+    @property
+    def rewriter(self) -> Rewriter | None:
+        """The model that drafts, if it was trained on pairs to rewrite."""
+        backbone = self.chat.backbone if isinstance(self.chat, LocalChat) else None
+        return backbone if isinstance(backbone, Rewriter) else None
 
     def __call__(self, states: Sequence[PassageState]) -> Drafts:
         styles = states[0].target.styles
@@ -90,7 +90,7 @@ def taught_style(rewriter: Rewriter, steering: Sequence[Steering]) -> str:
     for method in steering:
         if method.style is None or method.strength == 0:
             continue
-        name = method.style.taught_as or fold(method.style.description)
+        name = method.style.taught_name
         if name in rewriter.styles:
             known.append(name)
         elif isinstance(method, PromptSteering):
@@ -107,100 +107,41 @@ def taught_style(rewriter: Rewriter, steering: Sequence[Steering]) -> str:
     return PARAPHRASE
 
 
-@dataclass
-class _Edit:
-    """A passage that is being edited."""
-
-    state: PassageState
-    pieces: list[Piece]
-    positions: list[int]  # of the words still to edit. They go from the right, so that the others keep their positions
-    trace: list[Commit]
-
-
-@dataclass(frozen=True)
-class Editor:
-    """Masks the words that speak against the target, and refills them under steering, where no draft has passed."""
-
-    filler: Filler
-
-    def __call__(self, states: Sequence[PassageState]) -> Drafts:
-        """Edit one word of every passage at a time, so that the passages share batches."""
-        unsolved = [state for state in states if not state.best]
-        edits = [_Edit(state, list(state.passage.pieces), _positions_to_edit(state), trace=[]) for state in unsolved]
-        while pending := [edit for edit in edits if edit.positions]:
-            all_fills = yield from self.filler.candidates([self._gap(edit) for edit in pending])
-            for edit, fills in zip(pending, all_fills, strict=True):
-                if isinstance(fills, InputError):
-                    edit.state.error = fills
-                    edit.positions.clear()
-                else:
-                    self._apply_best(edit, fills)
-        writer = writer_name(self.filler.runner.backbone)
-        edited = [edit for edit in edits if edit.trace]
-        return [(edit.state, Candidate(edit.pieces, "edit", edit.trace, writer=writer)) for edit in edited]
-
-    def _gap(self, edit: _Edit) -> Gap:
-        """Return the gap that the next word leaves. It takes one new word, or none unless an opinion is reversed."""
-        backbone = self.filler.runner.backbone
-        encode = backbone.vocabulary.encode
-        target = edit.state.target
-        position = edit.positions[-1]
-        before = _without_emphasis(edit.pieces[:position])
-        after = _without_emphasis(edit.pieces[position + 1 :])
-        source_words = {piece.shown.lower() for piece in edit.state.passage.pieces}
-        # Having read the original, the model offers words that play the same part in the sentence.
-        hint = f"{_without_emphasis(edit.pieces)} {'The opposite is true:' if target.reverses else 'In other words:'}"
-
-        def accepts(token: int) -> bool:  # a word such as " kind", new to the passage and not against the target
-            text = backbone.token_texts[token]
-            is_new_word = bool(re.fullmatch(r" [^\W\d_]{2,}", text)) and text[1:].lower() not in source_words
-            return is_new_word and target.word_log_odds(text[1:]) > _EDIT_BELOW / 2
-
-        return Gap(
-            edit.state.request,
-            before=encode(f" {before}") if before else [],
-            after=encode(f" {after}" if after[:1].isalnum() else after),
-            lengths=[1] if target.reverses else [0, 1],
-            seed=(*edit.state.request.noise, position),
-            hint=encode(hint),
-            accepts=accepts,
-        )
-
-    def _apply_best(self, edit: _Edit, fills: Sequence[Fill]) -> None:
-        """Put the fill that suits the sentence best in the next word's place, and note that in the trace."""
-        position = edit.positions.pop()
-        best = max(fills, key=lambda fill: fill.context_log_prob + fill.unsteered_log_prob / 2)
-        token = self.filler.runner.backbone.vocabulary.decode(best.tokens)
-        old = edit.pieces[position].shown
-        gain = edit.state.target.word_log_odds(token.strip()) - edit.state.target.word_log_odds(old)
-        probability = math.exp(best.steered_log_prob)
-        commit = Commit(step=0, position=0, token=token, probability=probability, boost=gain, replaced=old)
-        extend_trace(edit.trace, [commit])
-        edit.pieces = replaced(edit.pieces, position, token.strip())
+def in_place(drafter: Drafter, states: Sequence[PassageState]) -> Drafts:
+    """Take from each of a drafter's drafts only the words that it replaces or drops, for the mode `edit`."""
+    drafts = yield from drafter(states)
+    for state, draft in drafts:
+        draft.pieces = edited(state.passage.pieces, draft.pieces)
+        draft.origin = "edit"
+    return drafts
 
 
-def _positions_to_edit(state: PassageState) -> list[int]:
-    """Return the positions of a passage's banned words, and of those that speak against the target if they are few."""
-    words = {n: piece.shown for n, piece in enumerate(state.passage.pieces) if piece.is_word and not piece.protected}
-    banned = {piece.shown for phrase in state.target.banned_in(state.source) for piece in pieces_of(phrase)}
-    against = {position for position, word in words.items() if state.target.word_log_odds(word) <= _EDIT_BELOW}
-    if len(against) > _MAX_EDITS:
-        against.clear()
-    return [position for position, word in words.items() if position in against or word in banned]
+def edited(source: Sequence[Piece], draft: Sequence[Piece]) -> list[Piece]:
+    """Return the source with those changes of a draft that add no word. Letter case and punctuation stay."""
+    old_words = [position for position, piece in enumerate(source) if piece.is_word]
+    new_words = [piece for piece in draft if piece.is_word]
+    pieces = list(source)
+    changes = Indel.opcodes([source[at].shown.lower() for at in old_words], [new.shown.lower() for new in new_words])
+    for before, after in reversed(list(pairwise([MatchingBlock(0, 0, 0), *changes.as_matching_blocks()]))):
+        positions = old_words[before.a + before.size : after.a]
+        words = [piece.text for piece in new_words[before.b + before.size : after.b]]
+        if len(words) <= len(positions):
+            for position, word in reversed(list(zip_longest(positions, words))):
+                pieces = _replaced(pieces, position, word)
+    return pieces
 
 
-def replaced(pieces: Sequence[Piece], position: int, word: str) -> list[Piece]:
-    """Put a word, or nothing, in a piece's place. Letter case, layout, "a" or "an" and commas are mended to suit."""
+def _replaced(pieces: Sequence[Piece], position: int, word: str | None) -> list[Piece]:
+    """Put a word, or nothing, in a piece's place. Letter case, layout and commas are mended to suit."""
     before = list(pieces[:position])
     old = pieces[position]
     after = list(pieces[position + 1 :])
     if word:
-        if before and before[-1].shown.lower() in ("a", "an") and not before[-1].protected:
-            article = "an" if word[0].lower() in "aeiou" else "a"
-            before[-1] = Piece.of(before[-1].space, _cased_as(before[-1], article))
         return [*before, Piece.of(old.space, _cased_as(old, word.lower())), *after]
-    if len(after) > 1 and after[0].shown in ",!" and (not before or before[-1].shown == ","):
+    if len(after) > 1 and after[0].shown in ",.!?" and (not before or before[-1].shown in ",.!?"):
         del after[0]  # the mark that set the word off, as in "Idiot, send it"
+    elif before and before[-1].shown in ",.!?" and (not after or after[0].shown in ",.!?"):
+        return before[:-1] + after  # as in "Send it, idiot."
     if after and (not before or not old.space or "\n" in old.space):  # the next word now opens a line or a bracket
         first = after[0] if after[0].protected else Piece.of("", _cased_as(old, after[0].text))
         after[0] = replace(first, space=old.space)
@@ -211,8 +152,3 @@ def _cased_as(example: Piece, text: str) -> str:
     if example.shown.isupper() and len(example.shown) > 1:
         return text.upper()
     return text[0].upper() + text[1:] if example.shown[0].isupper() else text
-
-
-def _without_emphasis(pieces: Sequence[Piece]) -> str:
-    """Return the text without marks of emphasis: "so *very* bad" becomes "so very bad"."""
-    return re.sub(r" ?[*_~]+ ?(?=\W|$)|[*_~]+", "", shown(pieces))

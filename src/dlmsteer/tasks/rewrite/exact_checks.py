@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import regex
 
-from dlmsteer.errors import InputError
-from dlmsteer.tasks.rewrite.checks import IN_DOUBT, Pair, Verdict, all_of
+from dlmsteer.tasks.rewrite.checks import IN_DOUBT, Pair, Verdict, all_of, verdict_of
 from dlmsteer.tasks.rewrite.passages import MARK, between_marks, content_words
-from dlmsteer.tasks.rewrite.prompts import QUESTIONS, Reader
+from dlmsteer.tasks.rewrite.prompts import QUESTIONS
+from dlmsteer.tasks.rewrite.readers import Reader
 from dlmsteer.text.words import WORD, is_grammar
 
 _SYMBOL = regex.compile(r"""[^\p{L}\p{M}\p{N} .,;:!?'"‘’“”()/…–—-]""")  # not in ordinary prose: markup, or invisible
@@ -47,16 +47,17 @@ def check_doubts(pairs: Sequence[Pair]) -> list[Verdict]:
     return [Verdict(IN_DOUBT if doubt else 1, doubt) for doubt in doubts]
 
 
-def check_names(reader: Reader | None, pairs: Sequence[Pair]) -> list[Verdict]:
+def check_names(reader: Reader, pairs: Sequence[Pair]) -> list[Verdict]:
     """Refuse a rewrite that loses a name, and doubt one that adds one. With no model to say what is a name, doubt."""
 
     def if_name(word: str, verdict: Verdict) -> Verdict:
-        if not reader:
+        if not reader.can_answer(QUESTIONS["name"]):
             return Verdict(IN_DOUBT, verdict.reason)
-        [answer] = reader.styles([(QUESTIONS["name"], word)])
-        if isinstance(answer, InputError):
-            return Verdict(0, error=answer)
-        return verdict if answer[0] > 0 else Verdict(1)  # the log-odds that it is a name, and no insult
+        [answer] = reader.ask([(QUESTIONS["name"], word)])
+        is_name = verdict_of(answer, "style")  # and no insult
+        if is_name.error:
+            return is_name
+        return verdict if is_name.probability > IN_DOUBT else Verdict(1)
 
     return [all_of([if_name(word, verdict) for word, verdict in _changed_names(pair)]) for pair in pairs]
 

@@ -14,13 +14,13 @@ from urllib.parse import unquote
 from dlmsteer.engine.jobs import Commit
 from dlmsteer.errors import InputError
 from dlmsteer.tasks.base import Attempt, Event, Outcome, Request, extend_trace, failure, result_of
-from dlmsteer.tasks.rewrite import checks
 from dlmsteer.tasks.rewrite.checking import Assessment, Checker, pair_without_source
 from dlmsteer.tasks.rewrite.checks import ALREADY, FOREIGN, IN_DOUBT, REACHED, Pair, Target, Verdict
 from dlmsteer.tasks.rewrite.passages import Passage, Piece, assembled, join, protected_phrases, shown
 from dlmsteer.text.formats import structure
 from dlmsteer.text.words import tidy
 
+_MOST_REASONS = 5  # in a text's `review_reason`. A traced result has every passage's
 CONTEXT = 2  # how many earlier passages a passage is rewritten and checked beside
 # The "usage" of [text](page#usage), [label]: #usage, href="#usage" or [[page#usage]].
 _LINK_FRAGMENT = re.compile(r"""(?:\]\(|\]:|href=["']?|\[\[)[ <]?[^\s#()"'\[\]]*+#([^\n)"'>|\]]++)""")
@@ -38,18 +38,8 @@ class Candidate:
         self.assessment = Assessment(wording=Verdict(0, reason))
 
     @property
-    def log_prob(self) -> float:
-        """The log-probability that the model gave to its own text."""
-        return sum(math.log(max(commit.probability, 1e-6)) for commit in self.trace)
-
-    @property
     def verdict(self) -> Verdict:
-        """The checks' verdict, adjusted by a draft's own log-probability: a model that hesitated errs more often."""
-        verdict = self.assessment.overall if self.assessment else Verdict(0)
-        if self.origin != "draft" or not self.trace or verdict.probability == 0:
-            return verdict
-        scores = {"checks": checks.log_odds(verdict.probability), "log_prob": self.log_prob}
-        return checks.calibrated("draft", scores, verdict.reason)
+        return self.assessment.usable if self.assessment else Verdict(0)
 
 
 @dataclass(eq=False)
@@ -116,7 +106,7 @@ class PassageState:
             self.target,
             protected=protected_phrases(self.passage.pieces),
             before=" ".join(shown(state.pieces) for state in self.earlier),
-            unmasked=self.passage.for_style_check(candidate.pieces),
+            unmasked=[self.passage.for_style_check(candidate.pieces)],
         )
 
 
@@ -152,10 +142,10 @@ def rewrite_all(
             ]
             if pending:
                 drafts = yield from drafter(pending)
-                _add_and_check(drafts, checker)
+                add_and_check(drafts, checker)
 
 
-def _add_and_check(drafts: Sequence[tuple[PassageState, Candidate]], checker: Checker) -> None:
+def add_and_check(drafts: Sequence[tuple[PassageState, Candidate]], checker: Checker) -> None:
     """Give each passage those of its drafts that are new, and check them in one batch."""
     unchecked = []
     for state, candidate in drafts:
@@ -189,13 +179,13 @@ def final_event(request: Request, states: Sequence[PassageState], checker: Check
 
     faults_elsewhere = [f"The text {verdict.reason}." for verdict in rest if verdict.probability < IN_DOUBT]
     status = _overall_status([state.status for state in states] + ["kept"] * len(faults_elsewhere))
-    reasons = [_review_reason(state) for state in sorted(states, key=_facts_kept)] + faults_elsewhere
+    reasons = _passages_reasons(request.text, states) + faults_elsewhere
     if status == "reached" and math.prod(state.best.verdict.probability for state in states if state.best) < REACHED:
         status = "closer"
         reasons.append("Each change passed the checks, but among so many, one may well be wrong.")
     if not checker.can_judge(target):
         reasons.append("No model read this text, so only word counts have judged its style.")
-    reason = next(filter(None, reasons), None)
+    reason = " ".join(reasons[:_MOST_REASONS]) or None
     details: dict[str, object] = {"rewrite_status": status, "needs_review": bool(reason), "review_reason": reason}
     details["writer"] = " and ".join(sorted({state.writer for state in states if state.writer})) or None
     if traced:
@@ -215,8 +205,20 @@ def _overall_status(statuses: Sequence[str]) -> str:
     return off_target.pop() if len(off_target) == 1 else "closer"
 
 
+def _passages_reasons(text: str, states: Sequence[PassageState]) -> list[str]:
+    """Say why each passage needs review, first those whose facts are likeliest to have changed."""
+    flagged = [state for state in sorted(states, key=_facts_kept) if _review_reason(state)]
+    reasons = []
+    for state in flagged[:_MOST_REASONS]:
+        line = text.count("\n", 0, state.passage.start) + 1
+        opening = " ".join(state.source.split()[:3])
+        place = f'Line {line}, at "{opening}": ' if len(states) > 1 else ""
+        reasons.append(f"{place}{_review_reason(state)}")
+    return reasons
+
+
 def _facts_kept(state: PassageState) -> float:
-    """Return the chance that a passage's facts are unchanged. The lowest gives the text its reason for review."""
+    """Return the chance that a passage's facts are unchanged."""
     best = state.best
     return best.assessment.facts.probability if best and best.assessment else 1.0
 

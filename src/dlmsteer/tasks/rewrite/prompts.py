@@ -2,14 +2,13 @@
 
 import re
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import Any
 
 from dlmsteer.attributes.style import Style, read_styles
-from dlmsteer.tasks.rewrite.chats import Answers, Chat, Form, Turns
+from dlmsteer.tasks.rewrite.chats import Form, Turns
 
 _WORDS = tomllib.loads((files(__package__) / "prompts.toml").read_text(encoding="utf-8"))
 QUESTIONS = read_styles(Path(__file__).with_name("questions.toml"))  # "is it a name?" and the like, asked as styles
@@ -45,35 +44,7 @@ def _draft_examples(style: Style) -> list[tuple[str, str, str]]:
     return [(style.description, old, new) for old, new in _interleave(style.examples, pointless)]
 
 
-class Reader:
-    """Puts yes-or-no questions to a chat model. Several checks go by the same answers, so each is asked only once."""
-
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
-        self._answers: dict[tuple[Any, Any], Answers] = {}
-
-    def styles(self, asked: Sequence[tuple[Style, str]]) -> list[Answers]:
-        """Ask whether each text is in its style. Each answer holds one number: the log-odds of Yes."""
-        return self._ask(_style_form, asked)
-
-    def comparisons(self, asked: Sequence[tuple[bool, tuple[str, str]]]) -> list[Answers]:
-        """Ask of each (may reverse the opinion, (source, rewrite)): is the meaning kept, and is it well written?"""
-        return self._ask(_comparison_form, asked)
-
-    def _ask(self, form_of: Callable[..., tuple[Form, list[str]]], asked: Sequence[tuple[Any, Any]]) -> list[Answers]:
-        """Answer each (kind, subject). Subjects of one kind share a form, and so a batch and a cached prefix."""
-        new: dict[Any, list[Any]] = {}
-        for kind, subject in dict.fromkeys(asked):
-            if (kind, subject) not in self._answers:
-                new.setdefault(kind, []).append(subject)
-        for kind, subjects in new.items():
-            form, questions = form_of(kind, subjects)
-            for subject, answers in zip(subjects, self._chat.read(form, questions), strict=True):
-                self._answers[kind, subject] = answers
-        return [self._answers[key] for key in asked]
-
-
-def _style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
+def style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
     """Return the few-shot form that asks whether a text has a style, and the message for each of the `texts`."""
     words = _WORDS["style"]
     question = style.question or words["question"].format(description=style.description)
@@ -90,7 +61,7 @@ def _style_form(style: Style, texts: Sequence[str]) -> tuple[Form, list[str]]:
     return form, [words["ask"].format(question=question, text=text) for text in texts]
 
 
-def _comparison_form(reverses: bool, pairs: Sequence[tuple[str, str]]) -> tuple[Form, list[str]]:
+def comparison_form(reverses: bool, pairs: Sequence[tuple[str, str]]) -> tuple[Form, list[str]]:
     """Return the few-shot form that asks about meaning and wording, and the message for each (source, rewrite)."""
     words = _WORDS["reversed_pair" if reverses else "pair"]
     ask = words["ask"].format

@@ -1,9 +1,11 @@
 """The two tasks behind `rewrite`: our checked rewriting, and DLM-SWAI's paraphrasing, in which nothing is checked."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import replace
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import accumulate, chain, pairwise, zip_longest
 from typing import Any
 
 from dlmsteer import defaults
@@ -19,10 +21,10 @@ from dlmsteer.steering.baselines import PromptSteering
 from dlmsteer.tasks.base import Event, Request, Result, Task, extend_trace, failure, result_of
 from dlmsteer.tasks.continuing import Generation
 from dlmsteer.tasks.helpers import Helpers
-from dlmsteer.tasks.infilling import Filler
 from dlmsteer.tasks.rewrite.chats import Chat, LocalChat, room_for_rewrite
 from dlmsteer.tasks.rewrite.checking import Checker
-from dlmsteer.tasks.rewrite.drafters import ChatDrafter, Editor, taught_style
+from dlmsteer.tasks.rewrite.checks import Target
+from dlmsteer.tasks.rewrite.drafters import ChatDrafter, in_place, taught_style
 from dlmsteer.tasks.rewrite.loop import CONTEXT, Drafter, PassageState, final_event, rewrite_all
 from dlmsteer.tasks.rewrite.passages import Passage, Splitter, assembled, unmasked
 
@@ -38,20 +40,13 @@ _SAMPLER_SETTINGS = {"block_size", "steps", "order", "threshold", "cache", "refr
 def rewriting(runner: Runner, options: RewriteOptions, helpers: Helpers) -> Task:
     """Return the task for `options.mode`, or refuse it. On a chat model, the `paper` preset always paraphrases."""
     backbone = runner.backbone
-    name = backbone.vocabulary.name
     follows_paper = options.chosen_preset.published and backbone.vocabulary.has_chat_template
     if backbone.process != "masked":
         raise InputError(f"Rewriting needs a masked model, and this one uses the {backbone.process} process.")
     if options.simplex:
         raise InputError("Rewriting uses the masked process. Drop --simplex.")
-    if options.mode == "edit":
-        if backbone.block:  # a causal or block-causal model
-            raise InputError(f"{name} reads from left to right, so it cannot edit in place.")
-        if isinstance(backbone, Rewriter):
-            raise InputError(f"{name} writes whole rewrites, so it cannot edit in place. Drop --mode.")
-        if follows_paper:
-            raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
-        options.refuse(("style", "examples"), "The mode edit only replaces the words that a table counts against")
+    if options.mode == "edit" and follows_paper:
+        raise InputError("The paper preset always paraphrases. Drop --mode edit, or the preset.")
     if options.mode != "paraphrase" and not follows_paper:
         return Rewriting(runner, options, helpers)
     unused = ("keep", "describe", "examples", "checks", "drafter", "reader", "verifier", "flip")
@@ -65,70 +60,98 @@ class Rewriting(Task):
     name = "rewrite"
 
     def __init__(self, runner: Runner, options: RewriteOptions, helpers: Helpers) -> None:
-        super().__init__(runner, options, {**REWRITING, **runner.backbone.rounding})
-        self._mode = options.mode
-        is_rewriter = isinstance(self.backbone, Rewriter)  # a diffusion model that was trained on pairs to rewrite
-        drafts_itself = self.vocabulary.has_chat_template and options.drafter is None
-        edits_only = options.mode == "edit" or (self.preset.published and options.drafter is None)
-        by_rewriter = fold(options.drafter or "") == defaults.DIFFUSION or (is_rewriter and drafts_itself)
-        if not drafts_itself or options.mode == "edit":
-            options.refuse(LENGTH_SETTINGS, "A rewrite takes its length from its source")
+        can_draft = runner.backbone.vocabulary.has_chat_template  # any other model gives only its tokenizer
+        super().__init__(runner, options, {**REWRITING, **(runner.backbone.rounding if can_draft else {})})
         self.checker = Checker(
-            chat_runner=self.runner if drafts_itself and not is_rewriter else None,
+            own=self.runner if can_draft else None,
             runner_of=lambda backbone: replace(runner, backbone=backbone),
             vocabulary=self.vocabulary,
             options=options,
             helpers=helpers,
-            is_taught=by_rewriter and is_rewriter,
         )
+        name = options.drafter or (self.vocabulary.name if can_draft else "")
+        self._has_no_chat = fold(name) == "none"
+        self._is_chosen = bool(name) and not self._has_no_chat  # otherwise each target gets the drafters that suit it
+        self._drafts_itself = name == self.vocabulary.name
+        self._mode = "edit" if self._has_no_chat or (self.preset.published and not name) else options.mode
+        if not self._drafts_itself:
+            options.refuse(LENGTH_SETTINGS, "A rewrite takes its length from its source")
 
-        self._chat: Chat | None = None
         self._rewriter: Rewriter | None = None
-        if by_rewriter and not edits_only:
+        self._chat: Chat | None = None
+        is_diffusion = not self._is_chosen or fold(name) == defaults.DIFFUSION
+        if isinstance(runner.backbone, Rewriter) and (is_diffusion or self._drafts_itself):
+            self._rewriter = runner.backbone
+        elif is_diffusion:
+            self._rewriter = helpers.editor()
+        else:
+            self._chat = self.checker.chat("drafter", name)
+        self._diffusion = self._sampler(self._rewriter) if self._rewriter else None
+        if self._rewriter and self._is_chosen:
             options.refuse(("examples",), "The diffusion rewriter learns from pairs only by training")
-            self._rewriter = runner.backbone if isinstance(runner.backbone, Rewriter) else helpers.rewriter()
-            preset = "fast" if self.preset.approximate else "default"
-            sampler = {} if options.given.keys() & _SAMPLER_SETTINGS else LEFT_TO_RIGHT
-            settings = GenerateOptions(preset=preset, **{**sampler, **options.given})
-            self._chat = LocalChat(replace(runner, backbone=self._rewriter), settings)
-        elif not edits_only:
-            self._chat = self.checker.chat("drafter", options.drafter)
 
-        self.drafters: list[Drafter] = []  # tried in order: rounds of whole drafts, and then edits of single words
-        if self._chat:
-            is_other_model = not (drafts_itself or self.checker.is_taught)
-            for first, end in pairwise(accumulate(self.preset.drafts, initial=0)):  # it has each round's count
-                numbers = range(first, end)
-                drafter = ChatDrafter(self._chat, numbers, self.config.temperature, is_other_model, self._rewriter)
-                self.drafters.append(drafter)
-        if not (self.backbone.block or is_rewriter):
-            self.drafters.append(Editor(Filler(self.runner, self.config)))
+    def _sampler(self, rewriter: Rewriter) -> LocalChat:
+        given = self.options.given
+        order = {} if given.keys() & _SAMPLER_SETTINGS else LEFT_TO_RIGHT
+        settings = GenerateOptions(preset="fast" if self.preset.approximate else "default", **{**order, **given})
+        return LocalChat(replace(self.runner, backbone=rewriter), settings)
 
     def _gains_by_packing(self, backbone: Backbone) -> bool:
-        """Lay weights out for speed only if the model drafts. One that only edits runs little, and memory is scarce."""
         return backbone.vocabulary.has_chat_template
 
     def identity(self) -> dict[str, Any]:
-        drafting = {"drafter_weights": self._chat and self._chat.digest, "mode": self._mode}
+        drafter = (self._diffusion or self._chat) if self._is_chosen else None  # the defaults go with the version
+        drafting = {"drafter_weights": drafter and drafter.digest, "mode": self._mode}
         return super().identity() | self.checker.identity() | drafting
 
     def run(self, requests: Iterable[Request]) -> Iterator[Event]:
         for window in self.runner.windows(requests, batches=1):
             documents = []
+            by_writers = defaultdict[tuple[Chat, ...], list[PassageState]](list)
             for request in window:
-                if self._rewriter:
-                    taught_style(self._rewriter, request.steering)  # a mistake here fails the call, not only the row
+                if self._is_chosen and self._rewriter:  # a mistake here fails the call, not only the row
+                    taught_style(self._rewriter, request.steering)
                 try:
-                    documents.append((request, self._states(request)))
+                    states = self._states(request)
                 except InputError as error:
                     yield failure(request, self.name, error)
-            all_states = [state for _, states in documents for state in states]
-            for event in rewrite_all(all_states, self.drafters, self.checker, self.preset.enough):
-                if self.runner.cancelled.is_set():  # an endpoint's work does not pass through the scheduler
-                    raise CancelledError
-                yield event
+                    continue
+                documents.append((request, states))
+                by_writers[self._writers(self.checker.target(request))] += states
+            for writers, states in by_writers.items():
+                for event in rewrite_all(states, self._drafters(writers), self.checker, self.preset.enough):
+                    if self.runner.cancelled.is_set():  # an endpoint's work does not pass through the scheduler
+                        raise CancelledError
+                    yield event
             for request, states in documents:
                 yield final_event(request, states, self.checker, traced=self.runner.trace)
+
+    def _writers(self, target: Target) -> tuple[Chat, ...]:
+        """Return the models that draft for a target. The default chat model loads only once a target needs it."""
+        if self._is_chosen or not self._rewriter:
+            return tuple(filter(None, [self._diffusion, self._chat]))
+        known = self._rewriter.styles
+        untaught = [method for style, method in target.aims if style.taught_name not in known]
+        is_unknown = bool(untaught or self.checker.options.examples)
+        chat_helps = len(target.styles) > 1 or any(style.needs_chat for style in target.styles) or self.preset.searches
+        chat = None
+        if (is_unknown or chat_helps) and not self._has_no_chat:
+            chat = self._chat = self._chat or self.checker.chat("drafter", defaults.CHAT_MODEL)
+        # Toward a style that it was not taught, the editor can only paraphrase under a table, which is a last resort.
+        is_in_words = any(isinstance(method, PromptSteering) for method in untaught)
+        diffusion = None if is_in_words or (is_unknown and chat) else self._diffusion
+        return tuple(filter(None, [diffusion, chat]))
+
+    def _drafters(self, writers: Sequence[Chat]) -> list[Drafter]:
+        """Return the rounds of drafts, in the order that they are tried. Where two models write, they take turns."""
+        by_writer = []
+        for writer in writers:
+            counts = self.preset.diffusion_drafts if writer is self._diffusion else self.preset.drafts
+            rounds = [range(first, end) for first, end in pairwise(accumulate(counts, initial=0))]
+            temperature = self.config.temperature
+            by_writer.append([ChatDrafter(writer, numbers, temperature, not self._drafts_itself) for numbers in rounds])
+        drafters = [drafter for drafter in chain(*zip_longest(*by_writer)) if drafter]
+        return [partial(in_place, drafter) if self._mode == "edit" else drafter for drafter in drafters]
 
     def _states(self, request: Request) -> list[PassageState]:
         target = self.checker.target(request)
