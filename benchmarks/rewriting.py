@@ -55,7 +55,7 @@ def speed(corpora: Corpora, jobs: Jobs = None) -> None:
     model = dlmsteer.load(lazy=True)
     share = 60 // len(jobs)
     by_job = [fresh_rows(job, corpora, share) for job in jobs]
-    spare = [row for job in jobs for row in rows_of(job, corpora, tune=False, count=4)]
+    spare = [row for job in jobs for row in rows_of(job, corpora, tune=False, count=1)]
     rewrite_rows(model, spare)  # warm up
     table = [row for rows in by_job for row in rows]
     print(f"A table of {len(table)}: {seconds(rewrite_rows, model, table):.1f} s", flush=True)

@@ -29,7 +29,7 @@ from dlmsteer.tasks.rewrite.passages import Passage, Span, Splitter, gaps, place
 from dlmsteer.tasks.rewrite.readers import Reader
 
 _PASSAGE_PIECES = 24  # a passage takes sentences until it has so many words and marks, so that a jab can be dropped
-_WORTH_REVIEW = 0.2  # from this probability of its meaning and of its wording, a rewrite is offered
+_WORTH_REVIEW = 0.3  # from this chance of being usable, a rewrite is offered
 _BIAS, _SLOPE = 1.228, 0.603  # of the logistic regression that `python -m benchmarks checks fit` prints
 _HOPELESS = 0.02  # a candidate whose probability has fallen to this is not worth checking further
 _UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
@@ -73,8 +73,8 @@ class Assessment(NamedTuple):
     @property
     def is_offerable(self) -> bool:
         """Whether the text may be offered, if only for review. The reader may doubt it, but no rule may refuse it."""
-        by_reader = min(self.meaning.probability, self.wording.probability)
-        return by_reader >= _WORTH_REVIEW and min(self.doubts.probability, self.user.probability) >= IN_DOUBT
+        by_rules = min(self.doubts.probability, self.user.probability)
+        return self.usable.probability >= _WORTH_REVIEW and by_rules >= IN_DOUBT
 
 
 @dataclass

@@ -95,9 +95,11 @@ class PassageState:
         """It was "already" on target, a rewrite "reached" that or only came "closer", or the source is "kept"."""
         if self.source_verdict.probability >= ALREADY:
             return "already"
-        if self.has_reached(REACHED):
-            return "reached"
-        return "closer" if self.best else "kept"
+        best = self.best
+        if not (best and best.assessment):
+            return "kept"
+        would_be_left_alone = best.assessment.style.probability >= ALREADY
+        return "reached" if would_be_left_alone and self.has_reached(REACHED) else "closer"
 
     def pair(self, candidate: Candidate) -> Pair:
         return Pair(
