@@ -86,7 +86,7 @@ def test_it_opens_on_an_example_and_a_text_of_ones_own_stays(page):
     rewrite(page, " ")
     expect(page.get_by_role("alert")).to_have_text("Type or paste a text first.")
     rewrite(page, tiny.BAD[0])
-    expect(page.locator("#parts")).to_contain_text("is not clearly civil")  # a random model's edit is refused
+    expect(page.locator("#parts")).to_contain_text("No rewrite passed the checks")  # a random model's draft is refused
     box(page, "Attribute").select_option("mood")
     expect(box(page, "Toward")).to_have_value("positive")
     expect(box(page, "Your text")).to_have_value(tiny.BAD[0])

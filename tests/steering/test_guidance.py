@@ -145,12 +145,12 @@ def test_an_unknown_label_is_refused(checkpoint):
         Guides().resolve(f"{checkpoint('classifier')}=happy")
 
 
-def test_a_guide_alone_rewrites(denoiser, trained):
+def test_a_guide_alone_judges_a_rewrite(denoiser, trained, chat):
     text, guide = "the food was awful and grim", f"{trained('guide')}=good"
-    [result] = denoiser("masked").rewrite(text, guide=guide, flip=True)
-    assert result.text.startswith("the food was")
-    assert {*toy.WORDS["good"]} & {*result.text.split()}
     pleased = "the food was great and superb"
+    chat.drafts = ["the food was grim and awful", pleased]
+    [result] = denoiser("masked").rewrite(text, guide=guide, flip=True, drafter=chat.name)
+    assert (result.text, len(chat.asked)) == (pleased, 2)
     assert denoiser("masked").rewrite(pleased, guide=guide)[0].text == pleased
 
 

@@ -12,6 +12,7 @@ class Scripted:
         self.drafts, self.asked, self.status = ["unused"], [], lambda last: 200
         self.off, self.unfaithful, self.garbled = "rubbish|awful", "brass", "the the"
         self.log_probs = "given"  # or "ignored", or "refused"
+        self.log_odds = 8  # of each answer
         self._lock = threading.Lock()
 
     def __call__(self, body):
@@ -33,7 +34,7 @@ class Scripted:
     def _reply(self, text, answers):
         def token(answer):
             words = ["Yes", "No"] if answer else ["No", "Yes"]
-            listed = [{"token": word, "logprob": odds} for word, odds in zip(words, (0, -8), strict=True)]
+            listed = [{"token": word, "logprob": odds} for word, odds in zip(words, (0, -self.log_odds), strict=True)]
             return listed[0] | {"top_logprobs": listed}
 
         log_probs = {"content": [*map(token, answers)]} if self.log_probs == "given" else None

@@ -1,6 +1,6 @@
 """Running all the checks of one call, which `rewrite`, `check` and `generate --checked` share.
 
-The reader answers yes-or-no questions, and the verifier, if the user names one, is an entailment model.
+The reader judges style, meaning and wording, and the verifier, if the user names one, is an entailment model.
 """
 
 from collections import defaultdict

@@ -59,7 +59,10 @@ class Reader:
         runner, topics = self._taught[next(iter(names))]
         inputs = []
         for subject in subjects:
-            reading = marks.alone(subject) if isinstance(question, Style) else marks.beside(*subject, question.reverses)
+            if isinstance(question, Style):
+                reading = marks.alone(subject)
+            else:
+                reading = marks.beside(subject[0], subject[1], question.reverses)
             tokens = marks.encode(reading, runner.backbone.vocabulary)
             inputs.append(Blanks(tokens, range(len(tokens)), are_masked=False))
 
