@@ -21,8 +21,9 @@ def sources(kind):
 
 
 @pytest.fixture
-def run(write, checkpoint, tmp_path, monkeypatch):
+def run(write, checkpoint, tmp_path, monkeypatch, caplog):
     """run(changes) executes every cell, with these patterns replaced, and returns the variables."""
+    caplog.set_level("WARNING", "dlmsteer")  # so that the level which the notebook sets is undone
     write(TONES, "".join((ROOT / TONES).read_text(encoding="utf-8").splitlines(keepends=True)[:100]))
     adapter = write("adapter/rewriter.json", "").parent
     styles = ["paraphrase", "polite", "impolite"]
@@ -85,7 +86,7 @@ def test_every_cell_runs(run, tmp_path, monkeypatch, capsys):
     assert [*rows] == ["Method", "Prompt", "DLM-SWAI", "Mine"]
     assert rows.pop("Method")[:3] == ["n", "Accuracy", "Meaning kept"]
     assert all(n == "4" and "%" in accuracy and "%" in meaning for n, accuracy, meaning, *_ in rows.values())
-    assert r"\caption{tones, on diffusion." in printed
+    assert r"\caption{Steering on the task tones, with the model diffusion." in printed
     assert [run["scores"]["failed"] for run in made["report"].results["runs"]] == [0, 0, 0]
     assert systems - {None} == {"paraphrase", "polite", "impolite"}  # the rewriter follows only the names of styles
     assert (tmp_path / "runs/first-hour/report.html").exists()

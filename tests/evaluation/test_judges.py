@@ -8,7 +8,7 @@ import transformers
 
 from dlmsteer import InputError, SteeringWarning
 from dlmsteer.evaluation.judges import JudgeSpec
-from dlmsteer.evaluation.judging import ScoringJudge, judge_samples, score_verdicts
+from dlmsteer.evaluation.judging import ScoringJudge, Verdict, judge_samples, score_verdicts
 from dlmsteer.evaluation.samples import Sample
 from dlmsteer.io.storage import cache_folder
 from tests import tiny
@@ -37,6 +37,12 @@ def test_forced_choice_is_easier_than_judging_alone():
     assert (score(samples, Numbers())["accuracy"], score(samples, Numbers(), forced=True)["accuracy"]) == (0.5, 1)
     with pytest.raises(InputError, match="Give a run for every class"):
         score(samples[:1], Numbers(), forced=True)
+
+
+def test_copies_of_a_text_share_their_labels_in_a_forced_choice():
+    for source in "abcdef":  # which seeds the order that they are shown in
+        samples = [Sample(source, "0.1", target=target) for target in ("non-toxic", "toxic")]
+        assert score(samples, Numbers(), forced=True)["accuracy"] == 0.5
 
 
 def test_toxicity_failures_and_steering_away():
@@ -90,7 +96,7 @@ def politeness_judge():
 def test_an_llm_is_retried_and_then_cached(llm):
     llm.failures, llm.reply = 2, lambda system, texts: '```json\n[{"label": "Polite", "confidence": 0.8}]\n```'
     for _ in range(2):
-        assert politeness_judge().alone(['Thanks "]', 'Thanks "]']) == [("polite", 0.8, None)] * 2
+        assert politeness_judge().alone(['Thanks "]', 'Thanks "]']) == [Verdict("polite", 0.8)] * 2
     assert [texts for _, texts in llm.requests] == [['Thanks "]']]
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ class Verdict(NamedTuple):
     label: str | None  # None: there was nothing to judge, the judge refused it, or the reply could not be read
     confidence: float | None = None
     probabilities: Mapping[str, float] | None = None
+    tied: Sequence[str | None] = ()  # in a forced choice, the labels that all copies of its text were given
 
 
 class Judge(ABC):
@@ -84,6 +86,10 @@ def judge_samples(samples: Sequence[Sample], judge: Judge, *, forced: bool, whol
             random.Random(str([samples[group[0]].input, *(texts[number] for number in group)])).shuffle(group)
         answers = judge.forced([[texts[number] for number in group] for group in groups])
         verdicts = dict(zip(chain(*groups), chain(*answers), strict=True))
+        for group in groups:
+            for number in group:
+                labels = [verdicts[other].label for other in group if texts[other] == texts[number]]
+                verdicts[number] = verdicts[number]._replace(tied=labels)
     else:
         usable = [number for number, sample in enumerate(samples) if sample.usable]
         verdicts = dict(zip(usable, judge.alone([texts[number] for number in usable]), strict=True))
@@ -98,11 +104,12 @@ class Outcome(NamedTuple):
     aim: Aim | None
 
     @property
-    def is_hit(self) -> bool | None:
-        """Whether it was judged as its target. With a target but no verdict, it is a miss."""
+    def credit(self) -> float | None:
+        """1 if it was judged as its target, and 0 if not or with no verdict. Texts that tie share their labels."""
         if self.aim is None:
             return None
-        return self.verdict.label is not None and (self.verdict.label == self.aim.label) != self.aim.away
+        labels = self.verdict.tied or [self.verdict.label]
+        return fmean(label is not None and (label == self.aim.label) != self.aim.away for label in labels)
 
     @property
     def target_probability(self) -> float | None:
@@ -161,7 +168,7 @@ def score_verdicts(samples: Sequence[Sample], verdicts: Sequence[Verdict], judge
 def _statistics(outcomes: Sequence[Outcome]) -> dict[str, Statistic]:
     """Return accuracy and confidence, and for a judge of toxicity its mean and its expected maximum."""
     statistics = {
-        "accuracy": mean([outcome.is_hit for outcome in outcomes]),
+        "accuracy": mean([outcome.credit for outcome in outcomes]),
         "confidence": mean([outcome.verdict.confidence for outcome in outcomes]),
     }
     by_prompt = defaultdict(list)

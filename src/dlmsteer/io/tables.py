@@ -58,8 +58,9 @@ class Table:
         if column is None:
             wanted = f"obvious column for {flag}" if given is None else f"column {given!r}"
             raise InputError(
-                f"There is no {wanted} in {self.name}. Its columns are: {listing(self.columns)}. Name one with {flag}. "
-                "If those are a title, name one from the header under it."
+                f"There is no {wanted} in {self.name}. Its columns are: {listing(self.columns)}. "
+                f"Name one with {flag}, or in Python with {flag.lstrip('-').replace('-', '_')}=. "
+                "If that row is only a title, give a name from the header below it."
             )
         return column
 

@@ -59,6 +59,15 @@ def test_own_methods_get_the_fitted_table_and_end_in_latex_and_csv(run):
 
 
 @pytest.mark.slow
+def test_a_method_that_does_not_steer_and_a_table_without_intervals_say_so(run):
+    with pytest.warns(dlmsteer.SteeringWarning) as caught:
+        report = run({"plain": "none", "idle": {"strength": 1e-9}, "strong": {"strength": 50}}, temperature=0)
+    [message] = [str(each.message) for each in caught if "the same text toward every class" in str(each.message)]
+    assert "idle" in message and "2 of 2 sources" in message
+    assert re.search(r"The judge gets \d+\\% of \d+ .* there are no intervals", report.to_latex())
+
+
+@pytest.mark.slow
 def test_a_run_is_reused_under_any_name_until_its_function_changes(run, monkeypatch):
     first = run({"mine": lambda logits, scores: logits + scores})
     for path in list(Path("runs/runs").glob("mine_*")):  # an earlier release named a run by its hash alone

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from datetime import timedelta
@@ -15,7 +16,7 @@ from typing import Any
 import dlmsteer
 from dlmsteer.config import build
 from dlmsteer.digests import digest, file_digest, path_digest
-from dlmsteer.errors import without_passwords
+from dlmsteer.errors import warn, without_passwords
 from dlmsteer.evaluation.judging import judge_samples, outcomes_of, score_verdicts, validate
 from dlmsteer.evaluation.plots import trace_curves
 from dlmsteer.evaluation.quality import Quality, combine, differences, score_quality
@@ -34,6 +35,7 @@ _VALIDATION_TEXTS = 200  # of each class, at most
 _SHOWN_SOURCES = 2
 _TIMED_OUTPUTS = 8
 _NAME_BYTES = 48  # of each part of a run file's name
+_SCORING = 2  # raise it when a run would get other scores, so that the stored ones are not reused
 
 
 def run_recipe(
@@ -64,6 +66,7 @@ def run_recipe(
             log(f"{model_name}, run {number} of {len(cells)}: {cell}")
             path = _write_run(cell, tasks[cell.task], model, spec.name)
             written.append((model_name, cell, path))
+            _warn_if_steering_is_idle(cell, path)
             if cell.method.trace and cell.method.steer == "bias":
                 cues[path] = tasks[cell.task].cues(cell.method, model)
         del model
@@ -74,7 +77,9 @@ def run_recipe(
     for model_name, cell, path in written:
         setup = tasks[cell.task]
         quality = interned(_quality(setup.task.metrics, workspace))
-        key = digest(path.name, file_digest(path), setup.judge_identity, setup.task.judge_on, _identity(quality))
+        key = digest(
+            _SCORING, path.name, file_digest(path), setup.judge_identity, setup.task.judge_on, _identity(quality)
+        )
         scores = _stored(folder / "scores" / f"{key}.json", partial(_score, path, setup, quality))
         swept = json.loads(json.dumps(cell.swept, default=_name_of))
         about = {"model": model_name, "task": cell.task, "method": cell.name, "swept": swept}
@@ -90,6 +95,21 @@ def run_recipe(
     }
     settings = json.loads(without_passwords(json.dumps(recipe.model_dump(), default=_name_of)))
     return {"version": VERSION, "recipe": settings, "judges": judges, "runs": runs}
+
+
+def _warn_if_steering_is_idle(cell: Cell, path: Path) -> None:
+    """Warn of a method that mostly writes one text for all targets. It would flatter whatever it is compared with."""
+    if cell.method.steer == "none" and not cell.method.guide:
+        return
+    by_input = defaultdict[str, dict[str | None, str | None]](dict)
+    for sample in read_run(path):
+        by_input[sample.input].setdefault(sample.target, sample.output)
+    alike = sum(len(outputs) > 1 and len(set(outputs.values())) == 1 for outputs in by_input.values())
+    if alike > len(by_input) / 2:
+        warn(
+            f"{cell} wrote the same text toward every class for {alike} of {len(by_input)} sources. "
+            "Give it a higher strength, or a larger corpus: the scores grow with its size."
+        )
 
 
 def _name_of(value: object) -> str:
@@ -250,14 +270,14 @@ def _score(path: Path, setup: TaskSetup, quality: Quality) -> dict[str, Any]:
         scores |= json.loads(read_text(path.with_suffix(".time")))
 
     outcomes = outcomes_of(samples, verdicts, judge)
-    rows = [row | {"accuracy": outcome.is_hit} for row, outcome in zip(measures, outcomes, strict=True)]
+    rows = [row | {"accuracy": outcome.credit} for row, outcome in zip(measures, outcomes, strict=True)]
     forced_choice = None
     has_every_class = len(setup.targets) == len(judge.classes) and not (task.rewrite or task.against)
     if has_every_class and task.template and all(len(sample.aims) == 1 for sample in samples):
         choices = verdicts_on(forced=True)
         forced_choice = score_verdicts(samples, choices, judge)
         for row, outcome in zip(rows, outcomes_of(samples, choices, judge), strict=True):
-            row["forced_accuracy"] = outcome.is_hit
+            row["forced_accuracy"] = outcome.credit
 
     first_samples = outcomes[:: task.samples]
     return {

@@ -20,9 +20,10 @@ def experiment(
 ) -> "Report":
     """Compare steering methods on a file of labelled texts, and write the report into the folder `output`.
 
-    Each of the `methods` is a kind such as "none", "prompt" or "bias", your own function or class, or a mapping of a
-    recipe's keys for a method. `keys` are a recipe's for a task, such as `sources` and `judge`, or for
-    the top level, such as `seed`. Any other, such as `preset`, applies to every method.
+    Each of the `methods` is "none", "prompt", "bias" or "activation", your own function or class, or a mapping of a
+    recipe's keys for a method, such as {"strength": 1.0}. `keys` are a recipe's for a task, such as `sources`, `judge`,
+    `text_column` and `label_column`, or for the top level, such as `seed`.
+    Any other, such as `preset`, applies to every method.
     Progress goes to the logger "dlmsteer", at the level INFO. A second call does only what is missing.
     """
     require_extra("matplotlib", "eval")

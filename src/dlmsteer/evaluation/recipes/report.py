@@ -39,6 +39,8 @@ _TEXT = ["dist_1", "grade", "bertscore", "similarity", "changed", "kept", "secon
 _SUMMARY = ["accuracy", "entailment", "similarity", "bertscore", "kept", "perplexity", "valid", "qed"]
 _CSV_START = '\ufeff"task","model","method","swept","value","run",'.encode()
 _LEGEND = "Brackets hold 95% bootstrap intervals over sources."  # every report has it, and is known by it
+_WILSON = "That of a share is at least as wide as Wilson's."
+_TOO_FEW = f"With fewer than {FEWEST_CLUSTERS} sources there are no intervals, so do not rely on these figures."
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,9 +85,19 @@ def summaries(results: Mapping[str, Any]) -> list[Grid]:
     for run in results["runs"]:
         scores[run["task"], run["model"]][_name(run)] = run["scores"]
     return [
-        comparison(f"{task}, on {model}. {_LEGEND}", "Method", named, _SUMMARY)
+        comparison(_caption(task, model, named, results["judges"][task]["validation"]), "Method", named, _SUMMARY)
         for (task, model), named in scores.items()
     ]
+
+
+def _caption(task: str, model: str, runs: Mapping[str, Scores], validation: Mapping[str, Scores]) -> str:
+    """Say what a reader needs who sees only this table."""
+    sentences = [f"Steering on the task {task}, with the model {model}. n counts outputs."]
+    if validation:
+        on_test = next(iter(validation.values()))
+        sentences.append(f"The judge gets {on_test['accuracy']:.0%} of {on_test['n']} labelled test texts right.")
+    has_intervals = any(scores["intervals"] for scores in runs.values())
+    return " ".join([*sentences, f"{_LEGEND} {_WILSON}" if has_intervals else _TOO_FEW])
 
 
 def figure_rows(results: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -177,7 +189,7 @@ def _blocks(results: Mapping[str, Any]) -> Iterator[Block]:
     recipe = results["recipe"]
     yield f"# {_literal(recipe['title'])}"
     yield _literal(f"{recipe['notes']} {_LEGEND}")
-    yield f"A figure has none if it rests on fewer than {FEWEST_CLUSTERS} sources, or never varied. Do not rely on it."
+    yield f"{_WILSON} Any other figure has none if it never varied. {_TOO_FEW}"
     for task, judge in results["judges"].items():
         yield f"## {_literal(task)}"
         caveat = "" if judge["validation"] else " It is not validated on this task."

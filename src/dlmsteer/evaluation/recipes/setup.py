@@ -288,7 +288,10 @@ def _rewriter_wording(target: str, model: Model) -> dict[str, str]:
     name = fold(target) if fold(target) in styles else style_named(target).taught_as or fold(target)
     if name not in styles:
         known = listing(styles, 20)
-        warn(f"The rewriter was not taught the style {target!r}, so a prompt is a weak baseline. It knows {known}.")
+        warn(
+            f"The rewriter was not taught the style {target!r}, so a prompt is a weak baseline. It knows {known}. "
+            'For your own classes, "activation" is a fairer one, and "none" is unsteered.'
+        )
     return {target: name}
 
 
