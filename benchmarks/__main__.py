@@ -15,7 +15,7 @@ BENCHMARKS = {
     "blind": "Have outputs labelled by a reader who cannot see their system, and score the labels",
     "speed": "Time the sampler against plain loops and transformers",
     "commands": "Measure the time and memory of whole commands, and of a server",
-    "memory": "Measure the memory and start-up of LLaDA and Dream at their real size, on random weights",
+    "real-size": "Measure the memory and speed of LLaDA and Dream at their real size, on random weights",
     "documents": "Hold the Markdown reader to a specification, and time the readers on long documents",
     "device": "Check a GPU against the CPU, and time a model on it",
 }
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
     if name not in BENCHMARKS:
         print(f"No benchmark is called {name!r}.\n\n{usage()}", file=sys.stderr)
         sys.exit(2)
-    import_module(f"benchmarks.{name}").app(arguments[1:], prog_name=f"python -m benchmarks {name}")
+    import_module(f"benchmarks.{name.replace('-', '_')}").app(arguments[1:], prog_name=f"python -m benchmarks {name}")
 
 
 if __name__ == "__main__":

@@ -27,14 +27,16 @@ from tests import tiny
 
 app = new_app(__doc__)
 
-DREAM_7B = {
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
+LLADA_8B = {
+    "vocab_size": 126464,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
 }
 DREAM_630M = {
+    "vocab_size": 152064,
     "hidden_size": 896,
     "intermediate_size": 4864,
     "num_hidden_layers": 24,
@@ -47,7 +49,7 @@ DREAM_630M = {
 def check(device: str | None = None, dtype: str | None = None) -> None:
     """Hold every family and process to the CPU's text, and then time a random model. It downloads nothing.
 
-    That model has Dream-7B's shape, or 630 million weights on a device with under 22 GB free.
+    That model has LLaDA-8B's shape, or 630 million weights on a device with under 22 GB free.
     """
     device = announce_device(device)
     transformers.logging.set_verbosity_error()
@@ -55,7 +57,7 @@ def check(device: str | None = None, dtype: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = cache(partial(save_tiny, Path(folder)))
         failures = [case.name for case in cases(checkpoint) if not passes(case, device)]
-        failures += check_and_time(enlarged(checkpoint("dream"), device, dtype))
+        failures += check_and_time(enlarged(checkpoint("llada"), device, dtype))
         if device.startswith("cuda"):
             gc.collect()
             time_causal(enlarged(checkpoint("chat"), device, dtype))
@@ -114,6 +116,9 @@ class Case(NamedTuple):
 
 def save_tiny(root: Path, kind: str) -> Path:
     """Save a tiny checkpoint of a family, or a tiny denoiser of a process."""
+    if kind == "rewriter":
+        (root / kind).mkdir()
+        return tiny.save_adapter(tiny.save("modernbert", root / "base"), root / kind, ["paraphrase"])
     if kind not in PROCESSES:
         (root / kind).mkdir()
         return tiny.save(kind, root / kind)
@@ -133,14 +138,16 @@ def cases(checkpoint: Callable[[str], Path]) -> Iterator[Case]:
     for family in FAMILIES:
         yield Case(family, writer(family, top_k=TOP_K))
     for process in PROCESSES:
-        yield Case(f"{process} denoiser", writer(process, steps=6))
+        yield Case(f"{process} denoiser", writer(process, steps=6), is_portable=process != "simplex")
     yield Case("top-p alone", writer("dream"), is_portable=False)
     yield Case("llada, fast", writer("llada", preset="fast", int8=False))
+    yield Case("dream, fast", writer("dream", preset="fast", int8=False, top_k=TOP_K))
+    yield Case("rewriter", partial(write_rewrites, checkpoint("rewriter")))
     yield Case("revision", writer("modernbert", revisions=2))
     yield Case("masked LM as simplex", writer("roberta", simplex=True))
     yield Case("critic", writer("modernbert", critic=str(checkpoint("causal")), int8=False), is_portable=False)
     yield Case("exact guide", writer("llada", guide=guide))
-    yield Case("gradient guide", writer("simplex", guide=guide, steps=6))
+    yield Case("gradient guide", writer("simplex", guide=guide, steps=6), is_portable=False)
     yield Case("activations", writer("dream", by_activations=True, top_k=TOP_K))
     yield Case("attach", partial(write_attached, checkpoint("chat")))
     yield Case("diffusion-gemma", writer("diffusion-gemma"), is_portable=False)
@@ -150,6 +157,11 @@ def write_steered(folder: Path, device: str, dtype: str, by_activations: bool = 
     model = dlmsteer.load(folder, device=device, dtype=dtype)
     steer = dlmsteer.fit_activations({"good": tiny.GOOD, "bad": tiny.BAD}, model)["good"] if by_activations else STEER
     return texts_of(model.generate(TINY_PROMPTS, steer=steer, **exactly(12), **settings))
+
+
+def write_rewrites(folder: Path, device: str, dtype: str) -> list[str]:
+    model = dlmsteer.load(folder, device=device, dtype=dtype)
+    return texts_of(model.rewrite(tiny.BAD, steer=STEER, mode="paraphrase"))
 
 
 def write_attached(folder: Path, device: str, dtype: str) -> list[list[int]]:
@@ -185,7 +197,7 @@ def passes(case: Case, device: str) -> bool:
 PROMPT_TOKENS = 32
 NEW_TOKENS = 64
 BLOCK = 32
-BATCH = 8
+BATCH = 16
 LEAST_CORRELATION = 0.999  # bfloat16 rounds differently in each kernel
 SAMPLERS = {
     "default": {},
@@ -198,13 +210,14 @@ def enlarged(folder: Path, device: str, dtype: str | None) -> dlmsteer.Model:
     """Load a tiny checkpoint's family and tokenizer, with random weights in the largest shape that the device suits."""
     model = dlmsteer.load(folder, device=device, dtype=dtype)
     small = model._backbone
-    shape = DREAM_7B if (free_memory(small.device) or 0) > 22e9 else DREAM_630M
+    shape = LLADA_8B if (free_memory(small.device) or 0) > 22e9 else DREAM_630M
     bidirectional = {} if small.block else {"is_causal": False, "mask_token_id": small.mask_id}
-    config = transformers.Qwen2Config(vocab_size=152064, bos_token_id=0, eos_token_id=4, **shape, **bidirectional)
+    config = transformers.LlamaConfig(bos_token_id=0, eos_token_id=4, **shape, **bidirectional)
     torch.manual_seed(0)
     with small.device:
         module = transformers.AutoModelForCausalLM.from_config(config, dtype=small.module.dtype)
     model._loaded = type(small)(module, small.vocabulary)
+    model._loaded.packer = small.packer
     return model
 
 
@@ -225,7 +238,7 @@ def check_and_time(model: dlmsteer.Model) -> list[str]:
     plain = plain_rate(model, prefix + prompt_ids)
     print(f"plain loop: {plain:.2f} tokens/s", flush=True)
     for name, settings in SAMPLERS.items():
-        engine_rate(model, [prompt], 4, **settings)  # warm up
+        engine_rate(model, [prompt], 4, **settings)  # warm up, on shapes of its own
         one = engine_rate(model, [prompt], NEW_TOKENS, **settings)
         print(f"{name}: {one:.2f} tokens/s, {one / plain:.1f}× plain", flush=True)
         if backbone.device.type != "cpu":

@@ -134,7 +134,7 @@ SENTENCE_TOKENS = 48  # the room that a sentence gets where no length is given
 LENGTH_SETTINGS = ("max_new_tokens", "min_new_tokens", "sentences", "lookahead", "whole_canvas")
 # These have no meaning under a schema or regex.
 FREE_TEXT_SETTINGS = (
-    *("sentences", "min_new_tokens", "steps", "order", "eos_last", "threshold"),
+    *("sentences", "min_new_tokens", "steps", "order", "mask_window", "eos_last", "threshold"),
     *("revisions", "allocation", "time_start"),
 )
 
@@ -184,6 +184,9 @@ class Config(Record):
     lookahead: Annotated[int, _masking("Extra masks shown after the block.", (0, MAX_NEW_TOKENS))] = 0
     whole_canvas: Annotated[bool, _masking("Show all of the masks from the first step.")] = False
     order: Annotated[str, _masking("What to unmask first.", choices=_ORDERS)] = "confidence"
+    mask_window: Annotated[
+        int | None, _masking("Choose only among so many of the block's next masks, up to a written stop.", (1, 10**6))
+    ] = None  # None: among all of them
     eos_last: Annotated[bool, _masking("Unmask last where the model wants to stop.")] = False
     cache: Annotated[bool, _masking("Within a block, recompute only that block.")] = False
     refresh: Annotated[int, _masking("Between blocks, recompute only so many tokens; 0 for all.", (0, 10**6))] = 0
@@ -304,7 +307,7 @@ APPROXIMATE: Values = {"cache": True, "refresh": 8, "threshold": 0.9, "int8": Tr
 # Under best-of-N its candidates must differ, so it is warmer there.
 INSTRUCT_DIFFUSION = FamilyPresets(
     default={**MASKED, "block_size": 32, "whole_canvas": True, "temperature": 0.0},
-    fast={**APPROXIMATE, "refresh": 64},
+    fast={**APPROXIMATE, "refresh": 16, "refresh_ahead": 16, "mask_window": 4},
     searching={"temperature": 0.7},
 )
 

@@ -367,7 +367,7 @@ def _refuse_ignored_settings(options: Options, model: Traits, process: str) -> N
     options.refuse(for_other_processes, f"This model uses the {process} process")
     if model.block:
         bidirectional = ["block_size", "lookahead", "whole_canvas", "refresh", "refresh_ahead", *REVISION]
-        parallel = ["steps", "order", "threshold", "eos_last"] if model.block == 1 else []
+        parallel = ["steps", "order", "mask_window", "threshold", "eos_last"] if model.block == 1 else []
         unit = "one token" if model.block == 1 else f"a block of {model.block} tokens"
         options.refuse(bidirectional + parallel, f"This model writes {unit} at a time and never looks ahead")
     timing = [name for name in asked if Config.about(name).section == TIMING]

@@ -126,3 +126,42 @@ def test_compiled_blocks_give_the_same_text(checkpoint, model, monkeypatch):
     compiled = dlmsteer.load(checkpoint(), device="cpu", dtype="float32", compile=True)
     assert texts(compiled.generate(PROMPTS, max_new_tokens=6)) == texts(model.generate(PROMPTS, max_new_tokens=6))
     assert graphs
+
+
+@pytest.mark.parametrize("kind", ["llada", "dream"])
+def test_a_window_of_masks_bounds_each_step(load_tiny, monkeypatch, kind):
+    model = load_tiny(kind)
+    queries, predict = [], model._backbone.predict
+    monkeypatch.setattr(model._backbone, "predict", lambda all_: queries.append(all_[0]) or predict(all_))
+    options = {"min_new_tokens": 16, "max_new_tokens": 16, "cache": True, "refresh": 4, "trace": True}
+    [result] = model.generate("I", mask_window=3, **options)
+    assert [len(query.predicted) for query in queries] == [3] * 14 + [2, 1]
+    assert max(len(query.computed) for query in queries[1:]) <= 4 + 3 * model._backbone.shift
+    assert all(commit.position < commit.step + 3 for commit in result.trace)
+
+
+def test_a_window_widens_to_what_a_step_must_commit(load_tiny):
+    [result] = load_tiny("llada").generate(
+        "I", mask_window=1, steps=4, min_new_tokens=16, max_new_tokens=16, trace=True
+    )
+    assert (len(result.trace), steps(result)) == (16, 4)
+
+
+def test_a_window_ends_at_a_written_stop(load_tiny, predict):
+    model = load_tiny("llada")
+    stop, word = min(model._backbone.stop_ids), model._vocabulary.encode(" food")[0]
+
+    def sure_of_the_end(logits, rows, columns):
+        starts.append(int(columns.min()))
+        offsets = columns - starts[0]
+        logits.zero_()[:, word] = 5
+        logits[:, stop] = torch.where(offsets < 2, 0, 12 - offsets / 4)
+
+    predict(model, sure_of_the_end)
+    taken = []
+    for window in (None, 16):
+        starts = []
+        [result] = model.generate("I", max_new_tokens=16, mask_window=window, trace=True)
+        assert result.text == "food food"
+        taken.append(steps(result))
+    assert taken == [16, 3]

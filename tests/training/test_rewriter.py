@@ -270,3 +270,19 @@ def test_the_adapter_that_ships_rewrites_with_the_default_model(real_model):
     assert "the contract to Ana by 5 May" in result.text
     assert (defaults.REWRITER_FOLDER / WEIGHTS).stat().st_size < 20e6
     assert len(Adapter.read(defaults.REWRITER_FOLDER).revision) == 40
+
+
+def test_a_merge_that_was_interrupted_is_finished_by_the_next_call(taught, monkeypatch):
+    whole, interrupted = (dlmsteer.load(taught, device="cpu")._backbone for _ in range(2))
+    find = interrupted.stored.get_submodule
+    calls = iter(range(99))
+
+    def press_ctrl_c_once(name):
+        if next(calls) == 3:
+            raise KeyboardInterrupt
+        return find(name)
+
+    monkeypatch.setattr(interrupted.stored, "get_submodule", press_ctrl_c_once)
+    with pytest.raises(KeyboardInterrupt):
+        interrupted.prepared().module.eval()
+    torch.testing.assert_close(interrupted.module.state_dict(), whole.module.state_dict(), atol=0, rtol=0)

@@ -257,11 +257,19 @@ class MaskedSequence(SequenceState):
     def _begin(self, block: list[int], visible: list[int], quotas: Sequence[int]) -> None:
         """Start to write the `block`, with the `visible` positions as input. Step i commits at least `quotas[i]`."""
         self._block = block
-        self.masked = block  # the block's positions that are still masks
         self.quotas = quotas
+        self.masked = self._in_window(block)  # the masks that the next step predicts
         self._visible = visible
         self._columns = {position: column for column, position in enumerate(visible)}
         self._to_compute = self._columns_to_compute(is_first_pass=True)
+
+    def _in_window(self, masks: list[int]) -> list[int]:
+        """Return those of a block's masks that a step chooses among. A mask after a written stop is never read."""
+        window = self.job.config.mask_window
+        if window is None:
+            return masks
+        end = self.end(self.tokens)
+        return [position for position in masks if position < end][: max(window, self.quotas[0])]
 
     def _write_next(self, position: int) -> None:
         """Make the next step write just this position."""
@@ -286,9 +294,9 @@ class MaskedSequence(SequenceState):
         is_over = self.grammar.cursor.is_over if self.grammar else not masks or masks[0] > self.end(self.tokens)
         if is_over:
             return False
-        self.masked = [position for position in self._block if self.tokens[position] is None]
-        if self.masked:
+        if masks_of_block := [position for position in self._block if self.tokens[position] is None]:
             self.quotas = self.quotas[1:]
+            self.masked = self._in_window(masks_of_block)
             self._to_compute = self._columns_to_compute(is_first_pass=False)
         else:
             self._enter_block(self._block_number + 1)
@@ -301,7 +309,7 @@ class MaskedSequence(SequenceState):
 
         A block's first pass computes everything, since a bidirectional model's keys depend on what follows. Its other
         passes compute the block. Under `refresh`, the first pass computes only what has changed and all from `refresh`
-        columns before the block on, and the others only what has changed in the block.
+        columns before the block on, and the others only the tokens just written and the masks that they predict.
         """
         config = self.job.config
         everything = range(len(self._visible))
@@ -309,13 +317,17 @@ class MaskedSequence(SequenceState):
             return everything
         changed = {self._columns[position] for position in self._stale if position in self._columns}
         block = {self._columns[position] for position in self._block}
+        predicted = {self._columns[position] for position in self.masked}
         if is_first_pass:
             wanted = changed.union(everything[max(0, min(block) - config.refresh) :])
             if config.refresh_ahead is not None:
                 wanted = {column for column in wanted if column <= max(block) + config.refresh_ahead}
+        elif config.refresh:
+            just_written = {column for column in block & changed if self.tokens[self._visible[column]] is not None}
+            wanted = just_written | predicted
         else:
-            wanted = block & changed if config.refresh else block
-        predicting = {max(0, column - self.backbone.shift) for column in wanted}  # Dream's logits are shifted by one
+            wanted = block
+        predicting = {max(0, column - self.backbone.shift) for column in predicted}  # Dream's logits are shifted by one
         return sorted(wanted | predicting)
 
     def _new_slot(self) -> Slot:

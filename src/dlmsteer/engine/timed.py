@@ -30,10 +30,11 @@ from dlmsteer.engine.sequence import (
     grouped,
     view_of,
 )
-from dlmsteer.models.backbone import Backbone, shifting
+from dlmsteer.models.backbone import Backbone
 from dlmsteer.models.families.denoiser import Denoiser
 from dlmsteer.models.kernels.cache import Tokens
 from dlmsteer.models.kernels.tensors import download, padded, upload
+from dlmsteer.models.kernels.visitors import shifting
 from dlmsteer.steering import tta
 from dlmsteer.steering.base import View
 from dlmsteer.steering.combined import Controls

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dlmsteer.config import Config, FamilyPresets, Values
 from dlmsteer.io.storage import cached_arrays
@@ -15,11 +16,23 @@ from dlmsteer.models.footprint import VERY_LARGE, Plan
 from dlmsteer.models.hardware import cpu_has, free_memory, unplanned_attention
 from dlmsteer.models.kernels import hooks, linear
 from dlmsteer.models.kernels.cache import CachePool, Page, Prefix, PrefixCache, Query, Slot
-from dlmsteer.models.kernels.fused import Packers, can_pack, packed_copy, shallow_copy, widened_copy
+from dlmsteer.models.kernels.fused import (
+    Packers,
+    can_fuse,
+    can_pack,
+    fused_copy,
+    packed_copy,
+    shallow_copy,
+    widened_copy,
+)
+from dlmsteer.models.kernels.graphs import LOGITS_STEP, MOST_TOKENS, Graphs
 from dlmsteer.models.kernels.packing import KEY_STEP, Packing, Pattern
 from dlmsteer.models.kernels.tensors import by_length, padded, upload
+from dlmsteer.models.kernels.visitors import visitor_of
 from dlmsteer.models.vocabulary import Vocabulary
 
+# On a CUDA card, transformers would else download kernels from the Hub and run them.
+NO_REMOTE_CODE = {"trust_remote_code": False, "use_kernels": False}
 _BATCH_TOKENS = 4096
 _UNSTATED_WINDOW = 8192  # for models with no position embeddings
 _CPU_STEP_TOKENS = 512  # from here on, a CPU's matrix products get little faster
@@ -55,6 +68,7 @@ class Backbone:
     packer: linear.Packer | None = None  # lays weights out for a faster CPU kernel, in `packed`; None: there is none
     plan: Plan | None = None  # the forms of its weights that suit this machine
     is_packed = False  # whether its weights are so laid out. Sequence packing, by `Packing`, is another thing
+    graphs: Graphs | None = None  # its recorded passes, if it has fused layers on a CUDA card
     stores_prefixes = False  # prompts' KV caches, on disk. On a CPU, a judge's instructions are most of a short call
 
     def __init__(self, module: Any, vocabulary: Vocabulary) -> None:
@@ -87,7 +101,7 @@ class Backbone:
     @classmethod
     def load_module(cls, name: str, config: Mapping[str, Any], **options: Any) -> Any:
         """Call `from_pretrained` with `options` on a stock class. `config` is the checkpoint's config.json."""
-        return getattr(transformers, cls.stock_class).from_pretrained(name, trust_remote_code=False, **options)
+        return getattr(transformers, cls.stock_class).from_pretrained(name, **NO_REMOTE_CODE, **options)
 
     # Its tokens and its canvas.
 
@@ -235,7 +249,8 @@ class Backbone:
     def _merge(self) -> None:
         with self._merging:
             while self.unmerged:
-                self.unmerged.pop()(self.stored)
+                self.unmerged[-1](self.stored)
+                self.unmerged.pop()
 
     def _hooked(self, module: Any) -> Any:
         module.config.get_text_config().use_cache = False  # we keep our own
@@ -272,10 +287,25 @@ class Backbone:
     def packed(self) -> Self:
         """This model with packed weights, where that is faster. Its logits differ only by rounding."""
         packer = self.packer
+        if packer and self._is_large and self._lies_on_one_card:
+            return self._fused_on_card()
         fits_twice = self.plan.exact.kind == "packed" if self.plan else self.num_parameters <= _PACKED_WEIGHTS[1]
         if packer and self._is_large and fits_twice:
             return self._packed_with(self.module, lambda _: packer)
         return self
+
+    @property
+    def _lies_on_one_card(self) -> bool:
+        return self.device.type == "cuda" and {weight.device for weight in self.stored.parameters()} == {self.device}
+
+    def _fused_on_card(self) -> Self:
+        """Return this model with fused layers and CUDA graphs, if our engine runs it and it is not quantised."""
+        is_plain = self.can_cache and not (self.has_own_loop or getattr(self.stored, "is_quantized", False))
+        if not (is_plain and self.layers and all(map(can_fuse, self.layers))):
+            return self
+        fused = self.with_packed(fused_copy(self.module))
+        fused.graphs = Graphs()
+        return fused
 
     @cached_property
     def int8(self) -> Self:
@@ -285,7 +315,8 @@ class Backbone:
     def int8_weights(self) -> linear.Int8Weights:
         """Return what converts its weights to int8, through the disk cache if it is a large checkpoint."""
         key = [self.digest, self.files, str(self.stored.dtype), self.can_cache]
-        return linear.Int8Weights(key if self.files and self._is_large else None, prepare=self._merge)
+        lays_out = self.num_parameters > VERY_LARGE and self.block != 1  # a causal model's one token needs no layout
+        return linear.Int8Weights(key if self.files and self._is_large else None, self._merge, lays_out)
 
     def _packed_with(self, source: Any, packers: Packers) -> Self:
         if self.is_packed or self.has_own_loop or not (can_pack(source) or self.needs_int8):
@@ -344,12 +375,17 @@ class Backbone:
         queries = [*queries, *(query.companion.query for query in queries if query.companion)]
         packing = None
         if self.can_cache:
-            packing = Packing(queries, self.patterns, self.device, batch_invariant=self.is_packed)
+            packing = Packing(queries, self.patterns, self.device, batch_invariant=self._is_batch_invariant)
         tokens = upload(padded([query.tokens for query in queries], -1), self.device)
         wanted = [(number, position) for number, query in enumerate(queries) for position in query.predicted]
         sequences, positions = upload(torch.tensor(wanted), self.device).T
-        visit = _visitor(queries, packing)
+        visit = visitor_of(queries, packing)
         return self.logits(tokens.clamp(min=0), tokens >= 0, sequences, positions, packing=packing, visit=visit)
+
+    @property
+    def _is_batch_invariant(self) -> bool:
+        """Whether attention keeps other sequences from changing a text. A GPU's products vary with the batch anyway."""
+        return self.is_packed and self.device.type == "cpu"
 
     def logits(
         self,
@@ -378,42 +414,31 @@ class Backbone:
         if (self.block or 1) > 1 and not (packing or self.is_seeded):  # the stock model knows no blocks
             allowed = Pattern(block=self.block).allows(position_ids[:, :, None], position_ids[:, None])
             mask = (allowed & attention[:, None])[:, None]  # [batch, 1, length, length]
+        if self.graphs and packing and not visit and len(packing.positions) <= MOST_TOKENS:
+            return self._replayed(self.graphs, inputs, mask, position_ids, hooks.Pass(wanted, packing))
+        return self._run(inputs, mask, position_ids, hooks.Pass(wanted, packing, visit))
+
+    def _run(self, inputs: Tensor, mask: Tensor, position_ids: Tensor, current: hooks.Pass) -> Tensor:
         named_inputs = {"inputs_embeds" if inputs.is_floating_point() else "input_ids": inputs}
-        with hooks.passing(hooks.Pass(wanted, packing, visit)) as current, unplanned_attention(self.device):
+        with hooks.passing(current), unplanned_attention(self.device):
             logits = self.module(**named_inputs, attention_mask=mask, position_ids=position_ids).logits
-        return (logits[0] if current.selected else logits[wanted]).to(inputs.device, torch.float32)
+        return (logits[0] if current.selected else logits[current.wanted]).to(inputs.device, torch.float32)
+
+    def _replayed(
+        self, graphs: Graphs, inputs: Tensor, mask: Tensor, position_ids: Tensor, current: hooks.Pass
+    ) -> Tensor:
+        """Run a packed pass, from a CUDA graph if its shapes have been repeating."""
+        assert current.packing
+        count = len(current.wanted[0])
+        current.wanted = tuple(pad(index, (0, -count % LOGITS_STEP)) for index in current.wanted)
+        layer: Any = self.layers[0]
+        query_heads, key_heads, _ = layer.heads
+        queries = torch.empty(0, query_heads, layer.head_size, dtype=self.dtype, device=inputs.device)
+        indexes, layout = current.packing.plan_ahead(queries, key_heads)
+        forward = partial(self._run, inputs, mask, position_ids, current)
+        return graphs.run(forward, [inputs, mask, position_ids, *current.wanted, *indexes], layout)[:count]
 
 
 def known_ids(*entries: int | list[int] | None) -> frozenset[int]:
     """Gather token ids as configs give them: one, several or none."""
     return frozenset(token for entry in entries for token in ([entry] if isinstance(entry, int) else entry or ()))
-
-
-def shifting(shifts: Sequence[Mapping[int, Tensor]], packing: Packing | None = None) -> hooks.LayerVisitor | None:
-    """Return what adds each sequence's `shifts` [hidden] to its residual stream, or None if none has any."""
-
-    def add(layer: int, states: Tensor) -> None:
-        given = [by_layer[layer] for by_layer in shifts if layer in by_layer]
-        if given:
-            vectors = torch.stack([by_layer.get(layer, torch.zeros_like(given[0])) for by_layer in shifts]).to(states)
-            states += vectors[packing.sequences.to(states.device)] if packing else vectors[:, None]
-
-    return add if any(shifts) else None
-
-
-def _visitor(queries: Sequence[Query], packing: Packing | None) -> hooks.LayerVisitor | None:
-    """Return what steers each layer's output, by shifts and by second inputs. Those are the last of the `queries`."""
-    shift = shifting([query.shifts for query in queries], packing)
-    mixes = [(number, query.companion.mix) for number, query in enumerate(queries) if query.companion]
-
-    def states_of(number: int, states: Tensor) -> Tensor:
-        start = packing.starts[number] if packing else 0
-        return states[0 if packing else number, start : start + len(queries[number].computed)]
-
-    def visit(layer: int, states: Tensor) -> None:
-        for companion, (number, mix) in enumerate(mixes, start=len(queries) - len(mixes)):
-            mix(layer, states_of(number, states), states_of(companion, states))
-        if shift:
-            shift(layer, states)
-
-    return visit if mixes else shift

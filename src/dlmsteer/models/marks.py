@@ -1,7 +1,7 @@
 """How a rewriter judges a text: it marks the tokens that are at fault, for all of its topics in one forward pass.
 
 A topic is a style, or one of the `COMPARISONS`. A linear head gives each token its log-odds of being at fault on each.
-A text is as doubtful as its tokens together, so one wrong word can fail it, and that word can be shown.
+A text is as doubtful as its tokens together, so one wrong word can fail it.
 """
 
 from types import SimpleNamespace

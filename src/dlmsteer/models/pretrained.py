@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from dlmsteer.errors import InputError, listing
+from dlmsteer.models.backbone import NO_REMOTE_CODE
 from dlmsteer.models.hardware import pick_device, pick_dtype, unplanned_attention
 from dlmsteer.models.kernels.tensors import by_length
 from dlmsteer.models.loading import checkpoint_digest, fetching, refuse_diffusion
@@ -25,7 +26,7 @@ def load_pretrained(auto_class: Any, name: str, device: str | None, *, fast: boo
         refuse_diffusion(name)
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, split_special_tokens=True, trust_remote_code=False)
         model, report = auto_class.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name, dtype=dtype, use_safetensors=True, output_loading_info=True, **NO_REMOTE_CODE
         )
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))  # which nothing reads
     if missing:

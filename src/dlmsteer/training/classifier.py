@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from dlmsteer.errors import InputError, listing
 from dlmsteer.io.corpus import Example, split
-from dlmsteer.models.backbone import Backbone
+from dlmsteer.models.backbone import NO_REMOTE_CODE, Backbone
 from dlmsteer.models.kernels.tensors import padded
 from dlmsteer.models.loading import fetching, load_backbone, load_vocabulary
 from dlmsteer.training.denoiser import new_config, new_tokenizer, noisy_embeddings, redrawn
@@ -85,10 +86,21 @@ def _starting_model(
             f"{plan.base} and {plan.denoiser} have different vocabularies. "
             f"Start from the denoiser itself, from an encoder with its tokenizer, or from {SCRATCH}."
         )
-    with fetching(plan.base):
-        options = {"dtype": torch.float32, "use_safetensors": True, "trust_remote_code": False}
+    with fetching(plan.base), _without_load_report():
+        options = {"dtype": torch.float32, "use_safetensors": True, **NO_REMOTE_CODE}
         kind = transformers.AutoModelForSequenceClassification
         return tokenizer, kind.from_pretrained(plan.base, ignore_mismatched_sizes=True, **head, **options)
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """Keep transformers from warning that the head is untrained, which is why we are about to train it."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(level)
 
 
 class _Objective(torch.nn.Module):

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from dlmsteer.config import INSTRUCT_DIFFUSION
-from dlmsteer.models.backbone import Backbone, known_ids
+from dlmsteer.models.backbone import NO_REMOTE_CODE, Backbone, known_ids
 
 _NOT_STOCK = ("model_type", "auto_map", "architectures", "attn_implementation")
 
@@ -46,6 +46,7 @@ class DiffusionDecoder(Backbone):
             config=stock,
             generation_config=transformers.GenerationConfig(),
             key_mapping=cls.key_mapping,
+            **NO_REMOTE_CODE,
             **options,
         )
 

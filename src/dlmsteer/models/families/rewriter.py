@@ -106,6 +106,7 @@ class Rewriter(MaskedLM):
     def marker(self) -> Self:
         """This model, with the marks of its topics in place of the vocabulary's logits. The weights are shared."""
         marker = copy(self)
+        marker.graphs = None  # the recordings are of the vocabulary's logits
         marker.module = Marking(self.module.base_model, torch.stack(list(self.head.values())))
         return marker
 
@@ -114,6 +115,10 @@ class Rewriter(MaskedLM):
         packed.styles = self.styles
         packed.head = self.head
         return packed
+
+
+def is_rewriter(folder: str | Path) -> bool:
+    return (Path(folder) / CARD).is_file()
 
 
 class LowRank(NamedTuple):
@@ -135,7 +140,7 @@ class Adapter:
     def read(cls, folder: str | Path) -> Self | None:
         """Return the adapter in a local folder, or None for any other folder or a name on the Hub."""
         folder = Path(folder)
-        if not (folder / CARD).is_file():
+        if not is_rewriter(folder):
             return None
         try:
             card = json.loads((folder / CARD).read_bytes())
@@ -172,10 +177,16 @@ class Adapter:
 
     @torch.no_grad()
     def merge_into(self, module: Any) -> None:
-        """Add the adapter to the base's own weights, so that a forward pass costs what the base's does."""
+        """Add the adapter to the base's own weights, so that a forward pass costs what the base's does.
+
+        A layer that has it already is passed over, so a merge that was interrupted can be run again.
+        """
         for name, layer in self.layers.items():
             weight = module.get_submodule(name).weight
-            weight += (layer.up @ layer.down).to(weight.device)
+            if not hasattr(weight, "is_merged"):
+                change = (layer.up @ layer.down).to(weight.device)
+                weight.is_merged = True  # first, since Ctrl-C during the sum takes effect only after it
+                weight += change
 
 
 def _layers(tensors: Mapping[str, Tensor], scale: float) -> dict[str, LowRank]:

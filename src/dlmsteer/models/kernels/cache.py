@@ -8,7 +8,7 @@ import math
 import mmap
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
@@ -77,6 +77,13 @@ class Page:
             if number == len(self.layers):
                 self.layers.append((self._allocate(keys), self._allocate(values)))
             return self.layers[number]
+
+    @property
+    def addresses(self) -> Hashable:
+        """Where its keys and values lie, with their shape, and where those of its shared prefix do."""
+        own = tuple(tensor.data_ptr() for tensor in chain(*self.layers))
+        prefix = self.shared_prefix
+        return own, self.size, self.capacity, prefix and (prefix.slot.page.addresses, prefix.slot.index, prefix.length)
 
     @torch.inference_mode()
     def take(self) -> int:

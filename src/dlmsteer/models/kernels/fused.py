@@ -18,7 +18,15 @@ from torch.nn import Linear, Module
 
 from dlmsteer.memory import release_free_memory
 from dlmsteer.models.kernels import hooks
-from dlmsteer.models.kernels.linear import Int8Weights, PackedLinear, Packer, cpu_can_pack, joined, widened
+from dlmsteer.models.kernels.linear import (
+    Int8Weights,
+    PackedLinear,
+    Packer,
+    cpu_can_pack,
+    joined,
+    side_by_side,
+    widened,
+)
 from dlmsteer.progress import Progress
 
 Packers = Callable[[str], Packer]  # by the name of the part to pack
@@ -128,6 +136,19 @@ def packed_copy(module: Any, packers: Packers, *, fuse: bool = False, reopen: Re
     return packed
 
 
+def fused_copy(module: Any) -> Any:
+    """Return a copy with fused layers that shares all weights, for a GPU, where a small pass is bound by launches."""
+    fused = shallow_copy(module)
+    for name, layer in module.named_modules():
+        if can_fuse(layer):
+            fused.set_submodule(name, FusedLayer(layer, side_by_side))
+    return fused
+
+
+def can_fuse(layer: Module) -> bool:
+    return type(layer).__name__ in (_MODERNBERT, *_LLAMAS)
+
+
 def widened_copy(module: Any) -> Any:
     """Return a copy that computes in float32, but shares the module's 16-bit matrices."""
     return _in_float32(packed_copy(module, lambda _: widened))
@@ -182,7 +203,7 @@ def _packable(module: Any, fuse: bool) -> list[str]:
     fused = set()
     for layers in module.modules():
         for layer in layers if isinstance(layers, torch.nn.ModuleList) else ():
-            if fuse and type(layer).__name__ in (_MODERNBERT, *_LLAMAS):
+            if fuse and can_fuse(layer):
                 fused.add(layer)
             else:
                 parts.update(layer.modules())

@@ -46,7 +46,7 @@ def joined(pack: Packer, *linears: torch.nn.Linear) -> Product:
 
 def _in_parts(pack: Packer, weights: Sequence[Tensor]) -> Product:
     """Pack a very wide layer in parts. An output head outgrows the CPU's caches, and packs three times as fast so."""
-    if sum(map(len, weights)) <= 2 * _PART_OUTPUTS:
+    if not weights[0].is_cpu or sum(map(len, weights)) <= 2 * _PART_OUTPUTS:
         return pack(*weights)
     parts = [pack(part) for weight in weights for part in weight.split(_PART_OUTPUTS)]
     return lambda inputs: torch.cat([multiply(inputs) for multiply in parts], dim=-1)
@@ -95,6 +95,14 @@ def widened(*weights: Tensor) -> Product:
     return lambda inputs: torch.cat([torch.nn.functional.linear(inputs, part.float()) for part in parts], dim=-1)
 
 
+def side_by_side(*weights: Tensor) -> Product:
+    """Join weights on a GPU, so that one launch multiplies them all. Each becomes a view of the whole."""
+    whole = torch.cat(weights) if len(weights) > 1 else weights[0].data
+    for weight, part in zip(weights, whole.split([len(weight) for weight in weights]), strict=True):
+        weight.data = part
+    return lambda inputs: torch.nn.functional.linear(inputs, whole)
+
+
 def _fits_in_half(weight: Tensor) -> bool:
     return bool((weight - weight.half()).abs_().max() < _HALF_STEP)
 
@@ -109,16 +117,17 @@ def _fbgemm_half(weight: Tensor) -> Product:
     return lambda inputs: torch.ops.quantized.linear_dynamic_fp16(inputs, packed)
 
 
-def int8(*weights: Tensor, store: Store = operator.call) -> Product:
+def int8(*weights: Tensor, store: Store = operator.call, lays_out: bool = False) -> Product:
     """Pack in int8, for float32 inputs. Each token and each output has its own scale, so no token affects another.
 
+    With VNNI the weights are read where they lie, unless it `lays_out` a copy, which is faster for a few tokens.
     torchao's CPU path has the same arithmetic, but sums the weights anew in every call and so gains nothing.
     """
     rotation = _hadamard(math.gcd(weights[0].shape[1], _ROTATION))
     quantised = store(lambda: _quantised(weights, rotation, adds_pairs=not cpu_has("vnni")))
     if not cpu_can_pack():
         kernel = _plain
-    elif cpu_has("vnni") and works(unpacked, torch.int8):
+    elif cpu_has("vnni") and not lays_out and works(unpacked, torch.int8):
         kernel = unpacked
     else:
         kernel = laid_out if works(laid_out, torch.int8) else _plain
@@ -216,6 +225,7 @@ class Int8Weights:
 
     source: object = None  # JSON data that differs whenever the weights do. None: they are not cached
     prepare: Callable[[], object] = lambda: None  # is called before a weight is read, which a warm cache spares
+    lays_out: bool = False  # whether to spend seconds at each start, for passes of a few tokens in 40% of the time
     converted: int = 0  # how many matrices the cache did not have
 
     def __call__(self, name: str) -> Packer:
@@ -233,4 +243,4 @@ class Int8Weights:
             key = [self.source, VERSION, cpu_has("vnni"), name, next(matrix_numbers)]
             return cached_arrays("weights", key, counted, safetensors.torch)
 
-        return partial(int8, store=store)
+        return partial(int8, store=store, lays_out=self.lays_out)

@@ -6,7 +6,7 @@ which is one row of a page: the tensors that sequences of similar length share.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from typing import NamedTuple, cast
 
@@ -105,10 +105,7 @@ class Packing:
         for page in self._groups:
             if isinstance(page, Page):
                 self._store(page, layer, keys, values)
-        kind = self._patterns[layer], queries.device
-        if kind not in self._plans:
-            self._plans[kind] = self._plan(self._patterns[layer], queries, key_heads=keys.shape[1])
-        plan = self._plans[kind]
+        plan = self._plan_for(self._patterns[layer], queries, key_heads=keys.shape[1])
         stacked = queries.flatten(0, 1).index_select(0, plan.to_batches).split_with_sizes(plan.sizes)
         outputs = [
             _attend_batch(batch, layer, part.view(batch.shape), keys, values, scale).flatten(0, 2)
@@ -119,17 +116,44 @@ class Packing:
 
     def _store(self, page: Page, layer: int, keys: Tensor, values: Tensor) -> None:
         """Write the new keys and values of a page's sequences into their slots."""
-        if (page, keys.device) not in self._writes:
+        tokens, slots, positions = self._cells(page, keys.device)
+        for stored, new in zip(page.layer(layer, keys, values), (keys, values), strict=True):
+            stored[slots, :, positions] = new if len(self._groups) == 1 else new[tokens]
+
+    def _cells(self, page: Page, device: torch.device) -> tuple[Tensor, ...]:
+        """Return the packed tokens that a page stores, with the slot and the position of each."""
+        if (page, device) not in self._writes:
             cells = [
                 (start + offset, query.slot.index, position - page.start)
                 for query, start in zip(self._queries, self.starts, strict=False)
                 if query.slot and query.slot.page is page
                 for offset, position in enumerate(query.computed)
             ]
-            self._writes[page, keys.device] = tuple(upload(torch.tensor(cells), keys.device).T)
-        tokens, slots, positions = self._writes[page, keys.device]
-        for stored, new in zip(page.layer(layer, keys, values), (keys, values), strict=True):
-            stored[slots, :, positions] = new if len(self._groups) == 1 else new[tokens]
+            self._writes[page, device] = tuple(upload(torch.tensor(cells), device).T)
+        return self._writes[page, device]
+
+    def plan_ahead(self, queries: Tensor, key_heads: int) -> tuple[list[Tensor], Hashable]:
+        """Upload all that attention will need for `queries` of this shape, so that a CUDA graph can record the pass.
+
+        Return those tensors, and the layout: all else that the kernels depend on, with the KV cache's addresses.
+        """
+        pages = [page for page in self._groups if isinstance(page, Page)]
+        tensors = [index for page in pages for index in self._cells(page, queries.device)]
+        layout: list[Hashable] = [len(self._groups), *(page.addresses for page in pages)]
+        for pattern in dict.fromkeys(self._patterns):
+            plan = self._plan_for(pattern, queries, key_heads)
+            tensors += [plan.to_batches, plan.to_packed]
+            for batch in plan.batches:
+                parts = batch.key_index, batch.mask, batch.prefix_mask
+                tensors += [part for part in parts if isinstance(part, Tensor)]
+                layout.append(batch.page and pages.index(batch.page))
+                layout += [batch.shape, *(isinstance(part, Tensor) or repr(part) for part in parts)]
+        return tensors, tuple(layout)
+
+    def _plan_for(self, pattern: Pattern, queries: Tensor, key_heads: int) -> _Plan:
+        if (pattern, queries.device) not in self._plans:
+            self._plans[pattern, queries.device] = self._plan(pattern, queries, key_heads)
+        return self._plans[pattern, queries.device]
 
     def _plan(self, pattern: Pattern, queries: Tensor, key_heads: int) -> _Plan:
         """Sort the sequences into batches, with the indexes that move queries into them and outputs back."""

@@ -34,7 +34,8 @@ PARAPHRASE = (
 # A passage takes sentences until it has so many words and marks, so that its paraphrase fits an output.
 _CHAT_PIECES = 60
 _REWRITER_PIECES = 30
-_SAMPLER_SETTINGS = {"block_size", "steps", "order", "threshold", "cache", "refresh"}  # with any, the user chooses
+# With any of these, the user chooses the order of unmasking.
+_SAMPLER_SETTINGS = {"block_size", "steps", "order", "mask_window", "threshold", "cache", "refresh"}
 
 
 def rewriting(runner: Runner, options: RewriteOptions, helpers: Helpers) -> Task:
