@@ -21,6 +21,7 @@ from dlmsteer.steering import tta
 from dlmsteer.tasks.base import Trace
 from dlmsteer.tasks.continuing import Generation
 from dlmsteer.tasks.rewrite import checks
+from dlmsteer.tasks.rewrite.exact_checks import figures
 from dlmsteer.tasks.rewrite.loop import Candidate, PassageState, add_and_check, likeliest
 from dlmsteer.tasks.rewrite.passages import join, shown, spliced
 
@@ -79,7 +80,22 @@ def by_allocation(bench: Workbench, state: PassageState, number: int) -> Tokens:
     return [None if rng.random() < rate else token for token, rate in zip(tokens[1:-1], rates, strict=True)]
 
 
-REMASKS: dict[str, Remask] = {"span": doubted_span, "rest": from_doubt, "allocation": by_allocation}
+def around_figures(bench: Workbench, state: PassageState, number: int) -> Tokens:
+    """Hold the source's figures and protected spans where they stood, and mask all else. Later tries shift them."""
+    encode = bench.task._rewriter.vocabulary.encode
+    tokens: Tokens = [None] * 2 * number
+    for piece in state.passage.pieces:
+        spelling = encode(f" {piece.shown}" if piece.space or piece is state.passage.pieces[0] else piece.shown)
+        tokens += spelling if piece.protected or figures(piece.shown) else [None] * len(spelling)
+    return [*tokens, *[None] * 1000]
+
+
+REMASKS: dict[str, Remask] = {
+    "span": doubted_span,
+    "rest": from_doubt,
+    "allocation": by_allocation,
+    "figures": around_figures,
+}
 
 
 def refilled(bench: Workbench, states: Sequence[PassageState], remask: Remask, tries: int) -> list:

@@ -24,7 +24,7 @@ from dlmsteer.integrations.own_loop import AnyLoopRunner, check_own_loop
 from dlmsteer.io.rows import cell_text
 from dlmsteer.io.tables import in_sheet
 from dlmsteer.models.backbone import Backbone
-from dlmsteer.models.families.rewriter import Adapter
+from dlmsteer.models.families.rewriter import Adapter, is_rewriter
 from dlmsteer.models.loading import load_backbone, load_vocabulary
 from dlmsteer.models.vocabulary import Vocabulary
 from dlmsteer.names import choose, fold
@@ -54,7 +54,7 @@ from dlmsteer.tasks.best_of import generating
 from dlmsteer.tasks.comparing import Comparison, targets_of
 from dlmsteer.tasks.helpers import Helpers
 from dlmsteer.tasks.infilling import Infilling
-from dlmsteer.tasks.rewrite.checking import Checker
+from dlmsteer.tasks.rewrite.checking import Checker, for_reading
 from dlmsteer.tasks.rewrite.task import rewriting
 from dlmsteer.tasks.runs.file_run import FileRun, check_output, run_rows
 from dlmsteer.tasks.runs.inputs import Input, Inputs, read_inputs, read_pairs
@@ -228,8 +228,8 @@ class Model:
             raise InputError(f"Give one source for each text. There are {len(sources):,} and {len(texts):,}.")
         requests = make_requests([Input(text, {}) for text in texts], options, self._vocabulary, self._guides)
         runner_of = partial(Runner, scheduler=self._scheduler, batch_size=options.batch_size)
-        may_read = self.styles or self._name == (options.reader or defaults.CHAT_MODEL)
-        runner = runner_of(self._backbone.prepared(int8=self._backbone.rounding.get("int8"))) if may_read else None
+        may_read = is_rewriter(self._name) or self._name == (options.reader or defaults.CHAT_MODEL)
+        runner = runner_of(for_reading(self._backbone, options)) if may_read else None
         return Checker(runner, runner_of, self._vocabulary, options, self._helpers).check(requests, sources, threshold)
 
     @takes(InfillOptions)

@@ -11,7 +11,7 @@ from dlmsteer.engine.runner import Runner
 from dlmsteer.models.kernels.cache import Query
 from dlmsteer.options import GenerateOptions
 from dlmsteer.tasks.rewrite.chats import Form, LocalChat
-from dlmsteer.tasks.rewrite.drafters import edited
+from dlmsteer.tasks.rewrite.drafters import changes_of_words, edited
 from dlmsteer.tasks.rewrite.passages import join, pieces_of
 from dlmsteer.tasks.rewrite.task import PARAPHRASE
 from tests.tiny import BAD
@@ -23,6 +23,15 @@ def test_an_edit_changes_only_words_and_keeps_every_other_byte(rewrite):
     assert (result.text, result.attempts[0].origin) == (before + "bland" + after, "edit")
 
 
+def test_the_trace_of_an_edit_has_only_its_changes(rewrite):
+    result = rewrite("The damn food was awful.", "Sorry, but the food was bland.", mode="edit")
+    assert [(each.replaced, each.token) for each in result.trace] == [("damn", ""), ("awful", "bland")]
+
+
+def edited_toward(source, draft):
+    return edited(pieces_of(source), dict(changes_of_words(pieces_of(source), pieces_of(draft))))
+
+
 @pytest.mark.parametrize(
     ("source", "draft", "expected"),
     [
@@ -32,11 +41,14 @@ def test_an_edit_changes_only_words_and_keeps_every_other_byte(rewrite):
         ("An awful day", "A fine day", "A fine day"),
         ("the damn bus is late again !", "The bus is late again.", "the bus is late again !"),
         ("I love it and it works.", "I hate it and it does not work.", "I hate it and it works."),
+        ("Then idiots like me left.", "Then I left.", "Then I left."),
+        ("We met that clown today.", "We met Ana today.", "We met Ana today."),
+        ("awful food", "Fine food.", "fine food"),
         ("It is good.", "It is not good.", "It is good."),
     ],
 )
 def test_an_edit_takes_only_replacements_and_deletions_from_a_draft(source, draft, expected):
-    assert join(edited(pieces_of(source), pieces_of(draft))) == expected
+    assert join(edited_toward(source, draft)) == expected
 
 
 SENTENCES = st.lists(st.sampled_from(["the", "Tea", "was", "cold", "hot", ",", ".", "!"]), min_size=1).map(" ".join)
@@ -47,7 +59,7 @@ def test_an_edit_never_adds_a_word(source, draft):
     def words(pieces):
         return sum(piece.is_word for piece in pieces)
 
-    assert words(edited(pieces_of(source), pieces_of(draft))) <= words(pieces_of(source))
+    assert words(edited_toward(source, draft)) <= words(pieces_of(source))
 
 
 @pytest.mark.parametrize(

@@ -94,9 +94,7 @@ class Checker:
         self._taught = [self.own] if self.own and self._own_styles else []  # the rewriters that answer questions
         name = self.options.reader or defaults.DIFFUSION
         if fold(name) == defaults.DIFFUSION:
-            editor = self.helpers.editor()
-            in_int8 = {**editor.rounding, **self.options.given}.get("int8")
-            self._taught.append(self.runner_of(editor.prepared(int8=in_int8)))
+            self._taught.append(self.runner_of(for_reading(self.helpers.editor(), self.options)))
             self._chat_reader = cache(partial(self.chat, "reader", defaults.CHAT_MODEL))  # it loads if it is needed
             self._reader_weights: object = [runner.backbone.digest for runner in self._taught]
         else:
@@ -243,6 +241,11 @@ class Checker:
             protected=[phrase for passage in source_passages for phrase in protected_phrases(passage.pieces)],
             unmasked=[passage.for_style_check(passage.pieces) for passage in passages],
         )
+
+
+def for_reading(backbone: Backbone, options: CheckOptions) -> Backbone:
+    """Return the form of a model's weights that answers the checks."""
+    return backbone.prepared(int8={**backbone.rounding, **options.given}.get("int8"))
 
 
 def pair_without_source(passage: Passage, target: Target) -> Pair:

@@ -1,7 +1,7 @@
 """Drafting: a chat model or a rewriter writes a passage anew, and the mode `edit` keeps only its changes of words."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, zip_longest
@@ -9,6 +9,7 @@ from itertools import pairwise, zip_longest
 from rapidfuzz.distance import Indel, MatchingBlock
 from rapidfuzz.fuzz import ratio
 
+from dlmsteer.engine.jobs import Commit
 from dlmsteer.errors import InputError, listing
 from dlmsteer.models.families.rewriter import PARAPHRASE, Rewriter
 from dlmsteer.steering.base import Steering
@@ -111,33 +112,53 @@ def in_place(drafter: Drafter, states: Sequence[PassageState]) -> Drafts:
     """Take from each of a drafter's drafts only the words that it replaces or drops, for the mode `edit`."""
     drafts = yield from drafter(states)
     for state, draft in drafts:
-        draft.pieces = edited(state.passage.pieces, draft.pieces)
+        source = state.passage.pieces
+        changes = dict(changes_of_words(source, draft.pieces))
+        draft.pieces = edited(source, changes)
+        draft.trace = [_edit_of(draft.trace, step, source[at], changes[at]) for step, at in enumerate(changes)]
         draft.origin = "edit"
     return drafts
 
 
-def edited(source: Sequence[Piece], draft: Sequence[Piece]) -> list[Piece]:
-    """Return the source with those changes of a draft that add no word. Letter case and punctuation stay."""
+def changes_of_words(source: Sequence[Piece], draft: Sequence[Piece]) -> Iterator[tuple[int, str]]:
+    """Yield each position whose word a draft replaces, with the new one or "". Changes that add words are left out."""
     old_words = [position for position, piece in enumerate(source) if piece.is_word]
-    new_words = [piece for piece in draft if piece.is_word]
-    pieces = list(source)
-    changes = Indel.opcodes([source[at].shown.lower() for at in old_words], [new.shown.lower() for new in new_words])
-    for before, after in reversed(list(pairwise([MatchingBlock(0, 0, 0), *changes.as_matching_blocks()]))):
+    new_words = [_in_mid_sentence(*pair) for pair in pairwise([Piece.of("", "."), *draft]) if pair[1].is_word]
+    changes = Indel.opcodes([source[at].shown.lower() for at in old_words], [new.lower() for new in new_words])
+    for before, after in pairwise([MatchingBlock(0, 0, 0), *changes.as_matching_blocks()]):
         positions = old_words[before.a + before.size : after.a]
-        words = [piece.text for piece in new_words[before.b + before.size : after.b]]
+        words = new_words[before.b + before.size : after.b]
         if len(words) <= len(positions):
-            for position, word in reversed(list(zip_longest(positions, words))):
-                pieces = _replaced(pieces, position, word)
+            yield from zip_longest(positions, words, fillvalue="")
+
+
+def _in_mid_sentence(previous: Piece, word: Piece) -> str:
+    """Return a word without the capital that it has only for opening a sentence."""
+    return word.shown.lower() if previous.shown in ".!?" and not re.match(r"I\b", word.shown) else word.shown
+
+
+def _edit_of(trace: Sequence[Commit], step: int, old: Piece, word: str) -> Commit:
+    """Return a trace's entry for one edit. It has the figures of the draft's token that began the word, if any did."""
+    began = (commit for commit in trace if commit.token.strip() and word.startswith(commit.token.strip()))
+    first = next(began, Commit(step=0, position=0, token="", probability=1.0, boost=0.0))
+    return replace(first, step=step, position=step, token=word, replaced=old.text)
+
+
+def edited(source: Sequence[Piece], words: Mapping[int, str]) -> list[Piece]:
+    """Return the source with these words at their positions."""
+    pieces = list(source)
+    for position in sorted(words, reverse=True):
+        pieces = _replaced(pieces, position, words[position])
     return pieces
 
 
-def _replaced(pieces: Sequence[Piece], position: int, word: str | None) -> list[Piece]:
+def _replaced(pieces: Sequence[Piece], position: int, word: str) -> list[Piece]:
     """Put a word, or nothing, in a piece's place. Letter case, layout and commas are mended to suit."""
     before = list(pieces[:position])
     old = pieces[position]
     after = list(pieces[position + 1 :])
     if word:
-        return [*before, Piece.of(old.space, _cased_as(old, word.lower())), *after]
+        return [*before, Piece.of(old.space, _cased_as(old, word)), *after]
     if len(after) > 1 and after[0].shown in ",.!?" and (not before or before[-1].shown in ",.!?"):
         del after[0]  # the mark that set the word off, as in "Idiot, send it"
     elif before and before[-1].shown in ",.!?" and (not after or after[0].shown in ",.!?"):
