@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 import dlmsteer
+from dlmsteer.engine import masked
+from dlmsteer.server.service import Catalogue
 from dlmsteer.steering import swai
 
 
@@ -99,3 +101,19 @@ def test_at_most_twelve_functions_lie_between_generate_and_the_bias(model, mood,
     names = [frame.name for frame in stacks[0][:-1] if Path(dlmsteer.__file__).parent in Path(frame.filename).parents]
     assert names[0] == "generate"
     assert len(names[1:]) <= 12
+
+
+def test_calls_with_the_same_steering_are_steered_as_one_batch(model, mood, monkeypatch):
+    sizes = []
+    steer = masked.steer
+    monkeypatch.setattr(
+        masked, "steer", lambda batch, logits: sizes.append(len(batch.sequences)) or steer(batch, logits)
+    )
+    catalogue = Catalogue({"mood": mood})
+    specs = ["mood=good", "mood=good", "mood=bad"]
+    streams = [model.stream("I", steer=catalogue.steering([spec]), sentences=1, min_new_tokens=9) for spec in specs]
+    for stream in streams:
+        next(stream), next(stream)  # its masks, and its first step
+    assert sorted(sizes[-2:]) == [1, 2]
+    for stream in streams:
+        stream.close()

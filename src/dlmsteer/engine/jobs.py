@@ -93,7 +93,7 @@ class Commit:
     position: int  # among the tokens written
     token: str
     probability: float  # under steering, before temperature
-    boost: float  # how much the logit bias raised its log-probability; for an edit, the evidence that it gained
+    boost: float  # how much the logit bias raised its log-probability
     replaced: str | None = None  # for an edit, the words that `token` stands in for
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from torch import Tensor
 
@@ -27,6 +28,7 @@ from dlmsteer.steering.combined import Controls, bind_all
 T = TypeVar("T")
 
 _USUAL_BATCH = 64  # sequences, where no batch size is given
+_IN_USE = WeakValueDictionary[object, Controls]()  # each lasts as long as a runner that has bound it
 
 
 class Blanks(NamedTuple):
@@ -50,10 +52,10 @@ class Runner:
     _bound: dict[object, Controls] = field(default_factory=dict, init=False)
 
     def bind(self, steering: Sequence[Steering], config: Config) -> Controls:
-        """Bind steering to the model once, however many sequences share the steering."""
-        key = (*steering, config)
+        """Bind steering to the model once for all the calls that are using it, so that they are steered as a batch."""
+        key = (self.backbone, config, *steering)
         if key not in self._bound:
-            self._bound[key] = bind_all(steering, self.backbone, config)
+            self._bound[key] = _IN_USE.get(key) or _IN_USE.setdefault(key, bind_all(steering, self.backbone, config))
         return self._bound[key]
 
     def windows(self, items: Iterable[T], batches: float) -> Iterator[list[T]]:

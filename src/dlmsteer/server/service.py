@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from starlette.exceptions import HTTPException
 
@@ -35,6 +36,7 @@ class Catalogue:
 
     attributes: Mapping[str, Attribute]
     allow_toxic: bool = False
+    _in_use: WeakValueDictionary[str, Steering] = field(default_factory=WeakValueDictionary, init=False)
 
     @classmethod
     def load(cls, named: Sequence[str], model: Model, *, allow_toxic: bool = False) -> "Catalogue":
@@ -57,9 +59,15 @@ class Catalogue:
         return [label for label in attribute.classes if self.allow_toxic or fold(label) != "toxic"]
 
     def steering(self, texts: Sequence[str]) -> tuple[Steering, ...]:
-        """Return the steering for a client's ATTRIBUTE=CLASS[@STRENGTH] strings."""
-        specs = [parse_spec(text, paths=False) for text in dict.fromkeys(texts)]
-        return tuple(self.permitted(self[spec.name], spec.applied(self[spec.name][spec.label])) for spec in specs)
+        """Return the steering for a client's ATTRIBUTE=CLASS[@STRENGTH] strings.
+
+        Requests that run at once get one object for one string, so that the engine steers them as a batch.
+        """
+        return tuple(self._in_use.setdefault(text, self._parsed(text)) for text in dict.fromkeys(texts))
+
+    def _parsed(self, text: str) -> Steering:
+        spec = parse_spec(text, paths=False)
+        return self.permitted(self[spec.name], spec.applied(self[spec.name][spec.label]))
 
     def permitted(self, attribute: Attribute, steering: Steering) -> Steering:
         """Return the steering, or refuse it if it is toward the class toxic, or away from another class beside it."""

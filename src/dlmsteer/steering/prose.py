@@ -110,7 +110,7 @@ def is_prose(backbone: Backbone, token: int, context: TokenContext) -> bool:
     return context.is_sure or not completes_match(token, context, _PROSE_TOKENS, count_faults)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, kw_only=True)  # equal ones are bound once
 class SentenceEnds(Steering):
     """Keeps sentences from running on, once the output has `after` tokens."""
 
