@@ -31,7 +31,7 @@ from benchmarks.common import (
     write_jsonl,
 )
 from benchmarks.rewriting import Jobs
-from benchmarks.sources import JOBS, Source, rows_of, texts_file
+from benchmarks.sources import JOBS, OPPOSITE, Source, rows_of, texts_file
 from benchmarks.workbench import Workbench
 from dlmsteer import defaults
 from dlmsteer.models.scorers import Entailment
@@ -98,7 +98,12 @@ def print_meaning_auc(model: dlmsteer.Model, name: str, rows: list[Row], keeps_m
         truths, probabilities = zip(*pairs, strict=True)
         return roc_auc_score(truths, probabilities)
 
-    results = model.check([row["rewrite"] for row in rows], sources=[row["source"] for row in rows], checks=any_style)
+    def steer(index: int, _: int) -> list[str]:
+        """Tell the check which rewrites are meant to reverse an opinion, as `rewrite` does."""
+        return [f"sentiment={style}" for style in OPPOSITE if rows[index].get("style") == style]
+
+    texts = [row["rewrite"] for row in rows]
+    results = model.check(texts, sources=[row["source"] for row in rows], steer=steer, checks=any_style)
     pairs = [(truth, result.meaning) for truth, result in zip(keeps_meaning, results, strict=True)]
     print(f"{name}, n = {len(rows)}: AUC {with_interval(auc, pairs, digits=3)}")
 

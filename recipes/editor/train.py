@@ -6,12 +6,15 @@ Each round starts from the one before, and writes FOLDER/round-N. A killed run r
 import argparse
 import csv
 import random
+import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from dlmsteer import defaults
 from dlmsteer.models import marks
+from dlmsteer.models.families.rewriter import Adapter, LowRank
 from dlmsteer.tasks.rewrite.prompts import POINTLESS
 from dlmsteer.training.loop import Observer
 from dlmsteer.training.marking import Judged
@@ -23,10 +26,11 @@ from recipes.rewriter import train as rewriter
 T = TypeVar("T")
 
 HERE = Path(__file__).parent
-LEARNING_RATES = {1: 3e-4, 2: 2.5e-4}
+LEARNING_RATES = {1: 3e-4, 2: 2.5e-4, 3: 2.5e-4, 4: 1.2e-4}
 SENTIMENTS = ("positive", "negative")
+COURTESY = re.compile(r"afraid|sorry|unfortunately|please|thank|could you|would you|may I", re.IGNORECASE)
 
-# How many of the rewriter's pairs are taken of each style: to draft in round 1, to draft in round 2 so that
+# How many of the rewriter's pairs are taken of each style: to draft in round 1, to draft in later rounds so that
 # no style fades, and as examples of their style.
 FIRST = {"polite": 1500, "elementary": 1300, "positive": 700, "negative": 700, "formal": 250, "non-toxic": 250}
 REHEARSED = dict.fromkeys(("neutral", "impolite", "intermediate", "advanced", "informal", "toxic", "paraphrase"), 60)
@@ -37,8 +41,8 @@ SHOWN |= dict.fromkeys(("neutral", "impolite", "informal", "toxic"), 70)
 PLANTED = {"changed": "ynn", "lost": "yny", "added": "yyn", "garbled": "nyy"}
 
 
-def rows_of(name: str) -> list[dict[str, str]]:
-    with (HERE / name).open(encoding="utf-8", newline="") as file:
+def rows_of(number: int, name: str) -> list[dict[str, str]]:
+    with (HERE / f"round-{number}" / name).open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file, delimiter="\t"))
 
 
@@ -59,21 +63,34 @@ def of_the_rewriter(counts: dict[str, int], seed: int) -> list[Pair]:
 # What it learns to write
 
 
-def new_pairs() -> list[Pair]:
-    """Return the pairs that were written for the editor."""
-    paths = sorted((HERE / "pairs").glob("*.tsv"))
-    return [Pair(row["source"], row[path.stem], path.stem) for path in paths for row in rows_of(f"pairs/{path.name}")]
+def new_pairs(number: int) -> list[Pair]:
+    """Return the pairs that were written for a round."""
+    styles = sorted(path.stem for path in (HERE / f"round-{number}" / "pairs").glob("*.tsv"))
+    return [Pair(row["source"], row[style], style) for style in styles for row in rows_of(number, f"pairs/{style}.tsv")]
 
 
 def pairs_of(number: int) -> list[Pair]:
-    """Round 2 takes the corrections of the labelled drafts, and half of the other new pairs."""
+    """Each round takes the corrections of its labelled drafts. Round 2 leaves half of its new pairs to round 3."""
     if number == 1:
         return of_the_rewriter(FIRST, seed=1)
-    mended = [
-        Pair(row["source"], row["correction"], row["style"]) for row in rows_of("drafts.tsv") if row["correction"]
-    ]
-    by_source = {pair.before: pair for pair in [*shuffled(new_pairs(), seed=0)[::2], *mended]}
-    return [*by_source.values(), *of_the_rewriter(REHEARSED, seed=2)]
+    if number == 4:
+        return courteous_pairs()
+    drafts = rows_of(number, "drafts.tsv")
+    mended = [Pair(row["source"], row["correction"], row["style"]) for row in drafts if row["correction"]]
+    rehearsed = of_the_rewriter(REHEARSED, seed=number)
+    if number == 2:
+        by_source = {pair.before: pair for pair in [*shuffled(new_pairs(2), seed=0)[::2], *mended]}
+        return [*by_source.values(), *rehearsed]
+    return [*shuffled(new_pairs(2), seed=0)[1::2], *new_pairs(3), *mended, *rehearsed]
+
+
+def courteous_pairs() -> list[Pair]:
+    """Round 3 teaches it to drop a jab and add nothing, which still reads as curt. These pairs add a courtesy."""
+    pairs = shuffled([*new_pairs(2), *new_pairs(3)], seed=4)
+    courteous = [pair for pair in pairs if pair.style == "polite" and COURTESY.search(pair.after)]
+    courteous = [pair for pair in courteous if not COURTESY.search(pair.before) and len(pair.before.split()) <= 25]
+    others = [pair for pair in pairs if pair.style != "polite"]
+    return [*courteous[:550], *others[:200], *of_the_rewriter(dict.fromkeys(REHEARSED, 5), seed=4)]
 
 
 # What it learns to judge
@@ -90,9 +107,9 @@ def styled(topic: str, text: str, passes: bool, mended: str = "") -> Judged:
     return Judged(marks.alone(text), {topic: passes}, mended and marks.alone(mended))
 
 
-def judged_drafts() -> Iterator[Judged]:
+def judged_drafts(number: int) -> Iterator[Judged]:
     """Yield each labelled draft. The faulty ones are what it must learn to find, so they come twice."""
-    for number, row in enumerate(rows_of("drafts.tsv")):
+    for index, row in enumerate(rows_of(number, "drafts.tsv")):
         style, source, draft, correction = row["style"], row["source"], row["draft"], row["correction"]
         fluent, has_style, *meaning = row["answers"]
         comparisons = "".join([fluent, *meaning])
@@ -102,19 +119,19 @@ def judged_drafts() -> Iterator[Judged]:
             yield from [compared(style, source, draft, comparisons, correction)] * 2
         if style in SHOWN and has_style == "n":
             yield styled(style, draft, False, correction)
-        elif style in SHOWN and number % 3 == 0:
+        elif style in SHOWN and index % 3 == 0:
             yield styled(style, draft, True)
 
 
-def judged_styles() -> Iterator[Judged]:
+def judged_styles(number: int) -> Iterator[Judged]:
     """Yield the texts that were labelled alone or with a twin, and both sides of some pairs."""
-    for row in rows_of("styles.tsv"):
+    for row in rows_of(number, "styles.tsv"):
         yield styled(row["topic"], row["text"], row["answer"] == "yes")
-    for row in rows_of("twins.tsv"):
+    for row in rows_of(number, "twins.tsv"):
         yield styled(row["topic"], row["fails"], False, row["passes"])
-    pairs = of_the_rewriter({style: count for style, count in SHOWN.items() if style not in FIRST}, seed=2)
+    pairs = of_the_rewriter({style: count for style, count in SHOWN.items() if style not in FIRST}, seed=number)
     for style in FIRST:  # the rewriter's sources for these are not all off target, but the new ones are
-        pairs += shuffled((pair for pair in new_pairs() if pair.style == style), seed=2)[: SHOWN[style]]
+        pairs += shuffled((pair for pair in new_pairs(number) if pair.style == style), seed=2)[: SHOWN[style]]
     for before, after, style in pairs:
         if style == "neutral":  # whose sources are often neutral too
             yield styled(style, after, True)
@@ -124,10 +141,27 @@ def judged_styles() -> Iterator[Judged]:
         yield styled("neutral", pair.after, False)
 
 
-def all_judged() -> list[Judged]:
-    rows = rows_of("planted.tsv")
+def judged_of(number: int) -> list[Judged]:
+    """Round 2 also has planted errors. Each later one goes through some earlier texts again, so that no topic fades."""
+    if number == 1:
+        return []
+    if number == 4:
+        return shuffled(judged_of(3), seed=4)[::20]
+    if number == 3:
+        return [*judged_drafts(3), *judged_styles(3), *shuffled(judged_of(2), seed=3)[::2]]
+    rows = rows_of(2, "planted.tsv")
     planted = [compared(row["style"], row["source"], row["faulty"], PLANTED[row["kind"]], row["sound"]) for row in rows]
-    return [*judged_drafts(), *planted, *judged_styles()]
+    return [*judged_drafts(2), *planted, *judged_styles(2)]
+
+
+def averaged(first: Adapter, second: Adapter) -> Adapter:
+    """Return the mean of two adapters' weights, as in a model soup (Wortsman et al. 2022)."""
+    layers = {}
+    for name, layer in first.layers.items():
+        other = second.layers[name]
+        layers[name] = LowRank(down=(layer.down + other.down) / 2, up=(layer.up + other.up) / 2)
+    head = {topic: (row + second.head[topic]) / 2 for topic, row in first.head.items()}
+    return replace(first, layers=layers, head=head)
 
 
 def main() -> None:
@@ -146,8 +180,11 @@ def main() -> None:
             held_out=0.005,
             checkpoint_minutes=3,
         )
-        judged = all_judged() if number > 1 else []
-        train_rewriter(pairs_of(number), output, plan, None, Observer(log=print), judged)
+        train_rewriter(pairs_of(number), output, plan, None, Observer(log=print), judged_of(number))
+    if options.last == max(LEARNING_RATES):
+        (options.folder / "editor").mkdir(exist_ok=True)
+        soup = averaged(Adapter.read(options.folder / "round-2"), Adapter.read(options.folder / "round-4"))
+        soup.save_pretrained(options.folder / "editor")
 
 
 if __name__ == "__main__":

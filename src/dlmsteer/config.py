@@ -257,13 +257,13 @@ class Preset(NamedTuple):
     searches: bool = False  # whether it draws several texts and keeps the best
     drafts: tuple[int, ...] = (1, 1)  # how many a passage gets from a chat model in each round of a rewrite
     diffusion_drafts: tuple[int, ...] = (1, 2)  # and from a rewriter, whose drafts cost far less
-    enough: float = 0.8  # the chance of being usable at which a rewrite is tried no further
+    enough: float = 0.85  # the chance of being usable at which a rewrite is tried no further
 
 
 PRESETS = {
     "default": Preset(),
     "fast": Preset(approximate=True, drafts=(1,), diffusion_drafts=(1,), enough=0.5),
-    "best": Preset(searches=True, drafts=(1, 1, 2), enough=0.85),
+    "best": Preset(searches=True, drafts=(1, 1, 2), enough=0.9),
     "paper": Preset(published=True),
 }
 

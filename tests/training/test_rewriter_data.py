@@ -46,6 +46,6 @@ def test_every_built_in_class_is_taught():
 def test_the_editor_that_ships_has_all_that_its_recipe_teaches_and_the_built_in_styles_ask():
     adapter = Adapter.read(EDITOR_FOLDER)
     styles = [style for attribute in BUILTINS for style in builtin_styles(attribute).values()]
-    assert {style.taught_as for style in styles} <= set(adapter.styles) == {pair.style for pair in editor.pairs_of(2)}
-    taught = {topic for text in editor.all_judged() for topic in text.passes}
+    assert {style.taught_as for style in styles} <= set(adapter.styles) == {pair.style for pair in editor.pairs_of(4)}
+    taught = {topic for text in editor.judged_of(4) for topic in text.passes}
     assert {style.judged_as for style in styles} - {""} <= adapter.head.keys() == taught

@@ -52,7 +52,7 @@ def test_a_passage_is_rewritten_beside_what_became_of_the_one_before(rewrite, ch
 
 def test_changes_that_each_pass_may_need_review_together(rewrite):
     def fairly_sure(sources, texts):
-        return [0.7 if source else 1 for source in sources]
+        return [0.87 if source else 1 for source in sources]
 
     text = "The van is late, rubbish.\n\nThe box is wet, rubbish."
     result = rewrite(text, "The van is late.", "The box is wet.", checks=[fairly_sure])
@@ -64,7 +64,7 @@ def test_the_chance_of_use_is_higher_than_that_of_passing_every_check_unless_one
     def chance(meaning):
         return Candidate([], "draft", assessment=Assessment(Verdict(0.8), Verdict(meaning))).verdict.probability
 
-    assert chance(0.8) > REACHED > chance(0.5) > chance(0) == 0
+    assert REACHED > chance(0.8) > 0.8 * 0.8 > chance(0.3) > 0.8 * 0.3 > chance(0) == 0
 
 
 def test_nothing_more_is_spent_on_what_is_fine(rewrite, chat):

@@ -30,7 +30,7 @@ from dlmsteer.tasks.rewrite.readers import Reader
 
 _PASSAGE_PIECES = 24  # a passage takes sentences until it has so many words and marks, so that a jab can be dropped
 _WORTH_REVIEW = 0.3  # from this chance of being usable, a rewrite is offered
-_BIAS, _SLOPE = 1.228, 0.603  # of the logistic regression that `python -m benchmarks checks fit` prints
+_BIAS, _SLOPE = 0.892, 0.550  # of the logistic regression that `python -m benchmarks checks fit` prints
 _HOPELESS = 0.02  # a candidate whose probability has fallen to this is not worth checking further
 _UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
 _NO_PROSE = Verdict(0, "has no prose to judge, only figures, links, code or symbols")

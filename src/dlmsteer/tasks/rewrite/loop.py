@@ -95,11 +95,9 @@ class PassageState:
         """It was "already" on target, a rewrite "reached" that or only came "closer", or the source is "kept"."""
         if self.source_verdict.probability >= ALREADY:
             return "already"
-        best = self.best
-        if not (best and best.assessment):
+        if not self.best:
             return "kept"
-        would_be_left_alone = best.assessment.style.probability >= ALREADY
-        return "reached" if would_be_left_alone and self.has_reached(REACHED) else "closer"
+        return "reached" if self.has_reached(REACHED) else "closer"
 
     def pair(self, candidate: Candidate) -> Pair:
         return Pair(
