@@ -280,3 +280,15 @@ def test_only_slow_work_reports_its_progress(machine, halved, monkeypatch, caplo
         monkeypatch.setattr("dlmsteer.progress.monotonic", itertools.count(step=seconds_a_step).__next__)
         assert cli(*command, "--device", "cpu").status == 0
         assert [report in caplog.text for report in reports] == [seconds_a_step > 0] * 2
+
+
+def test_a_very_large_model_is_laid_out_from_its_first_task_with_small_passes(checkpoint, monkeypatch):
+    asked = set()
+    int8 = linear.int8
+    monkeypatch.setattr(linear, "int8", lambda *weights, **how: asked.add(how["lays_out"]) or int8(*weights, **how))
+    monkeypatch.setattr("dlmsteer.models.backbone.VERY_LARGE", 0)
+    model = dlmsteer.load(checkpoint("llada"), device="cpu")
+    for preset, conversions in [("default", {False}), ("fast", {True}), ("default", set()), ("fast", set())]:
+        asked.clear()
+        [result] = model.generate("I", preset=preset, int8=True, max_new_tokens=4)
+        assert (result.error, asked) == (None, conversions)

@@ -1,5 +1,6 @@
 """`Backbone`, the one interface through which the engine asks a model for predictions."""
 
+import gc
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
@@ -80,6 +81,7 @@ class Backbone:
         self.unmerged: list[Callable[[Any], None]] = []  # each adds an adapter to `stored`, before a weight is read
         self._merging = threading.Lock()
         self._converting = threading.Lock()
+        self._lays_out = False  # its int8 weights, which then start later and multiply a few tokens sooner
         self.cache = CachePool()
         self.prefixes = PrefixCache(self.block or 1)
         self.prefix_cache = lru_cache(_PREFILLED_PREFIXES)(self._prefill)
@@ -216,16 +218,23 @@ class Backbone:
 
     # Its weights, in each precision.
 
-    def prepared(self, *, int8: bool | None = None, packed: bool = True, exact: bool = False) -> Self:
+    def prepared(
+        self, *, int8: bool | None = None, packed: bool = True, exact: bool = False, small_passes: bool = False
+    ) -> Self:
         """Return the form that a task runs, or refuse if it does not fit in memory. Two threads never both convert.
 
         `int8` is by default as the plan has it. `exact` refuses weights that were quantised only to fit on a GPU.
+        From the first task with `small_passes`, of a few tokens, a very large model's int8 is laid out for those.
         """
         int8 = self.needs_int8 if int8 is None else int8
         with self._converting:
             if int8 and (self.needs_int8 or can_pack(self.stored)):
                 if self.plan:
                     self.plan.require(self.plan.int8)
+                if small_passes and self.num_parameters > VERY_LARGE and not self._lays_out:
+                    self._lays_out = True
+                    vars(self).pop("int8", None)
+                    gc.collect()  # which unmaps the weights of a form that was not laid out
                 return self.int8
             if self.plan and (exact or self.plan.device.type == "cpu"):
                 self.plan.require(self.plan.exact)
@@ -315,8 +324,7 @@ class Backbone:
     def int8_weights(self) -> linear.Int8Weights:
         """Return what converts its weights to int8, through the disk cache if it is a large checkpoint."""
         key = [self.digest, self.files, str(self.stored.dtype), self.can_cache]
-        lays_out = self.num_parameters > VERY_LARGE and self.block != 1  # a causal model's one token needs no layout
-        return linear.Int8Weights(key if self.files and self._is_large else None, self._merge, lays_out)
+        return linear.Int8Weights(key if self.files and self._is_large else None, self._merge, self._lays_out)
 
     def _packed_with(self, source: Any, packers: Packers) -> Self:
         if self.is_packed or self.has_own_loop or not (can_pack(source) or self.needs_int8):

@@ -255,7 +255,8 @@ class Task(ABC):
             raise InputError("int8 is for a CPU. To store the weights of a GPU in int8, use --dtype int8.")
         is_exact = self.preset.published  # `paper` allows no change by rounding
         packs = not is_exact and self._gains_by_packing(backbone)
-        backbone = backbone.prepared(int8=self.config.int8, packed=packs, exact=is_exact)
+        small_passes = bool(self.config.mask_window and self.config.cache)
+        backbone = backbone.prepared(int8=self.config.int8, packed=packs, exact=is_exact, small_passes=small_passes)
         self.backbone = backbone
         self.vocabulary = backbone.vocabulary
         self.writer = writer_name(backbone)

@@ -225,7 +225,7 @@ class Int8Weights:
 
     source: object = None  # JSON data that differs whenever the weights do. None: they are not cached
     prepare: Callable[[], object] = lambda: None  # is called before a weight is read, which a warm cache spares
-    lays_out: bool = False  # whether to spend seconds at each start, for passes of a few tokens in 40% of the time
+    lays_out: bool = False  # whether to spend seconds at each start, so that passes of a few tokens are faster
     converted: int = 0  # how many matrices the cache did not have
 
     def __call__(self, name: str) -> Packer:
