@@ -165,3 +165,16 @@ def test_a_window_ends_at_a_written_stop(load_tiny, predict):
         assert result.text == "food food"
         taken.append(steps(result))
     assert taken == [16, 3]
+
+
+@pytest.mark.parametrize("kind", ["llada", "dream"])
+def test_a_window_computes_every_position_that_a_grammar_or_a_revision_predicts(load_tiny, monkeypatch, kind):
+    model = load_tiny(kind)
+    queries, predict = [], model._backbone.predict
+    monkeypatch.setattr(model._backbone, "predict", lambda all_: queries.extend(all_) or predict(all_))
+    options = {"preset": "fast", "int8": False, "max_new_tokens": 80}
+    results = model.generate("I", regex=r"([a-z] was the food and the staff, ){3}[a-z]{4}", **options)
+    results += model.generate("I", revisions=2, **options)
+    assert [result.error for result in results] == [None, None]
+    shift = model._backbone.shift
+    assert all(column - shift in query.computed for query in queries for column in query.predicted)

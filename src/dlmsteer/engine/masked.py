@@ -269,7 +269,8 @@ class MaskedSequence(SequenceState):
         if window is None:
             return masks
         end = self.end(self.tokens)
-        return [position for position in masks if position < end][: max(window, self.quotas[0])]
+        quota = self.quotas[0] if self.quotas else 1  # under a grammar, steps are not planned ahead
+        return [position for position in masks if position < end][: max(window, quota)]
 
     def _write_next(self, position: int) -> None:
         """Make the next step write just this position."""
