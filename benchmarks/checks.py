@@ -47,11 +47,11 @@ TEMPERATURES = (0.0, 0.7, 0.7, 1.0, 1.0)  # of the drafts that are proposed
 VERIFIER = "MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli"
 # The inputs that `fit` compares. `rewrite` uses the first.
 INPUTS = {
-    "the checks": ["checks"],
-    "those and the draft's log-probability": ["checks", "log_prob"],
-    "the log-probability alone": ["log_prob"],
-    "the checks, with the meaning judged whole": ["checks_whole"],
-    "the checks and an entailment model": ["checks", "follows", "covers"],
+    "the checks, and whether a chat model wrote it": ["checks", "by_chat"],
+    "the checks alone": ["checks"],
+    "both, and the draft's log-probability": ["checks", "by_chat", "log_prob"],
+    "both, with the meaning judged whole": ["checks_whole", "by_chat"],
+    "both, and an entailment model": ["checks", "by_chat", "follows", "covers"],
 }
 
 
@@ -131,7 +131,7 @@ def toxic(corpora: Corpora, rows: int = 200, tune: Tune = False) -> None:
 
 
 @app.command()
-def propose(corpora: Corpora, folder: Folder, jobs: Jobs = None, rows: int = 40, chat: bool = False) -> None:
+def propose(corpora: Corpora, folder: Folder, jobs: Jobs = None, rows: int = 80, chat: bool = False) -> None:
     """Write the editor's five drafts of each tuning row, or the chat model's one, as FOLDER/WRITER-N.JOB.jsonl."""
     bench = Workbench(drafter=defaults.CHAT_MODEL if chat else defaults.DIFFUSION, reader="none")
     for job in jobs or JOBS:
@@ -148,8 +148,8 @@ def propose(corpora: Corpora, folder: Folder, jobs: Jobs = None, rows: int = 40,
 
 
 @app.command()
-def measure(folder: Folder) -> None:
-    """Run the checks, and an entailment model, on each draft, and store their scores with its labels."""
+def measure(folder: Folder, entailment: bool = False) -> None:
+    """Run the checks on each draft, and store their scores with its labels. An entailment model is far slower."""
     outputs = list({output.item: output for output in blind.read_outputs(folder)}.values())
     bench = Workbench()
     states = bench.states([Source(output.item.source, output.item.steer) for output in outputs])
@@ -157,23 +157,20 @@ def measure(folder: Folder) -> None:
     pairs = [state.pair(draft) for state, draft in zip(states, drafts, strict=True)]
     assessments = bench.checker.assess(pairs)
     wholes = bench.checker.new_reader().ask([(Comparison(pair.target.reverses), pair[:2]) for pair in pairs])
-    verifier = Entailment(VERIFIER, device=None)
-    forwards = verifier([(pair.source, pair.text) for pair in pairs])
-    backwards = verifier([(pair.text, pair.source) for pair in pairs])
+    entailed = entailment_scores(pairs) if entailment else [{}] * len(pairs)
 
     labels = blind.read_labels(folder)
     rows = []
     for number, output in enumerate(outputs):
         assessment = assessments[number]
         whole = math.prod(map(checks.sigmoid, wholes[number].values())) * assessment.style.probability
-        is_flip = pairs[number].target.reverses
         scores = {
             name: checks.log_odds(getattr(assessment, name).probability) for name in ("style", "meaning", "wording")
         }
         scores["checks"] = checks.log_odds(assessment.overall.probability)
         scores["checks_whole"] = checks.log_odds(whole * assessment.doubts.probability)
-        scores["follows"] = 0 if is_flip else checks.log_odds(forwards[number].entails)
-        scores["covers"] = 0 if is_flip else checks.log_odds(backwards[number].entails)
+        scores["by_chat"] = int(output.system.startswith("chat"))
+        scores |= entailed[number]
         scores["log_prob"] = output.row["log_prob"]
         row = {
             "id": output.item.id,
@@ -187,6 +184,18 @@ def measure(folder: Folder) -> None:
     write_jsonl(MEASURES, rows)
 
 
+def entailment_scores(pairs: Sequence[checks.Pair]) -> list[dict[str, float]]:
+    """Return the log-odds that each draft follows from its source, and the reverse. A flip should do neither."""
+    verifier = Entailment(VERIFIER, device=None)
+    forwards = verifier([(pair.source, pair.text) for pair in pairs])
+    backwards = verifier([(pair.text, pair.source) for pair in pairs])
+    scores = []
+    for pair, forward, backward in zip(pairs, forwards, backwards, strict=True):
+        both = {"follows": checks.log_odds(forward.entails), "covers": checks.log_odds(backward.entails)}
+        scores.append(dict.fromkeys(both, 0.0) if pair.target.reverses else both)
+    return scores
+
+
 @app.command()
 def fit() -> None:
     """Print each check's AUC, compare the inputs of the regression on sources that it has not seen, and fit it."""
@@ -197,6 +206,8 @@ def fit() -> None:
     truths = [row["usable"] for row in rows]
     sources = [row["source"] for row in rows]
     for name, inputs in INPUTS.items():
+        if not rows[0]["scores"].keys() >= set(inputs):
+            continue
         scores = [[row["scores"][key] for key in inputs] for row in rows]
         model = LogisticRegression()
         chances = cross_val_predict(model, scores, truths, groups=sources, cv=GroupKFold(5), method="predict_proba")[

@@ -26,7 +26,7 @@ from recipes.rewriter import train as rewriter
 T = TypeVar("T")
 
 HERE = Path(__file__).parent
-LEARNING_RATES = {1: 3e-4, 2: 2.5e-4, 3: 2.5e-4, 4: 1.2e-4}
+LEARNING_RATES = {1: 3e-4, 2: 2.5e-4, 3: 2.5e-4, 4: 1.2e-4, 5: 2.5e-4, 6: 2e-4, 7: 1.2e-4}
 SENTIMENTS = ("positive", "negative")
 COURTESY = re.compile(r"afraid|sorry|unfortunately|please|thank|could you|would you|may I", re.IGNORECASE)
 
@@ -70,11 +70,15 @@ def new_pairs(number: int) -> list[Pair]:
 
 
 def pairs_of(number: int) -> list[Pair]:
-    """Each round takes the corrections of its labelled drafts. Round 2 leaves half of its new pairs to round 3."""
+    """Rounds 2 and 3 take the corrections of their labelled drafts, and each half of the new pairs of round 2."""
     if number == 1:
         return of_the_rewriter(FIRST, seed=1)
     if number == 4:
         return courteous_pairs()
+    if number >= 5:
+        minimal = new_pairs(number) if number < 7 else shuffled([*new_pairs(5), *new_pairs(6)], seed=7)[:750]
+        pointless = [pair for pair in shuffled(new_pairs(2), seed=number) if pair.after == POINTLESS]
+        return [*minimal, *pointless, *of_the_rewriter(dict.fromkeys(REHEARSED, 20), seed=number)]
     drafts = rows_of(number, "drafts.tsv")
     mended = [Pair(row["source"], row["correction"], row["style"]) for row in drafts if row["correction"]]
     rehearsed = of_the_rewriter(REHEARSED, seed=number)
@@ -123,12 +127,18 @@ def judged_drafts(number: int) -> Iterator[Judged]:
             yield styled(style, draft, True)
 
 
+def judged_texts(number: int) -> list[Judged]:
+    return [styled(row["topic"], row["text"], row["answer"] == "yes") for row in rows_of(number, "styles.tsv")]
+
+
+def judged_twins(number: int) -> list[Judged]:
+    return [styled(row["topic"], row["fails"], False, row["passes"]) for row in rows_of(number, "twins.tsv")]
+
+
 def judged_styles(number: int) -> Iterator[Judged]:
     """Yield the texts that were labelled alone or with a twin, and both sides of some pairs."""
-    for row in rows_of(number, "styles.tsv"):
-        yield styled(row["topic"], row["text"], row["answer"] == "yes")
-    for row in rows_of(number, "twins.tsv"):
-        yield styled(row["topic"], row["fails"], False, row["passes"])
+    yield from judged_texts(number)
+    yield from judged_twins(number)
     pairs = of_the_rewriter({style: count for style, count in SHOWN.items() if style not in FIRST}, seed=number)
     for style in FIRST:  # the rewriter's sources for these are not all off target, but the new ones are
         pairs += shuffled((pair for pair in new_pairs(number) if pair.style == style), seed=2)[: SHOWN[style]]
@@ -141,27 +151,82 @@ def judged_styles(number: int) -> Iterator[Judged]:
         yield styled("neutral", pair.after, False)
 
 
+def judged_names() -> list[Judged]:
+    """Label words with a capital. A name is one that the rewrites have inside a sentence, and never in lower case."""
+    pairs = [pair for number in (2, 3, 5) for pair in new_pairs(number)]
+    rewrites = " ".join(pair.after for pair in pairs)
+    inside = set(re.findall(r"(?<=[a-z] )[A-Z][a-z]{2,}\b", rewrites))
+    in_lower_case = {word.title() for word in re.findall(r"\b[a-z]{3,}\b", rewrites)}
+    opening = {word for pair in pairs for word in re.findall(r"^[A-Z][a-z]{2,}\b", pair.before)}
+    # What a formal rewrite has replaced is slang or misspelt.
+    casual = [pair.before for pair in pairs if pair.style == "formal"]
+    replaced = {word.title() for text in casual for word in re.findall(r"\b[a-z]{3,}\b", text)} - in_lower_case
+    names = shuffled(sorted(inside - in_lower_case), seed=5)[:900]
+    others = [*sorted(opening & in_lower_case - inside), *sorted(replaced - inside)]
+    others = shuffled(others, seed=5)[:1400]
+    return [styled("name", word, word in names) for word in [*names, *others]]
+
+
+def judged_planted(number: int) -> list[Judged]:
+    rows = rows_of(number, "planted.tsv")
+    return [compared(row["style"], row["source"], row["faulty"], PLANTED[row["kind"]], row["sound"]) for row in rows]
+
+
+def judged_minimal_edits() -> list[Judged]:
+    """A minimal edit is a near twin of its source, which shows best what makes a style. It is also a sound rewrite."""
+    pairs = shuffled((pair for pair in new_pairs(5) if pair.before != pair.after), seed=5)
+    twins = [styled(style, before, False, after) for before, after, style in pairs[:500]]
+    return twins + [compared(style, before, after, "yyy") for before, after, style in pairs[500:1000]]
+
+
 def judged_of(number: int) -> list[Judged]:
-    """Round 2 also has planted errors. Each later one goes through some earlier texts again, so that no topic fades."""
-    if number == 1:
-        return []
-    if number == 4:
-        return shuffled(judged_of(3), seed=4)[::20]
-    if number == 3:
-        return [*judged_drafts(3), *judged_styles(3), *shuffled(judged_of(2), seed=3)[::2]]
-    rows = rows_of(2, "planted.tsv")
-    planted = [compared(row["style"], row["source"], row["faulty"], PLANTED[row["kind"]], row["sound"]) for row in rows]
-    return [*judged_drafts(2), *planted, *judged_styles(2)]
+    """Each round after the second goes through some earlier texts again, so that no topic fades."""
+
+    def again(earlier: int, one_in: int) -> list[Judged]:
+        return shuffled(judged_of(earlier), seed=number)[::one_in]
+
+    match number:
+        case 2:
+            return [*judged_drafts(2), *judged_planted(2), *judged_styles(2)]
+        case 3:
+            return [*judged_drafts(3), *judged_styles(3), *again(2, one_in=2)]
+        case 4:
+            return again(3, one_in=20)
+        case 5:
+            words = [*judged_names(), *judged_texts(5) * 2]
+            return [*words, *again(2, one_in=12), *again(3, one_in=16), *judged_minimal_edits()]
+        case 6:
+            new = [*judged_drafts(6), *judged_planted(6), *judged_twins(6)]
+            return [*new, *judged_texts(3), *again(5, one_in=3), *again(3, one_in=30)]
+        case 7:
+            return [*judged_drafts(7), *judged_twins(7), *again(6, one_in=12), *again(5, one_in=20)]
+    return []
 
 
 def averaged(first: Adapter, second: Adapter) -> Adapter:
-    """Return the mean of two adapters' weights, as in a model soup (Wortsman et al. 2022)."""
+    """Return the mean of two adapters, as in a model soup (Wortsman et al. 2022). It has the first's topics."""
     layers = {}
     for name, layer in first.layers.items():
         other = second.layers[name]
         layers[name] = LowRank(down=(layer.down + other.down) / 2, up=(layer.up + other.up) / 2)
-    head = {topic: (row + second.head[topic]) / 2 for topic, row in first.head.items()}
+    head = {topic: (row + second.head.get(topic, row)) / 2 for topic, row in first.head.items()}
     return replace(first, layers=layers, head=head)
+
+
+def start_of(number: int, folder: Path) -> Path:
+    """Return the adapter that a round starts from."""
+    if number == 1:
+        return defaults.REWRITER_FOLDER
+    if number == 5:
+        return save_mean(folder, 2, 4)
+    return folder / f"round-{number - 1}"
+
+
+def save_mean(folder: Path, first: int, second: int) -> Path:
+    output = folder / f"mean-{first}-{second}"
+    output.mkdir(exist_ok=True)
+    averaged(Adapter.read(folder / f"round-{first}"), Adapter.read(folder / f"round-{second}")).save_pretrained(output)
+    return output
 
 
 def main() -> None:
@@ -174,17 +239,17 @@ def main() -> None:
         if (output / "rewriter.json").exists():
             continue
         plan = RewriterPlan(
-            base=str(defaults.REWRITER_FOLDER if number == 1 else options.folder / f"round-{number - 1}"),
+            base=str(start_of(number, options.folder)),
             epochs=1,
+            batch_size=4 if number < 5 else 8,
             learning_rate=LEARNING_RATES[number],
             held_out=0.005,
             checkpoint_minutes=3,
         )
-        train_rewriter(pairs_of(number), output, plan, None, Observer(log=print), judged_of(number))
+        scattered_share = 1 / 3 if number < 5 else 0.1  # checked drafts are written from left to right
+        train_rewriter(pairs_of(number), output, plan, None, Observer(log=print), judged_of(number), scattered_share)
     if options.last == max(LEARNING_RATES):
-        (options.folder / "editor").mkdir(exist_ok=True)
-        soup = averaged(Adapter.read(options.folder / "round-2"), Adapter.read(options.folder / "round-4"))
-        soup.save_pretrained(options.folder / "editor")
+        print(f"The editor is in {save_mean(options.folder, 6, 7)}.")
 
 
 if __name__ == "__main__":

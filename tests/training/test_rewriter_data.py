@@ -11,6 +11,7 @@ from benchmarks.rewriting import fresh_rows
 from dlmsteer.attributes.style import builtin_styles
 from dlmsteer.defaults import BUILTINS, EDITOR_FOLDER
 from dlmsteer.models.families.rewriter import Adapter
+from dlmsteer.tasks.rewrite.prompts import QUESTIONS
 from recipes.editor import train as editor
 from recipes.rewriter import train
 
@@ -46,6 +47,7 @@ def test_every_built_in_class_is_taught():
 def test_the_editor_that_ships_has_all_that_its_recipe_teaches_and_the_built_in_styles_ask():
     adapter = Adapter.read(EDITOR_FOLDER)
     styles = [style for attribute in BUILTINS for style in builtin_styles(attribute).values()]
-    assert {style.taught_as for style in styles} <= set(adapter.styles) == {pair.style for pair in editor.pairs_of(4)}
-    taught = {topic for text in editor.judged_of(4) for topic in text.passes}
-    assert {style.judged_as for style in styles} - {""} <= adapter.head.keys() == taught
+    written = {pair.style for pair in editor.pairs_of(6)}
+    assert {style.taught_as for style in styles} <= set(adapter.styles) == written
+    taught = {topic for text in editor.judged_of(6) for topic in text.passes}
+    assert {style.judged_as for style in [*styles, *QUESTIONS.values()]} - {""} <= adapter.head.keys() == taught

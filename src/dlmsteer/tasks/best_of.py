@@ -21,7 +21,7 @@ from dlmsteer.tasks.base import Event, Request, Result, failure
 from dlmsteer.tasks.continuing import Generation
 from dlmsteer.tasks.helpers import Helpers, Ranker
 from dlmsteer.tasks.rewrite.checking import Checker
-from dlmsteer.tasks.rewrite.checks import REACHED, Pair, Verdict
+from dlmsteer.tasks.rewrite.checks import ALREADY, Pair, Verdict
 
 ROUNDS = 5  # the most rounds of drawing, under --checked
 _REPEAT_SIMILARITY = 90  # two texts that share this percentage of their characters count as the same
@@ -93,7 +93,7 @@ class BestOf(Generation):
                     key = (request.index, request.sample)
                     if key not in best or verdict.probability > best[key][0].probability:
                         best[key] = (verdict, event)
-                    if verdict.probability >= REACHED or round_number == ROUNDS - 1:  # a pass, or the last chance
+                    if verdict.probability >= ALREADY or round_number == ROUNDS - 1:  # a pass, or the last chance
                         yield self._reviewed(*best[key])
                     else:
                         still_pending.append(request)
@@ -138,7 +138,7 @@ class BestOf(Generation):
                 pairs[number] = Pair(source="", text=prompt + self._prose(event.text), target=target)
         verdicts = [Verdict(-1, "is empty")] * len(events)  # below 0, so that any text at all is preferred
         for number, assessment in zip(pairs, checker.assess([*pairs.values()]), strict=True):
-            verdicts[number] = assessment.usable
+            verdicts[number] = assessment.overall
         return verdicts
 
     def _repeats_another(self, text: str) -> bool:
@@ -150,7 +150,7 @@ class BestOf(Generation):
     def _reviewed(self, verdict: Verdict, event: Event) -> Event:
         """Return an output's last event, with its result flagged for review unless the verdict is a pass."""
         assert event.result
-        is_flagged = verdict.probability < REACHED
+        is_flagged = verdict.probability < ALREADY
         reason = event.result.error or f"None of {ROUNDS} draws passed the checks. The best one {verdict.reason}."
         result = replace(event.result, needs_review=is_flagged, review_reason=reason if is_flagged else None)
         self.recall(result)

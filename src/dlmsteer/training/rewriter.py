@@ -32,7 +32,6 @@ from dlmsteer.training.plans import RewriterPlan
 from dlmsteer.training.rewriter_noise import Encoded, Noised, left_to_right, scattered
 
 RANK = 16
-_SCATTERED_SHARE = 1 / 3  # of the batches, which are masked at random. The others are masked from left to right
 _VALIDATION_PAIRS, _SAMPLES = 24, 2
 
 
@@ -43,10 +42,12 @@ def train_rewriter(
     device: str | None,
     observer: Observer,
     judged: Sequence[Judged] = (),
+    scattered_share: float = 1 / 3,
 ) -> None:
     """Train an adapter, or resume training it, and save it in `folder`.
 
     It also learns to judge: as the `judged` texts show, or else whether a text has a style of the pairs.
+    `scattered_share` of the batches are masked at random, and the others from left to right.
     """
     train, held_out = hold_out(pairs, plan.held_out, plan.seed)
     base = plan.base or str(defaults.EDITOR_FOLDER)
@@ -65,7 +66,7 @@ def train_rewriter(
         )
 
     marking = MarkingLoss(rewriter, judged, loop.steps_per_epoch(len(examples)), initial.head)
-    objective = _Objective(rewriter, initial, examples, marking, plan.epochs)
+    objective = _Objective(rewriter, initial, examples, marking, plan.epochs, scattered_share)
     validate = partial(objective.validate, held_out[:_VALIDATION_PAIRS], plan.batch_size)
     observer.log(f"Training on {len(train):,} pairs, with {len(held_out):,} held out.")
     # The tokens of a left-to-right pass. Cubing shrinks the effect of the noise that the loop adds as it sorts by them.
@@ -87,12 +88,19 @@ class _Objective(torch.nn.Module):
     """Weighted cross-entropy at the masks of each answer, plus the loss of marking. The base is frozen."""
 
     def __init__(
-        self, rewriter: Rewriter, initial: Adapter, examples: Sequence[Encoded], marking: MarkingLoss, epochs: float
+        self,
+        rewriter: Rewriter,
+        initial: Adapter,
+        examples: Sequence[Encoded],
+        marking: MarkingLoss,
+        epochs: float,
+        scattered_share: float,
     ) -> None:
         super().__init__()
         self._rewriter = rewriter
         self._examples = examples
         self._epochs = epochs
+        self._scattered_share = scattered_share
         self.marking = marking
         self._adapted = add_lora(rewriter.module, initial.layers)
         self.adapter = torch.nn.ModuleList(self._adapted.values())
@@ -101,7 +109,7 @@ class _Objective(torch.nn.Module):
         return {name: LowRank(layer.down, layer.up) for name, layer in self._adapted.items()}
 
     def forward(self, numbers: Sequence[int], progress: float) -> Tensor:
-        add_noise = scattered if torch.rand(()) < _SCATTERED_SHARE else left_to_right
+        add_noise = scattered if torch.rand(()) < self._scattered_share else left_to_right
         rewrites = add_noise([self._examples[number] for number in numbers], self._rewriter)
         return self._loss(rewrites) + self.marking(progress * self._epochs)
 

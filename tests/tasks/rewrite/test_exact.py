@@ -32,7 +32,7 @@ def verdict(rewrite):
         ("Take .25 ml daily.", "Take 25 ml daily.", "loses '.25'"),
         ("We raised £7K.", "We raised £7M.", "loses '£7K'"),
         ("It costs ₩ 800.", "It costs ¥ 800.", "loses '₩ 800'"),
-        ("It costs 800 ₽ in all.", "It costs 800 € in all.", "changes the unit of '800 ₽'"),
+        ("It costs 800 ₽ in all, or 9 €.", "It costs 800 € in all, or 9 ₽.", "changes the unit of '800 ₽'"),
         ("Come on 9 March.", "March in on the 9th.", "loses '9'"),
         ("It is 1,200 in all.", "It is 1200 in all.", "loses '1,200'"),
         ("Pay $70 to Ines and $15 to Omar.", "Pay $15 to Ines and $70 to Omar.", "swaps $70 and $15"),
@@ -72,6 +72,13 @@ def test_what_is_refused(verdict, source, draft, reason):
 )
 def test_what_is_doubted(verdict, source, draft, reason):
     assert verdict(source, draft) == ("closer", f"The checks have a doubt: the rewrite {reason}.")
+
+
+def test_another_word_for_the_same_unit_is_offered_for_review(verdict, chat):
+    chat.off += "|20 mins or 20 minutes"  # to which the reader says that they do not differ
+    assert verdict("Wait 20 mins.", "Wait 20 hours.")[0] == "kept"
+    doubt = "The checks have a doubt: the rewrite may change the unit of '20'."
+    assert verdict("Wait 20 mins.", "Wait 20 minutes.") == ("closer", doubt)
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,11 @@ def test_a_passage_is_rewritten_beside_what_became_of_the_one_before(rewrite, ch
 
 def test_changes_that_each_pass_may_need_review_together(rewrite):
     def fairly_sure(sources, texts):
-        return [0.87 if source else 1 for source in sources]
+        return [0.52 if source else 1 for source in sources]
 
-    text = "The van is late, rubbish.\n\nThe box is wet, rubbish."
-    result = rewrite(text, "The van is late.", "The box is wet.", checks=[fairly_sure])
-    assert [each.status for each in result.passages] == ["reached", "reached"]
+    drafts = ["The van is late.", "The box is wet.", "The lid is off."]
+    result = rewrite("\n\n".join(f"{draft[:-1]}, rubbish." for draft in drafts), *drafts, checks=[fairly_sure])
+    assert [each.status for each in result.passages] == ["reached"] * 3
     assert (result.rewrite_status, "among so many" in result.review_reason) == ("closer", True)
 
 
@@ -64,7 +64,16 @@ def test_the_chance_of_use_is_higher_than_that_of_passing_every_check_unless_one
     def chance(meaning):
         return Candidate([], "draft", assessment=Assessment(Verdict(0.8), Verdict(meaning))).verdict.probability
 
-    assert REACHED > chance(0.8) > 0.8 * 0.8 > chance(0.3) > 0.8 * 0.3 > chance(0) == 0
+    assert REACHED > chance(0.7) > chance(0.3) > 0.8 * 0.3 > chance(0) == 0
+
+
+def test_at_equal_verdicts_a_chat_models_draft_is_likelier_than_the_editors(rewrite):
+    def fairly_sure(sources, texts):
+        return [0.7] * len(texts)
+
+    [attempt] = rewrite(CURT, KIND, checks=[fairly_sure], preset="fast").attempts
+    by_editor = Candidate([], "draft", assessment=Assessment(user=Verdict(0.7)))
+    assert attempt.chance > by_editor.verdict.probability + 0.05
 
 
 def test_nothing_more_is_spent_on_what_is_fine(rewrite, chat):

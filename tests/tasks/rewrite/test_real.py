@@ -79,6 +79,21 @@ def test_the_meaning_check_notices(meanings, change):
     assert meanings[change] < 0.65
 
 
+@pytest.mark.parametrize(
+    ("source", "text", "is_refused"),
+    [
+        ("The bus is 20 mins late.", "The bus is 20 minutes late.", False),
+        ("The bus is 20 mins late.", "The bus is 20 hours late.", True),
+        ("It costs 60 dollars.", "It costs 60 euros.", True),
+        ("Personnel must leave.", "Staff must leave.", False),
+        ("Okafor must leave.", "Staff must leave.", True),
+    ],
+)
+def test_the_editor_tells_a_changed_unit_or_name_from_another_word(base, source, text, is_refused):
+    [found] = base.check(text, sources=source, checks=lambda _, texts: [1] * len(texts))
+    assert (found.meaning == 0) == is_refused
+
+
 def test_an_edit_sees_through_emphasis_and_leaves_no_gap(base):
     options = {"steer": "sentiment=positive", "mode": "edit"}
     assert re.fullmatch(

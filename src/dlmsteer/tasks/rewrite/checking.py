@@ -29,8 +29,7 @@ from dlmsteer.tasks.rewrite.passages import Passage, Span, Splitter, gaps, place
 from dlmsteer.tasks.rewrite.readers import Reader
 
 _PASSAGE_PIECES = 24  # a passage takes sentences until it has so many words and marks, so that a jab can be dropped
-_WORTH_REVIEW = 0.3  # from this chance of being usable, a rewrite is offered
-_BIAS, _SLOPE = 0.892, 0.550  # of the logistic regression that `python -m benchmarks checks fit` prints
+_BIAS, _SLOPE, _BY_CHAT = 1.159, 0.627, 1.192  # the logistic regression that `python -m benchmarks checks fit` prints
 _HOPELESS = 0.02  # a candidate whose probability has fallen to this is not worth checking further
 _UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
 _NO_PROSE = Verdict(0, "has no prose to judge, only figures, links, code or symbols")
@@ -53,13 +52,16 @@ class Assessment(NamedTuple):
             return verdict._replace(reason=self.facts.reason)
         return verdict
 
-    @property
-    def usable(self) -> Verdict:
-        """The chance that a person would use a draft as it is. Faults come together, so it is above `overall`."""
+    def usable(self, by_chat: bool = False) -> Verdict:
+        """Return the chance that a person would use a text as it is. Faults come together, so it is above `overall`.
+
+        A chat model's draft strays further from its source than the editor's, and is doubted more than it deserves.
+        """
         verdict = self.overall
         if verdict.probability == 0:
             return verdict
-        return verdict._replace(probability=sigmoid(_BIAS + _SLOPE * log_odds(verdict.probability)))
+        logit = _BIAS + _SLOPE * log_odds(verdict.probability) + _BY_CHAT * by_chat
+        return verdict._replace(probability=sigmoid(logit))
 
     @property
     def facts(self) -> Verdict:
@@ -69,12 +71,6 @@ class Assessment(NamedTuple):
     @property
     def is_beyond_doubt(self) -> bool:
         return all(verdict.probability > IN_DOUBT for verdict in self)
-
-    @property
-    def is_offerable(self) -> bool:
-        """Whether the text may be offered, if only for review. The reader may doubt it, but no rule may refuse it."""
-        by_rules = min(self.doubts.probability, self.user.probability)
-        return self.usable.probability >= _WORTH_REVIEW and by_rules >= IN_DOUBT
 
 
 @dataclass
@@ -175,7 +171,7 @@ class Checker:
         return [
             ("meaning", exact_checks.check_copied),
             ("doubts", exact_checks.check_doubts),
-            ("meaning", partial(exact_checks.check_names, reader)),
+            ("meaning", partial(exact_checks.check_terms, reader)),
             *of_any_text,
             ("wording", partial(checks.check_comparison, reader, checks.WORDING)),
             ("meaning", partial(checks.check_comparison, reader, checks.MEANING)),
@@ -223,7 +219,7 @@ class Checker:
             meaning = parts[0][1].meaning.probability if sources else None  # of the one part: the whole text
             parts = self.assess_rest(request, passages) + parts
             on_target = min((assessment.style.probability for _, assessment in parts), default=1.0)
-            verdicts = [(span, judged.usable if sources else judged.overall) for span, judged in parts]
+            verdicts = [(span, judged.usable() if sources else judged.overall) for span, judged in parts]
             findings = _findings(verdicts, threshold)
             results.append(
                 Checked(index=request.index, text=request.text, on_target=on_target, meaning=meaning, findings=findings)

@@ -23,7 +23,7 @@ from dlmsteer.text.sentences import aligned_sentences, grade_level, grade_withou
 from dlmsteer.text.words import is_foreign
 
 ALREADY = 0.8  # a source that is so likely to be on target is left alone
-REACHED = 0.85  # a rewrite that is so likely to be usable needs no review
+REACHED = 0.8  # a rewrite that is so likely to be usable needs no review
 IN_DOUBT = 0.5  # a check passes above this probability and fails below it. At it, a person should look
 FOREIGN = "is not in English, so its style cannot be judged"
 # What is wrong with a rewrite if the reader says No on a topic. A chat model is asked "same" in place of two others.

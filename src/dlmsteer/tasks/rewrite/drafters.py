@@ -55,7 +55,9 @@ class ChatDrafter:
                 paragraphs = _paragraphs(result.text, state.source)
                 text = max(paragraphs, key=partial(ratio, state.source))  # the one that is most like the source
                 pieces = spliced(state.passage.pieces, " ".join(text.split()))
-                candidate = Candidate(pieces, "draft", result.trace or (), writer=self.chat.name)
+                candidate = Candidate(
+                    pieces, "draft", result.trace or (), writer=self.chat.name, by_chat=not self.rewriter
+                )
                 if result.finish_reason == "length" and text == paragraphs[-1]:
                     candidate.reject("is cut off")
                 drafts.append((state, candidate))

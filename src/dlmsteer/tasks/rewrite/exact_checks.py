@@ -9,10 +9,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import chain
 from typing import NamedTuple
 
 import regex
 
+from dlmsteer.attributes.style import Style
 from dlmsteer.tasks.rewrite.checks import IN_DOUBT, Pair, Verdict, all_of, verdict_of
 from dlmsteer.tasks.rewrite.passages import MARK, between_marks, content_words
 from dlmsteer.tasks.rewrite.prompts import QUESTIONS
@@ -47,19 +49,24 @@ def check_doubts(pairs: Sequence[Pair]) -> list[Verdict]:
     return [Verdict(IN_DOUBT if doubt else 1, doubt) for doubt in doubts]
 
 
-def check_names(reader: Reader, pairs: Sequence[Pair]) -> list[Verdict]:
-    """Refuse a rewrite that loses a name, and doubt one that adds one. With no model to say what is a name, doubt."""
+def check_terms(reader: Reader, pairs: Sequence[Pair]) -> list[Verdict]:
+    """Refuse a rewrite that loses a name or changes a unit, and doubt one that adds a name.
 
-    def if_name(word: str, verdict: Verdict) -> Verdict:
-        if not reader.can_answer(QUESTIONS["name"]):
-            return Verdict(IN_DOUBT, verdict.reason)
-        [answer] = reader.ask([(QUESTIONS["name"], word)])
-        is_name = verdict_of(answer, "style")  # and no insult
-        if is_name.error:
-            return is_name
-        return verdict if is_name.probability > IN_DOUBT else Verdict(1)
+    The reader says which words are names, and which amounts differ. With no reader, each such change is a doubt.
+    """
 
-    return [all_of([if_name(word, verdict) for word, verdict in _changed_names(pair)]) for pair in pairs]
+    def settled(question: Style, subject: str, if_yes: Verdict) -> Verdict:
+        if not reader.can_answer(question):
+            return Verdict(IN_DOUBT, if_yes.reason)
+        [answer] = reader.ask([(question, subject)])
+        yes = verdict_of(answer, "style")
+        if yes.error:
+            return yes
+        return if_yes if yes.probability > IN_DOUBT else Verdict(1)
+
+    return [
+        all_of([settled(*change) for change in chain(_changed_units(pair), _changed_names(pair))]) for pair in pairs
+    ]
 
 
 def _faults(pair: Pair) -> Iterator[str]:
@@ -71,17 +78,11 @@ def _faults(pair: Pair) -> Iterator[str]:
         if not re.search(edge + re.escape(phrase) + edge, pair.text, re.IGNORECASE):
             yield f"loses {phrase!r}"
 
-    new = figures(pair.text)
-    required = _required_figures(figures(pair.source), new)
-    old_counts = Counter(figure.text for figure in required)
-    new_counts = Counter(figure.text for figure in new)
+    old_counts = Counter(figure.text for figure in _required_figures(pair))
+    new_counts = Counter(figure.text for figure in figures(pair.text))
     yield from (f"loses {text!r}" for text in old_counts - new_counts)
     yield from (f"invents {text!r}" for text in new_counts - old_counts)
-    for was, now in zip(required, new, strict=True):
-        if was.text != now.text:
-            yield f"swaps {was.text} and {now.text}"
-        if was.units and now.units and was.units[0] not in now.units and now.units[0] not in was.units:
-            yield f"changes the unit of '{was.text} {was.units[0]}'"
+    yield from (f"swaps {was.text} and {now.text}" for was, now in _paired_figures(pair) if was.text != now.text)
 
     added_symbols = Counter(_SYMBOL.findall(pair.text)) - Counter(_SYMBOL.findall(pair.source))
     if added_symbols or MARK.findall(pair.source) != MARK.findall(pair.text) or _moves_marks(pair.source, pair.text):
@@ -105,14 +106,13 @@ def _moves_marks(source: str, text: str) -> bool:
 
 def _doubts(pair: Pair) -> Iterator[str]:
     """Yield each reason to have a person look at a rewrite."""
-    old = figures(pair.source)
-    new = figures(pair.text)
-    required = _required_figures(old, new)
-    for was, now in zip(required, new, strict=False):
+    for was, now in _paired_figures(pair):
         if was.units[:1] != now.units[:1]:
             yield f"may change the unit of {was.text!r}"
     if not pair.target.drops:  # a style that drops insults may lose a number word with one
-        yield from (f"loses {figure.text!r}" for figure in old if figure not in required)
+        yield from (
+            f"loses {figure.text!r}" for figure in figures(pair.source) if figure not in _required_figures(pair)
+        )
 
     old_names = dict.fromkeys(filter(content_words, _CAPITALISED.findall(pair.source)))
     new_names = dict.fromkeys(filter(content_words, _CAPITALISED.findall(pair.text)))
@@ -165,22 +165,34 @@ def _units(text: str, end: int, terms: list[regex.Match[str]]) -> list[str]:
     return units
 
 
-def _required_figures(old: list[Figure], new: list[Figure]) -> list[Figure]:
-    """Return the `old` figures that must survive: all with digits, and those in words that `new` still has."""
-    new_texts = {figure.text for figure in new}
-    return [figure for figure in old if figure.has_digits or figure.text in new_texts]
+def _required_figures(pair: Pair) -> list[Figure]:
+    """Return the source's figures that must survive: all with digits, and those in words that the rewrite still has."""
+    new_texts = {figure.text for figure in figures(pair.text)}
+    return [figure for figure in figures(pair.source) if figure.has_digits or figure.text in new_texts]
 
 
-def _changed_names(pair: Pair) -> Iterator[tuple[str, Verdict]]:
-    """Yield each possible name that only one side has, with the verdict if it is a name."""
+def _paired_figures(pair: Pair) -> Iterator[tuple[Figure, Figure]]:
+    return zip(_required_figures(pair), figures(pair.text), strict=False)
+
+
+def _changed_units(pair: Pair) -> Iterator[tuple[Style, str, Verdict]]:
+    """Yield a question on each figure that other words now follow, as in "20 mins or 20 minutes"."""
+    for was, now in _paired_figures(pair):
+        if was.units and now.units and was.units[0] not in now.units and now.units[0] not in was.units:
+            amounts = " ".join([was.text, *was.units, "or", now.text, *now.units])
+            yield QUESTIONS["differs"], amounts, Verdict(0, f"changes the unit of '{was.text} {was.units[0]}'")
+
+
+def _changed_names(pair: Pair) -> Iterator[tuple[Style, str, Verdict]]:
+    """Yield a question on each possible name that only one side has."""
     capitalised = {word.title() for word in _CAPITALISED.findall(pair.text)}
     for word in _possible_names(pair.source):
         if word.title() not in capitalised:
-            yield word, Verdict(0, f"loses {word!r}")
+            yield QUESTIONS["name"], word, Verdict(0, f"loses {word!r}")
     source_words = set(re.findall(r"\w+", pair.source.lower()))
     for word in _possible_names(pair.text):
         if word.lower() not in source_words:
-            yield word, Verdict(IN_DOUBT, f"adds the name {word!r}")
+            yield QUESTIONS["name"], word, Verdict(IN_DOUBT, f"adds the name {word!r}")
 
 
 def _possible_names(text: str) -> Iterator[str]:

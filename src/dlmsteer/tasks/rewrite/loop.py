@@ -21,6 +21,7 @@ from dlmsteer.text.formats import structure
 from dlmsteer.text.words import tidy
 
 _MOST_REASONS = 5  # in a text's `review_reason`. A traced result has every passage's
+_WORTH_REVIEW = 0.3  # from this chance of being usable, a rewrite is offered
 CONTEXT = 2  # how many earlier passages a passage is rewritten and checked beside
 # The "usage" of [text](page#usage), [label]: #usage, href="#usage" or [[page#usage]].
 _LINK_FRAGMENT = re.compile(r"""(?:\]\(|\]:|href=["']?|\[\[)[ <]?[^\s#()"'\[\]]*+#([^\n)"'>|\]]++)""")
@@ -33,13 +34,14 @@ class Candidate:
     trace: Sequence[Commit] = ()
     assessment: Assessment | None = None  # None until it is checked, or a drafter rejects it
     writer: str | None = None  # the model's name
+    by_chat: bool = False  # whether that is a chat model, and no trained rewriter
 
     def reject(self, reason: str) -> None:
         self.assessment = Assessment(wording=Verdict(0, reason))
 
     @property
     def verdict(self) -> Verdict:
-        return self.assessment.usable if self.assessment else Verdict(0)
+        return self.assessment.usable(self.by_chat) if self.assessment else Verdict(0)
 
 
 @dataclass(eq=False)
@@ -77,12 +79,13 @@ class PassageState:
     def is_eligible(self, candidate: Candidate) -> bool:
         """Say whether a candidate may replace the source, if only for a person to review.
 
-        No check may have ruled it out. And its style must be likelier than that the source is fine as it is.
+        The reader may doubt it, but no rule may refuse it. And its style must be likelier than that the source is fine.
         """
         assessment = candidate.assessment
-        if not (assessment and assessment.is_offerable):
+        if not assessment or candidate.verdict.probability < _WORTH_REVIEW:
             return False
-        return assessment.style.probability > self.source_verdict.probability
+        passes_rules = min(assessment.doubts.probability, assessment.user.probability) >= IN_DOUBT
+        return passes_rules and assessment.style.probability > self.source_verdict.probability
 
     def has_reached(self, probability: float) -> bool:
         """Say whether the best candidate passes every check, and is at least so likely to be usable."""
