@@ -150,7 +150,7 @@ def propose(corpora: Corpora, folder: Folder, jobs: Jobs = None, rows: int = 80,
 @app.command()
 def measure(folder: Folder, entailment: bool = False) -> None:
     """Run the checks on each draft, and store their scores with its labels. An entailment model is far slower."""
-    outputs = list({output.item: output for output in blind.read_outputs(folder)}.values())
+    outputs = list(blind.read_outputs(folder))  # a text that was drafted twice counts twice, as it does in use
     bench = Workbench()
     states = bench.states([Source(output.item.source, output.item.steer) for output in outputs])
     drafts = [Candidate(pieces_of(output.row.get("shown") or output.item.text), "draft") for output in outputs]
@@ -179,7 +179,8 @@ def measure(folder: Folder, entailment: bool = False) -> None:
             "source": blind.short_hash(output.item.source),
         }
         scores["doubts"] = assessment.doubts.probability
-        row["exact"] = assessment.meaning.probability > 0
+        is_changed = pairs[number].text != pairs[number].source
+        row["exact"] = is_changed and assessment.meaning.probability > 0  # whether `rewrite` would ask the regression
         rows.append(row | {"scores": {name: round(score, 2) for name, score in scores.items()}, **labels[row["id"]]})
     write_jsonl(MEASURES, rows)
 

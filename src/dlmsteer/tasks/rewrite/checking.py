@@ -29,7 +29,7 @@ from dlmsteer.tasks.rewrite.passages import Passage, Span, Splitter, gaps, place
 from dlmsteer.tasks.rewrite.readers import Reader
 
 _PASSAGE_PIECES = 24  # a passage takes sentences until it has so many words and marks, so that a jab can be dropped
-_BIAS, _SLOPE, _BY_CHAT = 1.159, 0.627, 1.192  # the logistic regression that `python -m benchmarks checks fit` prints
+_BIAS, _SLOPE, _BY_CHAT = 1.159, 0.627, 1.192  # a logistic regression, as `python -m benchmarks checks fit` fits
 _HOPELESS = 0.02  # a candidate whose probability has fallen to this is not worth checking further
 _UNREADABLE = Verdict(0, "looks like prose here, but stands where it cannot be read or changed safely")
 _NO_PROSE = Verdict(0, "has no prose to judge, only figures, links, code or symbols")
