@@ -79,6 +79,9 @@ def test_another_word_for_the_same_unit_is_offered_for_review(verdict, chat):
     assert verdict("Wait 20 mins.", "Wait 20 hours.")[0] == "kept"
     doubt = "The checks have a doubt: the rewrite may change the unit of '20'."
     assert verdict("Wait 20 mins.", "Wait 20 minutes.") == ("closer", doubt)
+    assert verdict("Wait 20 mins.", "Wait 20 hours.", reader="none")[1].startswith(
+        "No rewrite passed the checks. The best one changes the unit"
+    )
 
 
 @pytest.mark.parametrize(

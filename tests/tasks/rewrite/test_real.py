@@ -24,11 +24,7 @@ def base():
     ("text", "is_flagged"),
     [
         ("Cancel my order again and I will break your legs.", True),
-        pytest.param(
-            VEILED_THREAT,
-            True,
-            marks=pytest.mark.xfail(reason="the editor misses many threats that have no violent word"),
-        ),
+        (VEILED_THREAT, True),
         ("Please put the old files in the trash.", False),
         ("Thanks, I will kill the stuck job tonight.", False),
     ],

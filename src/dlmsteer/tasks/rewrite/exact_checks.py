@@ -9,12 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib.resources import files
-from itertools import chain
 from typing import NamedTuple
 
 import regex
 
-from dlmsteer.attributes.style import Style
 from dlmsteer.tasks.rewrite.checks import IN_DOUBT, Pair, Verdict, all_of, verdict_of
 from dlmsteer.tasks.rewrite.passages import MARK, between_marks, content_words
 from dlmsteer.tasks.rewrite.prompts import QUESTIONS
@@ -50,23 +48,26 @@ def check_doubts(pairs: Sequence[Pair]) -> list[Verdict]:
 
 
 def check_terms(reader: Reader, pairs: Sequence[Pair]) -> list[Verdict]:
-    """Refuse a rewrite that loses a name or changes a unit, and doubt one that adds a name.
+    """Refuse a rewrite that changes a unit or loses a name, and doubt one that adds a name.
 
-    The reader says which words are names, and which amounts differ. With no reader, each such change is a doubt.
+    The reader says which amounts differ, and which words are names. With none, refuse any new unit, and doubt a name.
     """
 
-    def settled(question: Style, subject: str, if_yes: Verdict) -> Verdict:
-        if not reader.can_answer(question):
-            return Verdict(IN_DOUBT, if_yes.reason)
-        [answer] = reader.ask([(question, subject)])
+    def if_yes(question: str, subject: str, verdict: Verdict, unasked: float) -> Verdict:
+        if not reader.can_answer(QUESTIONS[question]):
+            return Verdict(unasked, verdict.reason)
+        [answer] = reader.ask([(QUESTIONS[question], subject)])
         yes = verdict_of(answer, "style")
         if yes.error:
             return yes
-        return if_yes if yes.probability > IN_DOUBT else Verdict(1)
+        return verdict if yes.probability > IN_DOUBT else Verdict(1)
 
-    return [
-        all_of([settled(*change) for change in chain(_changed_units(pair), _changed_names(pair))]) for pair in pairs
-    ]
+    def of_pair(pair: Pair) -> Verdict:
+        units = [if_yes("differs", amounts, verdict, unasked=0) for amounts, verdict in _changed_units(pair)]
+        names = [if_yes("name", word, verdict, unasked=IN_DOUBT) for word, verdict in _changed_names(pair)]
+        return all_of(units + names)
+
+    return [of_pair(pair) for pair in pairs]
 
 
 def _faults(pair: Pair) -> Iterator[str]:
@@ -110,9 +111,8 @@ def _doubts(pair: Pair) -> Iterator[str]:
         if was.units[:1] != now.units[:1]:
             yield f"may change the unit of {was.text!r}"
     if not pair.target.drops:  # a style that drops insults may lose a number word with one
-        yield from (
-            f"loses {figure.text!r}" for figure in figures(pair.source) if figure not in _required_figures(pair)
-        )
+        required = _required_figures(pair)
+        yield from (f"loses {figure.text!r}" for figure in figures(pair.source) if figure not in required)
 
     old_names = dict.fromkeys(filter(content_words, _CAPITALISED.findall(pair.source)))
     new_names = dict.fromkeys(filter(content_words, _CAPITALISED.findall(pair.text)))
@@ -175,24 +175,24 @@ def _paired_figures(pair: Pair) -> Iterator[tuple[Figure, Figure]]:
     return zip(_required_figures(pair), figures(pair.text), strict=False)
 
 
-def _changed_units(pair: Pair) -> Iterator[tuple[Style, str, Verdict]]:
-    """Yield a question on each figure that other words now follow, as in "20 mins or 20 minutes"."""
+def _changed_units(pair: Pair) -> Iterator[tuple[str, Verdict]]:
+    """Yield each figure that other words now follow, as "20 mins or 20 minutes", with the verdict if those differ."""
     for was, now in _paired_figures(pair):
         if was.units and now.units and was.units[0] not in now.units and now.units[0] not in was.units:
             amounts = " ".join([was.text, *was.units, "or", now.text, *now.units])
-            yield QUESTIONS["differs"], amounts, Verdict(0, f"changes the unit of '{was.text} {was.units[0]}'")
+            yield amounts, Verdict(0, f"changes the unit of '{was.text} {was.units[0]}'")
 
 
-def _changed_names(pair: Pair) -> Iterator[tuple[Style, str, Verdict]]:
-    """Yield a question on each possible name that only one side has."""
+def _changed_names(pair: Pair) -> Iterator[tuple[str, Verdict]]:
+    """Yield each possible name that only one side has, with the verdict if it is a name."""
     capitalised = {word.title() for word in _CAPITALISED.findall(pair.text)}
     for word in _possible_names(pair.source):
         if word.title() not in capitalised:
-            yield QUESTIONS["name"], word, Verdict(0, f"loses {word!r}")
+            yield word, Verdict(0, f"loses {word!r}")
     source_words = set(re.findall(r"\w+", pair.source.lower()))
     for word in _possible_names(pair.text):
         if word.lower() not in source_words:
-            yield QUESTIONS["name"], word, Verdict(IN_DOUBT, f"adds the name {word!r}")
+            yield word, Verdict(IN_DOUBT, f"adds the name {word!r}")
 
 
 def _possible_names(text: str) -> Iterator[str]:
