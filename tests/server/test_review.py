@@ -93,7 +93,7 @@ def until_idle(page):
 
 
 def test_each_change_is_accepted_refused_edited_or_drawn_again(page, drafter):
-    drafter.log_odds = 3.2  # each change passes, but not the two together
+    drafter.log_odds = 0.3  # each change passes, but not the two together
     rewrite(page, LETTER)
     result, cards = page.get_by_label("Result"), page.locator("#parts .card")
     plan, logo = cards.nth(-3), cards.nth(-2)

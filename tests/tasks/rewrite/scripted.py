@@ -12,7 +12,7 @@ class Scripted:
         self.drafts, self.asked, self.status = ["unused"], [], lambda last: 200
         self.off, self.unfaithful, self.garbled = "rubbish|awful", "brass", "the the"
         self.log_probs = "given"  # or "ignored", or "refused"
-        self.log_odds = 8  # of each answer
+        self.log_odds = 8  # of each answer on meaning and wording. One on style is sure
         self._lock = threading.Lock()
 
     def __call__(self, body):
@@ -32,9 +32,11 @@ class Scripted:
         return self._reply("\n".join("Answer: Yes" if each else "Answer: No" for each in answers), answers)
 
     def _reply(self, text, answers):
+        log_odds = self.log_odds if len(answers) == 2 else 8
+
         def token(answer):
             words = ["Yes", "No"] if answer else ["No", "Yes"]
-            listed = [{"token": word, "logprob": odds} for word, odds in zip(words, (0, -self.log_odds), strict=True)]
+            listed = [{"token": word, "logprob": odds} for word, odds in zip(words, (0, -log_odds), strict=True)]
             return listed[0] | {"top_logprobs": listed}
 
         log_probs = {"content": [*map(token, answers)]} if self.log_probs == "given" else None
