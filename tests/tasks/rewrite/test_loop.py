@@ -64,7 +64,7 @@ def test_the_chance_of_use_is_higher_than_that_of_passing_every_check_unless_one
     def chance(meaning):
         return Candidate([], "draft", assessment=Assessment(Verdict(0.8), Verdict(meaning))).verdict.probability
 
-    assert REACHED > chance(0.7) > chance(0.3) > 0.8 * 0.3 > chance(0) == 0
+    assert chance(0.8) > REACHED > chance(0.7) > chance(0.3) > 0.8 * 0.3 > chance(0) == 0
 
 
 def test_at_equal_verdicts_a_chat_models_draft_is_likelier_than_the_editors(rewrite):
